@@ -1,0 +1,25 @@
+# From nothing to a trained policy on two CPU cores: a few demonstrations, imitation, then PPO through LoRA.
+run:
+  iterations: 40
+env:
+  suite: tabletop
+  tasks: [lift_red_block, lift_green_block, lift_blue_block]
+  episodes_per_worker: 32
+demos:
+  episodes: 10
+sft:
+  steps: 600
+lora:
+  rank: 8
+rollout:
+  episodes: 192
+  batch_size: 32
+algo:
+  name: ppo
+  gamma: 0.95
+  gae_lambda: 0.9
+learner:
+  lr: 1e-3
+  micro_batch: 128
+eval:
+  episodes: 100

@@ -1,0 +1,27 @@
+"""Reinforcement learning for vision-language-action robot policies."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vla_rl.errors import UserError
+    from vla_rl.policies.loading import load_policy
+    from vla_rl.sim.gym_env import make_env
+    from vla_rl.sim.vector_env import make_vector_env
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
+
+# Resolved on first use: simulator workers and `--help` import this package and must not pay for torch.
+_HOMES = {
+    "UserError": "vla_rl.errors",
+    "load_policy": "vla_rl.policies.loading",
+    "make_env": "vla_rl.sim.gym_env",
+    "make_vector_env": "vla_rl.sim.vector_env",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vla_rl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

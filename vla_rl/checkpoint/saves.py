@@ -1,0 +1,107 @@
+"""A run's saves. Each is a whole folder under `saves/`, and `latest` is a link that moves to it in one step."""
+
+import shutil
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from vla_rl.checkpoint.export import Exporter
+from vla_rl.errors import UserError
+from vla_rl.files import check_format, flush, new_folder, read_json, write_json
+from vla_rl.learner.optimizer import Optimizer
+from vla_rl.ranks import Ranks
+from vla_rl.rollout.buffer import ReplayBuffer
+
+FORMAT = 1
+_POLICY_WEIGHT = "weight/policy."
+
+
+def saved_iteration(run: Path) -> int:
+    """0 when nothing has been saved."""
+    latest = run / "latest"
+    if not latest.is_symlink() and not latest.exists():
+        return 0
+    state = read_json(latest / "state.json")
+    check_format(state.get("format"), FORMAT, latest / "state.json")
+    return int(state["iteration"])
+
+
+class Saves:
+    """Every rank must call `save` and `resume`. The first one writes."""
+
+    def __init__(
+        self, run: Path, keep: int, exporter: Exporter, optimizer: Optimizer, buffer: ReplayBuffer, ranks: Ranks
+    ) -> None:
+        self._run, self._keep = run, keep
+        self._exporter, self._optimizer, self._buffer, self._ranks = exporter, optimizer, buffer, ranks
+
+    def resume(self) -> int:
+        """Load the latest save, if there is one, and return its iteration."""
+        iteration, latest = saved_iteration(self._run), self._run / "latest"
+        if iteration:
+            if read_json(latest / "state.json")["base"] != self._exporter.fingerprint:
+                raise UserError(
+                    f"The base checkpoint's weights have changed since {self._run} began. Restore them, or use a new run.dir."
+                )
+            try:
+                self._optimizer.restore(load_file(latest / "state.safetensors"))
+                self._buffer.restore(
+                    [load_file(file) for file in sorted(latest.glob("buffer-*.safetensors"))], self._ranks
+                )
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"{latest} is damaged ({error}). Point that link at an older folder in saves/."
+                ) from None
+        return iteration
+
+    def save(self, iteration: int) -> None:
+        state, saves = self._optimizer.export(), self._run / "saves"
+        # Frames go to disk on the rank that has them, and the first rank moves the files into the save.
+        kept = [self._run / f".buffer-{rank}.partial" for rank in range(self._ranks.size)]
+        if rows := self._buffer.export():
+            save_file(rows, kept[self._ranks.rank])
+        wrote = self._ranks.gather(bool(rows))
+        if self._ranks.first:
+            self._clear_unfinished()
+            with new_folder(saves / f"{iteration:06d}") as folder:
+                trained = {
+                    key.removeprefix(_POLICY_WEIGHT): t for key, t in state.items() if key.startswith(_POLICY_WEIGHT)
+                }
+                self._exporter.write(folder, trained)
+                save_file(state, folder / "state.safetensors")
+                write_json(
+                    folder / "state.json",
+                    {"format": FORMAT, "iteration": iteration, "base": self._exporter.fingerprint},
+                )
+                for rank, file in enumerate(kept):
+                    if wrote[rank]:
+                        file.rename(folder / f"buffer-{rank}.safetensors")
+            self._point_latest(f"{iteration:06d}")
+            self._prune()
+        self._ranks.gather(None)  # no rank runs ahead of a save that may yet fail
+
+    def _finished(self) -> list[Path]:
+        return sorted(path for path in (self._run / "saves").glob("*") if path.name.isdecimal())
+
+    def _clear_unfinished(self) -> None:
+        """Remove what a crash left: half-written saves, and whole ones that `latest` never came to point at."""
+        newest = saved_iteration(self._run)
+        for path in [*(self._run / "saves").glob(".*.partial"), *(p for p in self._finished() if int(p.name) > newest)]:
+            shutil.rmtree(path)
+
+    def _point_latest(self, name: str) -> None:
+        latest, link = self._run / "latest", self._run / ".latest.partial"
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("saves", name))
+        if latest.is_dir() and not latest.is_symlink():  # the run was copied by a tool that follows links
+            former = self._run / "saves" / f"{saved_iteration(self._run):06d}"
+            shutil.rmtree(former, ignore_errors=True)
+            latest.rename(former)
+        link.replace(latest)
+        flush(self._run)
+
+    def _prune(self) -> None:
+        saves = self._finished()
+        for path in [*saves[: -self._keep], *(save / "merged" for save in saves[-self._keep : -1])]:
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,42 @@
+"""The `vla-rl` and `train-vla` commands. Each command's module imports its heavy parts only when it runs."""
+
+import argparse
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from vla_rl import __version__
+from vla_rl.cli import collect, evaluate, merge, sft, train
+from vla_rl.errors import UserError, WorkerError
+
+_COMMANDS = {"train": train, "eval": evaluate, "merge": merge, "collect": collect, "sft": sft}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="vla-rl", description="Train vision-language-action policies by RL.")
+    parser.add_argument("--version", action="version", version=f"vla-rl {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    if not words or words[0] not in _COMMANDS:
+        parser.parse_args(words)  # prints the help, the version or an error, and exits
+    # Intermixed, so that key=value words may follow --out. Only a parser without subcommands can do that.
+    arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        _COMMANDS[words[0]].run(arguments)
+    except (UserError, WorkerError) as error:
+        sys.stderr.write(f"error: {error}\n")
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        sys.stderr.write("Stopped. The same command resumes the run.\n" if words[0] == "train" else "Stopped.\n")
+        return 130
+    return 0
+
+
+def train_main() -> int:
+    return main(["train", *sys.argv[1:]])

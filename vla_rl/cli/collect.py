@@ -1,0 +1,18 @@
+"""Record demonstrations from the scripted expert."""
+
+from argparse import ArgumentParser, Namespace
+
+from vla_rl.cli.arguments import add_out, add_settings, split_settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_settings(parser)
+    add_out(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from vla_rl.config.recipes import load_config
+    from vla_rl.demos.collect import collect
+    from vla_rl.display import Terminal
+
+    collect(load_config(*split_settings(arguments.settings)), arguments.out, Terminal())

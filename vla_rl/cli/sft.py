@@ -1,0 +1,26 @@
+"""Imitate demonstrations: a new compact policy, or adapters on the checkpoint at policy.path."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from vla_rl.cli.arguments import add_out, add_settings, split_settings, use_threads
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "demos", metavar="DEMOS", type=Path, help="an HDF5 file in LIBERO's layout, or a folder of them"
+    )
+    add_settings(parser)
+    add_out(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from vla_rl.config.recipes import load_config
+
+    config = load_config(*split_settings(arguments.settings))
+
+    from vla_rl.demos.sft import fine_tune
+    from vla_rl.display import Terminal
+
+    use_threads(config)
+    fine_tune(config, arguments.demos.expanduser(), arguments.out, Terminal())

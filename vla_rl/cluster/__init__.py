@@ -1,0 +1,1 @@
+"""Placing ranks on Ray."""

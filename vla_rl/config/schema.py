@@ -1,0 +1,151 @@
+"""Every key of a recipe, with its default. `docs/configuration.md` is generated from this file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from vla_rl.config.parsing import Section
+
+FORMAT = 1
+
+
+def _task_list(given: Any) -> Any:
+    """Accepts `all`, `3`, `0,2`, `[0, 2]` and names."""
+    if given is None or given == "all":
+        return None
+    items = given if isinstance(given, list | tuple) else str(given).split(",")
+    words = [str(item).strip() for item in items]
+    return [int(word) if word.isdecimal() else word for word in words]
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(lambda text: str(Path(text).expanduser()))]
+Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
+
+
+class Run(Section):
+    dir: Location | None = Field(None, description="The run's folder. Default: `checkpoints/<recipe name>`.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides starts, sampling, shuffling and new weights.")
+    iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
+    save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
+    keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
+    threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
+
+
+class Policy(Section):
+    path: Location | None = Field(None, description="A folder or a hub name. Unset: imitate the expert first.")
+    family: str | None = Field(None, description="Needed only where the checkpoint's files cannot tell.")
+    stats_key: str | None = Field(None, description="Which action statistics. Default: those of `env.suite`.")
+    dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of the frozen weights.")
+    eval_transform: bool = Field(True, description="Apply OpenVLA's JPEG round trip and centre crop.")
+
+
+class Compact(Section):
+    cameras: tuple[Literal["scene", "wrist"], ...] = Field(
+        ("scene", "wrist"), min_length=1, description="What a new compact policy sees."
+    )
+    image_size: int = Field(64, ge=16, le=512, description="Its image size, which is also that of demonstrations.")
+    chunk: int = Field(4, ge=1, le=64, description="Actions per query.")
+
+
+class Lora(Section):
+    rank: int = Field(16, ge=1, description="Of the adapters.")
+    alpha: float | None = Field(None, gt=0, description="They are scaled by alpha / rank. Default: the rank.")
+
+
+class Env(Section):
+    suite: Location = Field("tabletop", description="`tabletop`, a LIBERO suite, or your scene file or folder.")
+    tasks: Tasks = Field(None, description="Numbers or names. Default: `all`.")
+    workers: int = Field(2, ge=1, le=1024, description="Simulator processes per rank.")
+    episodes_per_worker: int = Field(16, ge=1, le=256, description="Episodes that a worker hosts at once.")
+    max_steps: int | None = Field(None, ge=1, description="Replaces each task's step limit, in evaluation too.")
+    assets: Location | None = Field(None, description="LIBERO's asset folder. Default: download it.")
+
+
+class Rollout(Section):
+    episodes: int = Field(128, ge=1, description="Per iteration, over all ranks.")
+    temperature: float = Field(1.0, gt=0, description="For acting and scoring in training.")
+    batch_size: int = Field(16, ge=1, description="Every inference batch is padded to this size.")
+    keep_iterations: int = Field(1, ge=1, description="The learner samples this many of the last iterations.")
+    spill_gib: float = Field(4.0, ge=0, description="A rank's buffer moves to memory-mapped files above this size.")
+
+
+class Algo(Section):
+    name: Literal["ppo", "grpo"] = Field("ppo", description="The advantage estimator. Both use the clipped loss.")
+    ratio: Literal["token", "action", "chunk"] = Field("token", description="What one probability ratio covers.")
+    clip_low: float = Field(0.2, gt=0, lt=1, description="The ratio is clipped below 1 - clip_low.")
+    clip_high: float = Field(0.28, gt=0, description="The ratio is clipped above 1 + clip_high.")
+    dual_clip: float | None = Field(3.0, gt=1, description="Caps the ratio where the advantage is negative.")
+    entropy_bonus: float = Field(0.0, ge=0, description="Weight of the mean entropy per token.")
+    gamma: float = Field(0.99, gt=0, le=1, description="PPO: the discount per chunk.")
+    gae_lambda: float = Field(0.95, ge=0, le=1, description="PPO: GAE's lambda.")
+    critic_warmup: int = Field(2, ge=0, description="PPO: first iterations in which only the value head changes.")
+    value_weight: float = Field(1.0, gt=0, description="PPO: weight of the value loss.")
+    value_clip: float = Field(0.2, gt=0, description="PPO: clip range of the value, in units of return.")
+    huber_delta: float = Field(10.0, gt=0, description="PPO: where the value loss turns linear.")
+    group_size: int = Field(8, ge=2, description="GRPO: attempts from one start.")
+    group_low: float = Field(0.1, description="GRPO: groups with a lower mean reward are left out.")
+    group_high: float = Field(0.9, description="GRPO: groups with a higher mean reward are left out.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.group_low > self.group_high:
+            raise ValueError("group_low is above group_high, so no group would be kept.")
+        return self
+
+
+class Learner(Section):
+    ranks: int = Field(1, ge=1, description="More than one shards the policy with FSDP2, on Ray.")
+    lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
+    value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
+    warmup_steps: int = Field(0, ge=0, description="Each learning rate rises linearly over its first steps.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    epochs: int = Field(2, ge=1, description="Passes over the buffer per iteration.")
+    minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
+    micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
+
+
+class Eval(Section):
+    episodes: int = Field(50, ge=1, description="Per task.")
+    protocol: str | None = Field(None, description="Step limits and seeding. Default: the suite's first.")
+    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
+    videos: int = Field(4, ge=0, description="Episodes to film.")
+
+
+class Demos(Section):
+    episodes: int = Field(20, ge=1, description="Successful demonstrations per task.")
+    noise: float = Field(0.2, ge=0, description="Deviation of the noise on the expert's executed motion.")
+
+
+class Sft(Section):
+    steps: int = Field(1000, ge=1, description="Optimizer steps.")
+    batch_size: int = Field(64, ge=1, description="Chunks per step.")
+    lr: float = Field(2e-3, gt=0, description="The peak of a warmup and cosine schedule.")
+
+
+class Config(Section):
+    format: int = Field(FORMAT, ge=1, le=FORMAT)
+    run: Run = Run()
+    policy: Policy = Policy()
+    compact: Compact = Compact()
+    lora: Lora = Lora()
+    env: Env = Env()
+    rollout: Rollout = Rollout()
+    algo: Algo = Algo()
+    learner: Learner = Learner()
+    eval: Eval = Eval()
+    demos: Demos = Demos()
+    sft: Sft = Sft()
+
+    @model_validator(mode="after")
+    def _batches_fit(self) -> Self:
+        episodes = self.rollout.episodes
+        if self.algo.name == "grpo" and episodes % self.algo.group_size:
+            raise ValueError(
+                f"rollout.episodes ({episodes}) should be a multiple of algo.group_size ({self.algo.group_size})."
+            )
+        if episodes < self.learner.ranks:
+            raise ValueError(f"rollout.episodes ({episodes}) should be at least learner.ranks ({self.learner.ranks}).")
+        return self

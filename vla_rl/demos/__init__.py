@@ -1,0 +1,1 @@
+"""Demonstrations and supervised fine-tuning."""

@@ -1,0 +1,19 @@
+"""The errors that commands report without a traceback of their own."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Bad input or a missing prerequisite. The message names the cause and the fix; commands exit with status 2."""
+
+
+class WorkerError(RuntimeError):
+    """A simulator worker or a rank failed. The message holds that process's traceback; commands exit with status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    known = list(choices)
+    near = get_close_matches(word, known, n=1)
+    return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,1 @@
+"""The update step, the optimizer and sharding."""

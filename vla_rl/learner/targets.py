@@ -1,0 +1,41 @@
+"""From finished episodes to each chunk's advantage and return, computed over all ranks' episodes at once."""
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from vla_rl.algorithms.advantages import gae, grpo, keep_groups, whiten
+from vla_rl.config.schema import Algo
+from vla_rl.rollout.collector import Trajectory
+
+
+def estimate(
+    trajectories: list[Trajectory], rewards: list[float], chunk: int, chunks: int, algo: Algo
+) -> tuple[TensorDict, dict[str, float]]:
+    """[episodes, chunks] of `advantage`, `return` and `executed`, the count of a chunk's actions that are trained on."""
+    lengths = torch.tensor([trajectory.steps for trajectory in trajectories])
+    executed = (lengths[:, None] - chunk * torch.arange(chunks)).clamp(0, chunk)
+    scores = torch.tensor(rewards, dtype=torch.float32)
+    if algo.name == "ppo":
+        advantages, returns, metrics = _by_critic(trajectories, scores, executed > 0, algo)
+    else:
+        kept = keep_groups(scores, algo.group_size, algo.group_low, algo.group_high)
+        executed *= kept[:, None]
+        advantages = grpo(scores, algo.group_size)[:, None] * (executed > 0)
+        returns, metrics = torch.zeros_like(advantages), {"groups_kept": kept.float().mean().item()}
+    return TensorDict({"advantage": advantages, "return": returns, "executed": executed}, executed.shape), metrics
+
+
+def _by_critic(
+    trajectories: list[Trajectory], scores: Tensor, ran: Tensor, algo: Algo
+) -> tuple[Tensor, Tensor, dict[str, float]]:
+    values = torch.tensor([one.values + [0.0] * (ran.shape[1] + 1 - len(one.values)) for one in trajectories])
+    final_values = torch.tensor([[one.final_value] for one in trajectories]).expand_as(ran)
+    success = torch.tensor([[one.success] for one in trajectories])
+    last = torch.arange(ran.shape[1]) == ran.sum(1, keepdim=True) - 1
+    advantages, returns = gae(
+        scores[:, None] * last, values, final_values, last & success, last & ~success, algo.gamma, algo.gae_lambda
+    )
+    unexplained = advantages[ran].var(correction=0) / returns[ran].var(correction=0).clamp(min=1e-8)
+    metrics = {"value_mean": values[:, :-1][ran].mean().item(), "explained_variance": 1 - unexplained.item()}
+    return whiten(advantages, ran), returns, metrics

@@ -1,0 +1,1 @@
+"""Policy families, their action distributions, LoRA and the value head."""

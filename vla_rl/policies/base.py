@@ -1,0 +1,116 @@
+"""What every policy family offers. B is the batch, K the actions of a chunk and D the values of an action."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vla_rl.errors import UserError
+from vla_rl.policies.distributions import Distribution
+from vla_rl.sim.protocol import View
+
+PAD = -1  # fills prompts on the right, whatever the family's own padding token is
+
+
+class Inputs(NamedTuple):
+    images: Tensor  # uint8 [B, cameras, height, width, 3], after the policy's view
+    state: Tensor  # float32 [B, state size], as the simulator gives it
+    prompt: Tensor  # int64 [B, length]
+
+    def to(self, device: torch.device) -> "Inputs":
+        return Inputs(*(tensor.to(device) for tensor in self))
+
+
+class Decision(NamedTuple):
+    choice: Tensor  # [B, ...]: what was drawn, in the form that `score` and `decode` take
+    logp: Tensor  # float32 [B, K, D]
+    entropy: Tensor  # float32 [B, K, D]
+    features: Tensor  # [B, feature_size], for a value head; they do not depend on the choice
+
+    @classmethod
+    def of(cls, distribution: Distribution, choice: Tensor, features: Tensor) -> "Decision":
+        return cls(choice, distribution.log_prob(choice), distribution.entropy(), features)
+
+
+class Policy(nn.Module, ABC):
+    """A network and its action distribution. LoRA, the value head and sharding are applied from outside."""
+
+    family: ClassVar[str]
+    view: View
+    chunk: int
+    feature_size: int
+    state_size: int = 0  # 0 when the state is not read
+    stats_key: str | None = None
+
+    @abstractmethod
+    def tokenize(self, instruction: str) -> list[int]: ...
+
+    @abstractmethod
+    def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
+        """Draw a chunk for each row, from that row's generator. Temperature 0 is greedy."""
+
+    @abstractmethod
+    def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
+        """What `act` would report now, had it drawn `choice`."""
+
+    @abstractmethod
+    def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
+        """Un-normalised actions [B, K, D], in the checkpoint's own convention."""
+
+    @abstractmethod
+    def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        """[B, K] losses for demonstrated actions [B, K, D], given in the simulator's convention."""
+
+    @abstractmethod
+    def lora_targets(self) -> list[str]:
+        """The modules that take adapters. Each must get a gradient from `score`."""
+
+    def to_simulator(self, actions: np.ndarray) -> np.ndarray:
+        return actions
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers, which are sharded one by one."""
+        return []
+
+    def stored_name(self, name: str) -> str:
+        """What the checkpoint's files call this parameter or module."""
+        return name
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def prompts(self, instructions: Sequence[str]) -> Tensor:
+        rows = [torch.tensor(self.tokenize(instruction)) for instruction in instructions]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
+
+    @torch.no_grad()
+    def predict(
+        self,
+        images: Sequence[np.ndarray],
+        instruction: str,
+        state: np.ndarray | None = None,
+        noise: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The greedy chunk [K, D] for upright uint8 images, scene first: un-normalised, before any gripper rule.
+
+        Images and state that the checkpoint does not read are ignored. `noise` is for flow policies.
+        """
+        inputs = self.observe(images, instruction, state)
+        choice = self.act(inputs.to(self.device), 0.0, [np.random.default_rng()]).choice
+        return self.decode(choice.cpu(), inputs.state.numpy())[0]
+
+    def observe(self, images: Sequence[np.ndarray], instruction: str, state: np.ndarray | None = None) -> Inputs:
+        """A batch of one."""
+        cameras = self.view.cameras
+        arrays = [np.asarray(image) for image in images]
+        if len(arrays) < len(cameras) or any(a.dtype != np.uint8 or a.ndim != 3 or a.shape[2] != 3 for a in arrays):
+            raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
+        if self.state_size and (state is None or np.shape(state) != (self.state_size,)):
+            raise UserError(f"This policy reads the robot's state. Pass state= with {self.state_size} values.")
+        frames = np.stack([self.view.apply(image) for image in arrays[: len(cameras)]])
+        values = np.array(state if self.state_size else [], np.float32)
+        return Inputs(torch.from_numpy(frames)[None], torch.from_numpy(values)[None], self.prompts([instruction]))

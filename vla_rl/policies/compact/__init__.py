@@ -1,0 +1,1 @@
+"""A small language-conditioned policy that learns on a CPU."""

@@ -1,0 +1,114 @@
+"""The compact policy and its checkpoint: `config.json` and `model.safetensors`."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import Field
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from vla_rl.config.parsing import Section, validate
+from vla_rl.files import check_format, write_json
+from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.compact.network import KEYPOINTS, LANGUAGE_WIDTH, MAX_WORDS, Eye, Language, Trunk
+from vla_rl.policies.distributions import Tokens
+from vla_rl.policies.images import Resize
+from vla_rl.policies.source import Source
+from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE, View
+
+FORMAT = 1
+_LABEL_SPREAD = 0.75  # in bins: neighbouring bins share a label, which teaches the network that they are neighbours
+
+
+class CompactConfig(Section):
+    model_type: Literal["vla-rl-compact"] = "vla-rl-compact"
+    format: int = FORMAT
+    vocabulary: tuple[str, ...]
+    cameras: tuple[str, ...]
+    image_size: int
+    chunk: int = Field(ge=1)
+    state_mean: tuple[float, ...] = (0.0,) * STATE_SIZE
+    state_scale: tuple[float, ...] = (1.0,) * STATE_SIZE
+    bins: int = Field(21, ge=2)
+    width: int = Field(256, ge=1)
+
+
+def split_words(instruction: str) -> list[str]:
+    return re.findall(r"\w+", instruction.casefold())
+
+
+class CompactPolicy(Policy):
+    family = "compact"
+    state_size = STATE_SIZE
+
+    def __init__(self, config: CompactConfig) -> None:
+        super().__init__()
+        self.settings, self.chunk, self.feature_size = config, config.chunk, config.width
+        self.view = View(config.cameras, config.image_size, Resize(config.image_size, Image.Resampling.BOX))
+        self._ids = {word: index for index, word in enumerate(config.vocabulary, start=1)}  # 0 is any other word
+        self.language = Language(len(self._ids) + 1)
+        self.eyes = nn.ModuleList(Eye() for _ in config.cameras)
+        self.trunk = Trunk(2 * KEYPOINTS * len(config.cameras) + STATE_SIZE + LANGUAGE_WIDTH, config.width)
+        self.head = nn.Linear(config.width, config.chunk * ACTION_SIZE * config.bins)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Logits [B, K, D, bins] and features."""
+        language = self.language(inputs.prompt)
+        keypoints = [eye(inputs.images[:, index], language) for index, eye in enumerate(self.eyes)]
+        mean, scale = inputs.state.new_tensor([self.settings.state_mean, self.settings.state_scale])
+        state = ((inputs.state - mean) / scale).to(language.dtype)
+        features = self.trunk(torch.cat([*(4 * points for points in keypoints), state, language], dim=1))
+        return self.head(features).unflatten(1, (self.chunk, ACTION_SIZE, -1)), features
+
+    def tokenize(self, instruction: str) -> list[int]:
+        words = split_words(instruction)[:MAX_WORDS]
+        if unknown := [word for word in words if word not in self._ids]:
+            warnings.warn(f"This compact policy never saw the words {unknown} of '{instruction}'.", stacklevel=2)
+        return [self._ids.get(word, 0) for word in words] or [0]
+
+    def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
+        logits, features = self(inputs)
+        tokens = Tokens(logits, temperature)
+        return Decision.of(tokens, tokens.sample(rngs), features)
+
+    def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
+        logits, features = self(inputs)
+        return Decision.of(Tokens(logits, temperature), choice, features)
+
+    def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
+        return np.linspace(-1, 1, self.settings.bins)[choice.numpy()]
+
+    def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        bins = self.settings.bins
+        place = (torch.from_numpy(actions).to(inputs.state).clamp(-1, 1) + 1) / 2 * (bins - 1)
+        distance = (torch.arange(bins, device=place.device) - place[..., None]) / _LABEL_SPREAD
+        labels = (-(distance**2) / 2).softmax(-1)
+        return -(labels * Tokens(self(inputs)[0], 1.0).log_probs).sum(-1).mean(-1)
+
+    def lora_targets(self) -> list[str]:
+        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.eyes, self.trunk]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "config.json", self.settings.model_dump(mode="json"))
+        save_file(
+            {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()},
+            folder / "model.safetensors",
+        )
+
+
+def load(source: Source) -> CompactPolicy:
+    path = source.folder / "config.json"
+    check_format(source.config.get("format"), FORMAT, path)
+    with torch.device("meta"):
+        policy = CompactPolicy(validate(CompactConfig, source.config, str(path)))
+    source.fill(policy)
+    return policy

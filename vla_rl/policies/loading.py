@@ -1,0 +1,120 @@
+"""From a checkpoint's name to a policy."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vla_rl.config import schema
+from vla_rl.config.parsing import validate
+from vla_rl.errors import UserError, suggest
+from vla_rl.policies.base import Policy
+from vla_rl.policies.card import Card, read_card
+from vla_rl.policies.lora import Adapter, is_adapter
+from vla_rl.policies.source import Source, find_folder
+from vla_rl.policies.weights import Weights
+from vla_rl.ranks import choose_device
+
+# Each module has `load(source: Source) -> Policy`.
+FAMILIES = {"compact": "vla_rl.policies.compact.policy", "openvla-oft": "vla_rl.policies.openvla.loading"}
+_BY_MODEL_TYPE = {"vla-rl-compact": ("compact",), "openvla": ("openvla", "openvla-oft")}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's folder, and the adapter on top of it if there is one."""
+
+    name: str  # of the model: an absolute path or a hub name
+    folder: Path
+    adapter: Adapter | None
+
+    @classmethod
+    def find(cls, path: str | Path, adapter: str | Path | None = None) -> "Checkpoint":
+        folder = find_folder(path)
+        if (folder / "latest").is_dir() and (folder / "config.yaml").is_file():
+            raise UserError(f"{folder} is a run, not a checkpoint. Use {folder / 'latest' / 'merged'}.")
+        found = Adapter(find_folder(adapter)) if adapter else None
+        if is_adapter(folder):
+            if found:
+                raise UserError(f"{folder} is an adapter itself. Merge it before adding another.")
+            found = Adapter(folder)
+            path = found.base()
+            try:
+                folder = find_folder(path)
+            except UserError as error:
+                raise UserError(f"The base of the adapter {found.folder} was not found. {error}") from None
+        if found:
+            found.check(folder, Weights.of_model(folder))
+        return cls(str(folder.resolve()) if Path(path).expanduser().is_dir() else str(path), folder, found)
+
+    @classmethod
+    def trainable(cls, path: str) -> "Checkpoint":
+        """A checkpoint that new adapters can name as their base."""
+        checkpoint = cls.find(path)
+        if checkpoint.adapter:
+            raise UserError(f"{path} is an adapter. Train on its merged model, which `vla-rl merge` writes.")
+        return checkpoint
+
+    @property
+    def card(self) -> Card:
+        return self.adapter.card if self.adapter and self.adapter.card.base else read_card(self.folder)
+
+    def fingerprint(self) -> str:
+        weights = [Weights.of_model(self.folder), *([self.adapter.weights] if self.adapter else [])]
+        return "+".join(part.fingerprint() for part in weights)
+
+    def options(self, given: schema.Policy, suite: str | None) -> schema.Policy:
+        """What the user set, over what the checkpoint was trained with."""
+        card = self.card
+        recorded = dict(card.policy)
+        if suite is not None and suite != card.suite:
+            recorded.pop("stats_key", None)  # another suite's statistics are never used unasked
+        chosen = given.model_dump(exclude_unset=True, exclude_none=True)
+        return validate(schema.Policy, recorded | chosen, str(self.folder))
+
+    def load(self, given: schema.Policy, suite: str | None, device: torch.device) -> Policy:
+        """On the meta device this checks the files and the options, and reads no weights."""
+        source = Source(self.folder, self.options(given, suite), suite, device)
+        policy: Policy = import_module(FAMILIES[_family(source)]).load(source)
+        if self.adapter and device.type != "meta":
+            self.adapter.attach(policy)
+        return policy.requires_grad_(False).eval()
+
+
+def _family(source: Source) -> str:
+    named = source.options.family
+    if named is not None and named not in FAMILIES:
+        raise UserError(f"There is no policy family '{named}'. {suggest(named, FAMILIES)}")
+    possible = _BY_MODEL_TYPE.get(str(source.config.get("model_type")))
+    if possible is None:
+        raise UserError(f"{source.folder} is not a checkpoint of a known family ({', '.join(FAMILIES)}).")
+    if named is None and len(possible) > 1:
+        raise UserError(f"The files in {source.folder} fit both {' and '.join(possible)}. Set policy.family.")
+    if named is not None and named not in possible:
+        raise UserError(f"{source.folder} holds {' or '.join(possible)}, but policy.family is {named}.")
+    return named or possible[0]
+
+
+def load_policy(
+    path: str | Path,
+    family: str | None = None,
+    stats_key: str | None = None,
+    adapter: str | Path | None = None,
+    preset: str | None = None,
+    tokenizer: str | Path | None = None,
+    eval_transform: bool | None = None,
+    device: str | torch.device = "cpu",
+    dtype: str = "float32",
+    **options: Any,
+) -> Policy:
+    """Load a published model, a merged one, or an adapter that knows its base, from a folder or by hub name.
+
+    The arguments are the `policy.*` keys of a recipe. Those left as None take the value that the checkpoint was trained
+    with here, or else the default; `eval_transform` is on by default.
+    """
+    options |= {"family": family, "stats_key": stats_key, "preset": preset, "eval_transform": eval_transform}
+    options |= {"tokenizer": tokenizer and str(tokenizer), "dtype": str(dtype).removeprefix("torch.")}
+    given = validate(schema.Policy, {key: value for key, value in options.items() if value is not None}, "load_policy")
+    return Checkpoint.find(path, adapter).load(given, None, choose_device(str(device)))

@@ -1,0 +1,1 @@
+"""OpenVLA's network and checkpoints, on stock transformers and timm."""

@@ -1,0 +1,1 @@
+"""Running episodes with a policy, and storing them."""

@@ -1,0 +1,124 @@
+"""Runs episodes on a worker pool, answering whichever are ready with one batch of inference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from vla_rl.errors import UserError
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Inputs
+from vla_rl.ranks import threads
+from vla_rl.rollout.buffer import Steps
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Episode
+from vla_rl.sim.worker import Command, Outcome
+
+
+@dataclass
+class Trajectory:
+    """What happened in an episode, without its frames."""
+
+    episode: Episode
+    success: bool = False
+    steps: int = 0
+    chunks: list[np.ndarray] = field(default_factory=list)  # as sent to the simulator
+    values: list[float] = field(default_factory=list)  # of the observation before each chunk
+    final_value: float = 0.0  # of the observation at which the step limit cut it off
+
+    @property
+    def actions(self) -> np.ndarray:
+        """[steps, 7]: those that ran."""
+        return np.concatenate(self.chunks)[: self.steps]
+
+
+@dataclass
+class _Running:
+    index: int
+    trajectory: Trajectory
+    rng: np.random.Generator
+
+
+class Collector:
+    """An episode's result depends on neither the number of workers nor their timing: it has its own generator, and
+    every batch has one shape, because float32 results move with the shape."""
+
+    def __init__(self, pool: WorkerPool, agent: Agent, tasks: Sequence[int], batch_size: int) -> None:
+        self._pool, self._agent, self._batch_size = pool, agent, batch_size
+        prompts = agent.policy.prompts([pool.suite.tasks[task].instruction for task in tasks])
+        self._prompts = dict(zip(tasks, prompts, strict=True))
+
+    @torch.no_grad()
+    def collect(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        steps: Steps | None = None,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> list[Trajectory]:
+        """Run the episodes, recording what the learner needs in `steps`."""
+        trajectories = [Trajectory(episode) for episode in episodes]
+        waiting = (_Running(index, one, one.episode.rng()) for index, one in enumerate(trajectories))
+        running = dict(zip(range(self._pool.slots), waiting, strict=False))
+        self._pool.submit((slot, run.trajectory.episode) for slot, run in running.items())
+        ready: list[Outcome] = []
+        done = 0
+        progress(done, len(episodes))
+        with threads(max(1, torch.get_num_threads() // 2)):  # the workers need cores too
+            while running:
+                ready += self._pool.ready(block=not ready)
+                batch, ended = self._take_batch(ready)
+                commands = self._answer(batch, running, temperature, steps) if batch else []
+                for slot, length, success, _ in ended:
+                    trajectory = running.pop(slot).trajectory
+                    trajectory.steps, trajectory.success = length, success
+                    if following := next(waiting, None):
+                        running[slot] = following
+                        commands.append((slot, following.trajectory.episode))
+                    done += 1
+                    progress(done, len(episodes))
+                self._pool.submit(commands)
+        return trajectories
+
+    def _take_batch(self, ready: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
+        """Remove a batch's worth of outcomes. Returns those that need inference, and those that end an episode."""
+        batch, ended = [], []
+        while ready and len(batch) < self._batch_size:
+            outcome = ready.pop(0)
+            if outcome.terminated or outcome.truncated:
+                ended.append(outcome)
+            # A critic also values the observation at which an episode was cut off.
+            if not outcome.terminated and (not outcome.truncated or self._agent.value_head is not None):
+                batch.append(outcome)
+        return batch, ended
+
+    def _answer(
+        self, batch: list[Outcome], running: dict[int, _Running], temperature: float, steps: Steps | None
+    ) -> list[tuple[int, Command]]:
+        policy, shared, padding = self._agent.policy, self._pool.observations, self._batch_size - len(batch)
+        runs = [running[outcome.slot] for outcome in batch]
+        slots = [outcome.slot for outcome in batch] + [batch[0].slot] * padding
+        prompts = torch.stack([self._prompts[running[slot].trajectory.episode.task] for slot in slots])
+        inputs = Inputs(torch.from_numpy(shared.images[slots]), torch.from_numpy(shared.states[slots]).float(), prompts)
+        rngs = [run.rng for run in runs] + [np.random.default_rng(0)] * padding
+        decision, values = self._agent.act(inputs.to(policy.device), temperature, rngs)
+        choice, logp, values = decision.choice.cpu(), decision.logp.cpu(), values.cpu()
+        if not logp.isfinite().all():
+            raise UserError(
+                "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
+            )
+        chunks = policy.to_simulator(policy.decode(choice, shared.states[slots]))
+
+        acting = [row for row, outcome in enumerate(batch) if not outcome.truncated]
+        if steps is not None and acting:
+            places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
+            columns = inputs._asdict() | {"choice": choice, "behaviour_logp": logp, "value": values}
+            steps.write(places, {key: column[acting] for key, column in columns.items()})
+        for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
+            if outcome.truncated:
+                run.trajectory.final_value = value
+            else:
+                run.trajectory.chunks.append(chunk)
+                run.trajectory.values.append(value)
+        return [(slots[row], chunks[row]) for row in acting]

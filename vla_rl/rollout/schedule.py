@@ -1,0 +1,26 @@
+"""Which episodes an iteration trains on. They follow from the seed and the iteration, so resuming needs no more."""
+
+import numpy as np
+
+from vla_rl.config.schema import Config
+from vla_rl.sim.protocol import Episode, Suite
+
+
+def training_episodes(config: Config, suite: Suite, tasks: list[int], iteration: int) -> list[Episode]:
+    """Newly drawn starts, never evaluation states. Tasks take turns, and a group's episodes are consecutive."""
+    group_size = config.algo.group_size if config.algo.name == "grpo" else 1
+    groups = config.rollout.episodes // group_size
+    seeds = np.random.default_rng([config.run.seed, iteration, 1]).integers(2**32, size=groups).tolist()
+    # Sorted by task, so that a worker has few scenes open at once.
+    turns = sorted(tasks[((iteration - 1) * groups + group) % len(tasks)] for group in range(groups))
+    return [
+        Episode(
+            task,
+            seed,
+            config.env.max_steps or suite.tasks[task].max_steps,
+            sample=sample,
+            settle_steps=suite.settle_steps,
+        )
+        for task, seed in zip(turns, seeds, strict=True)
+        for sample in range(group_size)
+    ]

@@ -1,0 +1,1 @@
+"""Simulators and the worker pool. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""LIBERO's suites, through hf-libero."""

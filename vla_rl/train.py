@@ -1,0 +1,145 @@
+"""A training run, top to bottom: a starting policy, an evaluation, reinforcement learning, another evaluation."""
+
+import math
+import time
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from vla_rl.checkpoint.export import Exporter
+from vla_rl.checkpoint.run_folder import append_metrics, claim, read_metrics
+from vla_rl.checkpoint.saves import Saves, saved_iteration
+from vla_rl.cluster.launch import check_resources, run_on_ranks
+from vla_rl.config.schema import Config
+from vla_rl.demos.collect import collect
+from vla_rl.demos.sft import fine_tune
+from vla_rl.display import Display
+from vla_rl.errors import UserError
+from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.report import write_report
+from vla_rl.evaluation.statistics import describe
+from vla_rl.learner.sharding import gathered
+from vla_rl.learner.targets import estimate
+from vla_rl.learner.update import Learner
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.ranks import Ranks, choose_device
+from vla_rl.rewards import Reward, success_reward
+from vla_rl.rollout.buffer import ReplayBuffer
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.schedule import training_episodes
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Suite
+from vla_rl.sim.rendering import choose_backend
+
+
+def train(config: Config, run: Path, display: Display, reward: Reward = success_reward) -> None:
+    """Every stage leaves its result in `run`, and is skipped when that is already there."""
+    evaluation = Evaluation(config)
+    suite, tasks = evaluation.suite, evaluation.tasks
+    _check(config, suite)
+    with claim(run, config):
+        display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {config.algo.name.upper()}, in {run}")
+        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display))
+        before = evaluation.run(base, run / "eval" / "before", display)
+        display.say(f"Before RL: {describe(before)}")
+
+        if saved_iteration(run) < config.run.iterations:
+            run_on_ranks(partial(reinforce, config, run.resolve(), base, suite, tasks, reward), config, display)
+
+        after = evaluation.run(Checkpoint.find(run / "latest" / "merged"), run / "eval" / "after", display)
+        write_report(run, run.resolve().name, {"eval/before": before, "eval/after": after}, read_metrics(run))
+    display.say(
+        f"\nBefore RL: {describe(before)}\nAfter RL:  {describe(after)}\n"
+        f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}\n"
+        f"Report:    {run / 'report.html'}\nModel:     {run / 'latest/merged'}"
+    )
+
+
+def reinforce(
+    config: Config,
+    run: Path,
+    base: Checkpoint,
+    suite: Suite,
+    tasks: list[int],
+    reward: Reward,
+    ranks: Ranks,
+    display: Display,
+) -> None:
+    """One rank's loop: collect, score, update, save. Each rank has its own workers and buffer."""
+    policy = base.load(config.policy, suite.name, torch.device("cpu"))
+    learner = Learner(policy, config, ranks, choose_device(config.run.device))
+    buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * 2**30, run)
+    exporter = Exporter(base, policy, config, suite.name, tuple(suite.tasks[task].name for task in tasks))
+    saves = Saves(run, config.run.keep_saves, exporter, learner.optimizer, buffer, ranks)
+    if done := saves.resume():
+        display.say(f"Resuming after iteration {done}")
+    display.progress("Training", done, config.run.iterations)
+
+    with WorkerPool(suite, policy.view, config.env.workers, config.env.episodes_per_worker) as pool:
+        collector = Collector(pool, learner.agent, tasks, config.rollout.batch_size)
+        for iteration in range(done + 1, config.run.iterations + 1):
+            started = time.monotonic()
+            episodes = training_episodes(config, suite, tasks, iteration)
+            chunks = math.ceil(max(episode.max_steps for episode in episodes) / policy.chunk)
+            steps = buffer.begin(iteration, ranks.share(list(range(len(episodes)))), chunks)
+            with gathered(learner.agent):
+                mine = collector.collect(
+                    ranks.share(episodes), config.rollout.temperature, steps, partial(display.progress, "Collecting")
+                )
+            trajectories, rewards = ranks.join(mine), ranks.join([reward(trajectory) for trajectory in mine])
+            collected = time.monotonic()
+
+            targets, metrics = estimate(trajectories, rewards, policy.chunk, chunks, config.algo)
+            steps.data.update(targets[steps.episodes])
+            metrics |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
+
+            line = {
+                "iteration": iteration,
+                "success_rate": fmean(trajectory.success for trajectory in trajectories),
+                "reward": fmean(rewards),
+                "episodes": len(trajectories),
+                "env_steps": sum(trajectory.steps for trajectory in trajectories),
+                "critic_warmup": learner.warming_up(iteration),
+                **metrics,
+                "collect_seconds": collected - started,
+                "update_seconds": time.monotonic() - collected,
+            }
+            if ranks.first:
+                append_metrics(run, line)
+            if iteration % config.run.save_every == 0 or iteration == config.run.iterations:
+                saves.save(iteration)
+            display.say(_summary(line, config.run.iterations))
+            display.progress("Training", iteration, config.run.iterations)
+
+
+def _check(config: Config, suite: Suite) -> None:
+    """Find what can be found in seconds, before anything is written."""
+    check_resources(config)
+    choose_backend()
+    if config.policy.path:
+        Checkpoint.trainable(config.policy.path).load(config.policy, suite.name, torch.device("meta"))
+    elif config.policy.family not in (None, "compact"):
+        raise UserError(
+            f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
+        )
+    else:
+        suite.expert()
+
+
+def _imitate_expert(config: Config, run: Path, display: Display) -> str:
+    if not (run / "base").exists():
+        if not (run / "demos").exists():
+            collect(config, run / "demos", display)
+        fine_tune(config, run / "demos", run / "base", display)
+    return str(run / "base")
+
+
+def _summary(line: dict[str, float], iterations: int) -> str:
+    text = f"Iteration {line['iteration']}/{iterations}: success {line['success_rate']:.0%}"
+    if not line["optimizer_steps"]:
+        reason = "no group had mixed outcomes" if line.get("groups_kept") == 0 else "no gradient was finite"
+        return f"{text}, no update ({reason})"
+    text += f", entropy {line['entropy']:.2f}, {line['collect_seconds'] + line['update_seconds']:.1f} s"
+    return f"{text} (critic warmup)" if line["critic_warmup"] else text
