@@ -17,3 +17,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     near = get_close_matches(word, known, n=1)
     return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(known)}."
+
+
+def name_some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

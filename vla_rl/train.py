@@ -108,9 +108,10 @@ def reinforce(
             }
             if ranks.first:
                 append_metrics(run, line)
-            if iteration % config.run.save_every == 0 or iteration == config.run.iterations:
-                saves.save(iteration)
             display.say(_summary(line, config.run.iterations))
+            due = iteration % config.run.save_every == 0 or iteration == config.run.iterations
+            if due and (lost := saves.save(iteration)) > 0.01:
+                display.say(f"Saved. Rounding cost the merged model {lost:.0%} of the change; the adapter has it all.")
             display.progress("Training", iteration, config.run.iterations)
 
 

@@ -1,8 +1,10 @@
 """Writing a trained policy in the forms that others load: `adapter/` and `merged/`."""
 
 import os
+import shutil
 from pathlib import Path
 
+from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.checkpoint.merge import write_merged
@@ -12,6 +14,10 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.card import Base, Card, write_card
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora import Adapter, save_adapter
+from vla_rl.policies.weights import EXPLORATION_FILE
+
+_EXPLORATION = "exploration."
+_OF_THIS_MACHINE = {"path", "dtype", "attention", "tokenizer", "stats_path"}  # options that a checkpoint does not keep
 
 
 class Exporter:
@@ -20,16 +26,30 @@ class Exporter:
     ) -> None:
         self._base, self._policy, self._lora = base, policy, config.lora
         self.fingerprint = base.fingerprint()
-        options = base.options(config.policy, suite).model_dump(exclude={"path", "dtype"}, exclude_unset=True)
+        options = base.options(config.policy, suite).model_dump(
+            mode="json", exclude=_OF_THIS_MACHINE, exclude_unset=True
+        )
         self._card = Card(
             policy=options | {"family": policy.family, "stats_key": policy.stats_key}, suite=suite, tasks=tasks
         )
 
-    def write(self, folder: Path, trained: dict[str, Tensor]) -> None:
-        """`trained` maps the names of the policy's trainable parameters to their whole values."""
+    def write(self, folder: Path, trained: dict[str, Tensor]) -> float:
+        """`trained` maps the names of the policy's trainable parameters to their whole values. Returns the share of
+        the change that the merged model lost to rounding."""
         adapter, name = folder / "adapter", self._base.name
-        save_adapter(adapter, self._policy, trained, self._lora.rank, self._lora.alpha or self._lora.rank, name)
+        noise = {key.removeprefix(_EXPLORATION): t for key, t in trained.items() if key.startswith(_EXPLORATION)}
+        save_adapter(
+            adapter,
+            self._policy,
+            {k: t for k, t in trained.items() if not k.startswith(_EXPLORATION)},
+            self._lora,
+            name,
+        )
+        if noise:
+            save_file(noise, adapter / EXPLORATION_FILE)
+        for file_name, source in self._policy.borrowed_files.items():
+            shutil.copyfile(source, adapter / file_name)
         relative = os.path.relpath(name, adapter.resolve()) if Path(name).is_absolute() else None
         base = Base(path=name, relative=relative, fingerprint=self.fingerprint)
         write_card(adapter, self._card.model_copy(update={"base": base}))
-        write_merged(Adapter(adapter), self._base.folder, folder / "merged", Silent())
+        return write_merged(Adapter(adapter), self._base.folder, folder / "merged", Silent())

@@ -1,6 +1,8 @@
 """Folding an adapter into its base, tensor by tensor, into a new folder with the base's own layout."""
 
 import shutil
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,22 +11,26 @@ from torch import Tensor
 from vla_rl.display import Display, Silent
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder
+from vla_rl.policies import lora
 from vla_rl.policies.card import read_card, write_card
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora import Adapter
-from vla_rl.policies.source import find_folder
-from vla_rl.policies.weights import Weights, as_bytes
+from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, find_folder
+from vla_rl.policies.weights import EXPLORATION_FILE, OFT_PARTS, Weights
 
-# An adapter beside the shards is already in them, and would invite a second merge.
-_NOT_COPIED = ("lora_adapter", "adapter_config.json", "adapter_model.safetensors")
+_UPSTREAM_ADAPTER = "lora_adapter"
+# An adapter beside the shards is already in them, and would invite a second merge. Pickles of a trainer's state are
+# large and no longer true.
+_LEFT_BEHIND = (_UPSTREAM_ADAPTER, lora.CONFIG_FILE, lora.TENSOR_FILE, "optimizer.pt")
+_COMPANIONS = (EXPLORATION_FILE, TOKENIZER_FILE, STATISTICS_FILE, "dataset_statistics.json", OFT_PARTS)
+_BLOCK = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
 
 
 def merge(
     adapter: str | Path, out: Path, base: str | None = None, force: bool = False, display: Display | None = None
 ) -> float:
     """Returns the share of the adapter's effect that rounding to the base's dtype lost, by Frobenius norm."""
-    found = Adapter(find_folder(adapter))
-    checkpoint = Checkpoint.find(base, found.folder) if base else Checkpoint.find(found.folder)
+    found = lora.Adapter(find_folder(adapter))
+    checkpoint = Checkpoint.find(base or found.base(), found.folder)
     folder = checkpoint.folder.resolve()
     if not found.card.base and folder in (found.folder.resolve(), found.folder.resolve().parent) and not force:
         raise UserError(
@@ -33,62 +39,75 @@ def merge(
         )
     if out.resolve().is_relative_to(folder):
         raise UserError(f"{out} is inside the base checkpoint, which is never changed. Name a folder outside it.")
-    with new_folder(out) as partial:
-        return write_merged(found, folder, partial, display or Silent())
+    with new_folder(out) as scratch:
+        return write_merged(found, folder, scratch, display or Silent())
 
 
-def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> float:
-    weights, rounding = Weights.of_model(base), _Rounding()
-    changed = sorted({f"{module}.weight" for module in adapter.modules} | adapter.replaced.keys())
-    _copy_files(base, out)
-    for done, name in enumerate(changed):
-        display.progress("Merging", done, len(changed))
-        entry = weights.stored[name]
-        merged = adapter.weights.read(adapter.replaced[name]) if name in adapter.replaced else weights.read(name)
-        if (module := name.removesuffix(".weight")) in adapter.modules:
-            down, up = adapter.halves(module)
-            merged = rounding.add(merged, up.flatten(1) * adapter.scale, down.flatten(1), entry.dtype)
-        with (out / entry.file.name).open("r+b") as file:
-            file.seek(entry.start)
-            file.write(as_bytes(merged.to(entry.dtype)))
-    display.progress("Merging", len(changed), len(changed))
+def write_merged(adapter: lora.Adapter, base: Path, out: Path, display: Display) -> float:
+    weights = Weights.of_model(base)
+    merger = _Merger(adapter, weights, display)
+    _copy_files(base, out, {file.path for file in weights.files})
+    weights.copy(base, out, {name: partial(merger.merged, name) for name in merger.names})
+    _bring_companions(adapter.folder.resolve(), base.resolve(), out)
     before = read_card(base)
     card = adapter.card if adapter.card.base else before
     write_card(out, card.model_copy(update={"base": None, "merged": (*before.merged, adapter.weights.fingerprint())}))
-    return rounding.lost()
+    return merger.lost()
 
 
-def _copy_files(source: Path, out: Path) -> None:
+def _copy_files(source: Path, out: Path, skip: Collection[Path]) -> None:
     """Contents only: the source may be read-only, or links into the hub's cache."""
     out.mkdir(exist_ok=True)
     for path in source.iterdir():
-        if path.name.startswith(".") or path.name in _NOT_COPIED:
+        if path.name.startswith(".") or path.name in _LEFT_BEHIND or path in skip or out.is_relative_to(path.resolve()):
             continue
         if path.is_dir():
-            _copy_files(path, out / path.name)
+            _copy_files(path, out / path.name, skip)
         else:
             shutil.copyfile(path, out / path.name)
 
 
-class _Rounding:
-    """Adds low-rank updates in float32, and tallies what storing the sums loses."""
+def _bring_companions(adapter: Path, base: Path, out: Path) -> None:
+    """Files that were trained with the adapter. OFT keeps its heads and statistics one folder up."""
+    home = adapter.parent if adapter.name == _UPSTREAM_ADAPTER else adapter
+    for path in [] if home == base else [path for pattern in _COMPANIONS for path in home.glob(pattern)]:
+        part, dashes, _ = path.name.partition("--")
+        for other_step in out.glob(f"{part}--*") if dashes else []:
+            other_step.unlink()
+        shutil.copyfile(path, out / path.name)
 
-    _BLOCK = 2**20  # values at a time, which keeps the temporaries in the processor's cache
 
-    def __init__(self) -> None:
-        self._effect = self._error = 0.0
+class _Merger:
+    """Works in float32, and tallies what storing the results in the base's dtype loses."""
 
-    def add(self, weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
-        result = torch.empty(weight.shape, dtype=dtype)
-        rows = max(1, self._BLOCK // down.shape[1])
-        for old, new, part in zip(
-            weight.flatten(1).split(rows), result.flatten(1).split(rows), up.split(rows), strict=True
-        ):
-            exact = part @ down
-            self._effect += torch.linalg.vector_norm(exact).item() ** 2
-            new.copy_(exact.add_(old))
-            self._error += torch.linalg.vector_norm(exact.sub_(new)).item() ** 2
+    def __init__(self, adapter: lora.Adapter, weights: Weights, display: Display) -> None:
+        self._adapter, self._weights, self._display = adapter, weights, display
+        self.names = {f"{module}.weight" for module in adapter.modules} | adapter.replaced.keys()
+        self._done, self._effect, self._error = 0, 0.0, 0.0
+
+    def merged(self, name: str) -> Tensor:
+        adapter, module = self._adapter, name.removesuffix(".weight")
+        stored = self._weights.read(name)
+        start = adapter.weights.read(adapter.replaced[name]) if name in adapter.replaced else stored
+        down, up = (half.flatten(1) for half in adapter.halves(module)) if module in adapter.modules else (None, None)
+        result = torch.empty(stored.shape, dtype=self._weights.specs[name].dtype)
+        old, start, new = (tensor.view(len(tensor), -1) for tensor in (stored, start, result))
+        step = max(1, _BLOCK // old.shape[1])
+        for rows in (slice(first, first + step) for first in range(0, len(old), step)):
+            exact = start[rows].to(torch.float32, copy=True)
+            if down is not None and up is not None:
+                exact.addmm_(up[rows], down, alpha=adapter.scale)
+            new[rows] = exact
+            self._error += _squared_distance(exact, new[rows])
+            self._effect += _squared_distance(exact, old[rows])
+        self._done += 1
+        self._display.progress("Merging", self._done, len(self.names))
         return result
 
     def lost(self) -> float:
         return (self._error / self._effect) ** 0.5 if self._effect else 0.0
+
+
+def _squared_distance(exact: Tensor, other: Tensor) -> float:
+    difference = other.to(torch.float32, copy=True).sub_(exact).view(-1)
+    return difference.dot(difference).item()

@@ -20,7 +20,7 @@ METRICS_FORMAT = 1
 _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_saves", "run.device", "run.threads",
     "env.workers", "env.episodes_per_worker", "env.assets", "rollout.batch_size", "rollout.spill_gib",
-    "learner.ranks", "learner.micro_batch", "eval.",
+    "learner.ranks", "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "eval.",
     "policy.path",  # the base may move: saves check its fingerprint
 )  # fmt: skip
 

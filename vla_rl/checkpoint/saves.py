@@ -42,7 +42,7 @@ class Saves:
         if iteration:
             if read_json(latest / "state.json")["base"] != self._exporter.fingerprint:
                 raise UserError(
-                    f"The base checkpoint's weights have changed since {self._run} began. Restore them, or use a new run.dir."
+                    f"{self._run} began from other base weights. Restore policy.path, or use a new run.dir."
                 )
             try:
                 self._optimizer.restore(load_file(latest / "state.safetensors"))
@@ -55,7 +55,9 @@ class Saves:
                 ) from None
         return iteration
 
-    def save(self, iteration: int) -> None:
+    def save(self, iteration: int) -> float:
+        """Returns the share of the policy's change that the merged model lost to rounding."""
+        lost = 0.0
         state, saves = self._optimizer.export(), self._run / "saves"
         # Frames go to disk on the rank that has them, and the first rank moves the files into the save.
         kept = [self._run / f".buffer-{rank}.partial" for rank in range(self._ranks.size)]
@@ -68,7 +70,7 @@ class Saves:
                 trained = {
                     key.removeprefix(_POLICY_WEIGHT): t for key, t in state.items() if key.startswith(_POLICY_WEIGHT)
                 }
-                self._exporter.write(folder, trained)
+                lost = self._exporter.write(folder, trained)
                 save_file(state, folder / "state.safetensors")
                 write_json(
                     folder / "state.json",
@@ -79,7 +81,7 @@ class Saves:
                         file.rename(folder / f"buffer-{rank}.safetensors")
             self._point_latest(f"{iteration:06d}")
             self._prune()
-        self._ranks.gather(None)  # no rank runs ahead of a save that may yet fail
+        return self._ranks.gather(lost)[0]  # no rank runs ahead of a save that may yet fail
 
     def _finished(self) -> list[Path]:
         return sorted(path for path in (self._run / "saves").glob("*") if path.name.isdecimal())

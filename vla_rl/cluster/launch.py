@@ -15,9 +15,7 @@ Job = Callable[[Ranks, Display], None]
 def check_resources(config: Config) -> None:
     wanted, present = config.learner.ranks, torch.cuda.device_count()
     if choose_device(config.run.device).type == "cuda" and wanted > present:
-        raise UserError(
-            f"learner.ranks is {wanted}, and each needs a GPU, but there are {present}. Lower it, or set run.device=cpu."
-        )
+        raise UserError(f"learner.ranks is {wanted}, but there are {present} GPUs. Lower it, or set run.device=cpu.")
 
 
 def run_on_ranks(job: Job, config: Config, display: Display) -> None:

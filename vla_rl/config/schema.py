@@ -37,8 +37,32 @@ class Policy(Section):
     path: Location | None = Field(None, description="A folder or a hub name. Unset: imitate the expert first.")
     family: str | None = Field(None, description="Needed only where the checkpoint's files cannot tell.")
     stats_key: str | None = Field(None, description="Which action statistics. Default: those of `env.suite`.")
-    dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of the frozen weights.")
-    eval_transform: bool = Field(True, description="Apply OpenVLA's JPEG round trip and centre crop.")
+    dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of frozen weights and matrix products.")
+    attention: Literal["sdpa", "eager", "flash"] = Field("sdpa", description="`flash` is for OpenVLA and OFT.")
+    cameras: Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(
+        None, description="OFT, pi0: the images that it reads, in order. Default: as published for LIBERO."
+    )
+    chunk: int | None = Field(None, ge=1, description="OFT: actions predicted. pi0: how many of them are executed.")
+    normalization: Literal["zscore", "quantile", "bounds"] | None = Field(
+        None, description="Which statistics scale states and actions. Default: quantiles, or the preset's."
+    )
+    eval_transform: bool = Field(True, description="OpenVLA, OFT: apply the JPEG round trip and the centre crop.")
+    head: Literal["tokens", "l1"] | None = Field(None, description="OFT: the head that you expect the files to hold.")
+    stop_token: bool = Field(True, description="OFT: false for checkpoints that RLinf's own variant tuned.")
+    distribution: Literal["laplace", "gaussian"] = Field("laplace", description="OFT's L1 head: the noise for RL.")
+    initial_scale: float = Field(0.1, gt=0, description="OFT's L1 head: where that noise's learned scale starts.")
+    preset: str | None = Field(None, description="pi0: the conventions that it was trained with.")
+    tokenizer: Location | None = Field(None, description="pi0: PaliGemma's SentencePiece file.")
+    stats_path: Location | None = Field(None, description="pi0: a `norm_stats.json` from elsewhere.")
+    horizon: int | None = Field(None, ge=1, description="pi0: actions predicted. Default: from the files or preset.")
+    action_size: int | None = Field(None, ge=1, description="pi0: values per action. Default: the preset's.")
+    delta_actions: bool | None = Field(None, description="pi0: add the state's first 6 values to each action.")
+    state_in_prompt: bool | None = Field(None, description="pi0.5: write the state into the prompt as digits.")
+    max_tokens: int | None = Field(None, ge=2, description="pi0: prompts are cut here. Default: the preset's.")
+    bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
+    flow: Literal["sde", "noise"] = Field("sde", description="pi0: explore by flow-SDE or by flow-noise.")
+    flow_steps: int | None = Field(None, ge=1, description="pi0: denoising steps, in evaluation too. Default: 10.")
+    noise_level: float = Field(0.5, gt=0, description="pi0: flow-SDE's eta.")
 
 
 class Compact(Section):
@@ -49,9 +73,28 @@ class Compact(Section):
     chunk: int = Field(4, ge=1, le=64, description="Actions per query.")
 
 
+Mode = Literal["lora", "full", "frozen"]
+
+
+class Tune(Section):
+    vision: Mode = Field("lora", description="The vision towers: `lora`, `full` or `frozen`.")
+    language: Mode = Field("lora", description="The language model and the projectors into it.")
+    head: Mode = Field("lora", description="The output head, or pi0's action expert.")
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> Self:
+        if {self.vision, self.language, self.head} == {"frozen"}:
+            raise ValueError("every part is frozen. Set one to lora or full.")
+        return self
+
+
 class Lora(Section):
     rank: int = Field(16, ge=1, description="Of the adapters.")
     alpha: float | None = Field(None, gt=0, description="They are scaled by alpha / rank. Default: the rank.")
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
 
 
 class Env(Section):
@@ -100,11 +143,13 @@ class Learner(Section):
     lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
     value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
     warmup_steps: int = Field(0, ge=0, description="Each learning rate rises linearly over its first steps.")
+    beta2: float = Field(0.999, gt=0, lt=1, description="AdamW's decay of the second moment.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
     epochs: int = Field(2, ge=1, description="Passes over the buffer per iteration.")
     minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
     micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
+    activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
 
 
 class Eval(Section):
@@ -130,6 +175,7 @@ class Config(Section):
     run: Run = Run()
     policy: Policy = Policy()
     compact: Compact = Compact()
+    tune: Tune = Tune()
     lora: Lora = Lora()
     env: Env = Env()
     rollout: Rollout = Rollout()

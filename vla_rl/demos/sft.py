@@ -15,8 +15,9 @@ from vla_rl.files import new_folder
 from vla_rl.policies.base import Inputs, Policy
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora import add_lora
+from vla_rl.policies.tuning import make_trainable
 from vla_rl.ranks import choose_device
+from vla_rl.sim.suites import suite_name
 
 _SMALLEST_STATE_SCALE = np.array(
     [0.02] * 3 + [0.3] * 3 + [0.01] * 2
@@ -39,12 +40,13 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
             compact.save(folder)
         else:
             base = Checkpoint.trainable(config.policy.path)
-            policy = base.load(config.policy, config.env.suite, device)
+            suite = suite_name(config.env.suite)
+            policy = base.load(config.policy, suite, device)
             demonstrations = read_demonstrations(demos, policy.view.cameras)
-            add_lora(policy, policy.lora_targets(), config.lora.rank, config.lora.alpha or config.lora.rank)
+            make_trainable(policy, config)
             loss = _imitate(policy, demonstrations, config, display)
             trained = {name: p.detach().cpu() for name, p in policy.named_parameters() if p.requires_grad}
-            Exporter(base, policy, config, config.env.suite, None).write(folder, trained)
+            Exporter(base, policy, config, suite, None).write(folder, trained)
     display.say(f"Imitated {len(demonstrations)} demonstrations (final loss {loss:.3f}) into {out}")
 
 
@@ -74,7 +76,7 @@ class _Chunks:
             demo = self._demonstrations[index]
             images.append([view.apply(demo.images[camera][step]) for camera in view.cameras])
             states.append(demo.states[step])
-            actions.append(demo.labels.take(range(step, step + self._policy.chunk), axis=0, mode="clip"))
+            actions.append(demo.labels.take(range(step, step + self._policy.horizon), axis=0, mode="clip"))
         inputs = Inputs(
             torch.from_numpy(np.array(images)), torch.from_numpy(np.array(states)).float(), self._prompts[starts[:, 0]]
         )

@@ -110,7 +110,7 @@ class Evaluation:
 
 def _varied(trajectories: list[Trajectory]) -> list[Trajectory]:
     """Failures and successes by turns, a failure first, each spread over the tasks."""
-    by_outcome = []
+    by_outcome: list[tuple[int, Trajectory]] = []
     for success in (False, True):
         seen: Counter[int] = Counter()
         turns = []

@@ -22,4 +22,5 @@ def summarise(outcomes: Sequence[bool]) -> dict[str, Any]:
 
 def describe(summary: dict[str, Any]) -> str:
     low, high = summary["interval"]
-    return f"{summary['success_rate']:.1%} ({summary['successes']} of {summary['episodes']}; 95% interval {low:.1%} to {high:.1%})"
+    count = f"{summary['successes']} of {summary['episodes']}"
+    return f"{summary['success_rate']:.1%} ({count}; 95% interval {low:.1%} to {high:.1%})"

@@ -20,7 +20,10 @@ class Optimizer:
             for part, lr in (("policy.", config.lr), ("value_head.", config.value_lr))
         ]
         self._adam = torch.optim.AdamW(
-            [g for g in groups if g["params"]], weight_decay=config.weight_decay, foreach=True
+            [g for g in groups if g["params"]],
+            betas=(0.9, config.beta2),
+            weight_decay=config.weight_decay,
+            foreach=True,
         )
         # Made now rather than at the first step, so that a save during critic warmup holds every parameter's state.
         for parameter in self._parameters.values():
@@ -36,7 +39,7 @@ class Optimizer:
         norm = whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm))
         if finite := bool(norm.isfinite()):
             for group in self._adam.param_groups:
-                taken = int(self._adam.state[group["params"][0]]["step"])
+                taken = max(int(self._adam.state[parameter]["step"]) for parameter in group["params"])
                 group["lr"] = group["peak_lr"] * min(1, (taken + 1) / max(1, self._config.warmup_steps))
             self._adam.step()
         else:

@@ -12,7 +12,7 @@ from vla_rl.rollout.collector import Trajectory
 def estimate(
     trajectories: list[Trajectory], rewards: list[float], chunk: int, chunks: int, algo: Algo
 ) -> tuple[TensorDict, dict[str, float]]:
-    """[episodes, chunks] of `advantage`, `return` and `executed`, the count of a chunk's actions that are trained on."""
+    """[episodes, chunks] of `advantage`, `return` and `executed`, how many of a chunk's actions are trained on."""
     lengths = torch.tensor([trajectory.steps for trajectory in trajectories])
     executed = (lengths[:, None] - chunk * torch.arange(chunks)).clamp(0, chunk)
     scores = torch.tensor(rewards, dtype=torch.float32)

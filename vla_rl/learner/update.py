@@ -15,7 +15,7 @@ from vla_rl.learner.optimizer import Optimizer
 from vla_rl.learner.sharding import shard
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy
-from vla_rl.policies.lora import add_lora
+from vla_rl.policies.tuning import make_trainable
 from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
 
@@ -24,7 +24,7 @@ class Learner:
     def __init__(self, policy: Policy, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._config, self._ranks, self._device = config, ranks, device
         torch.manual_seed(config.run.seed)  # the same new weights on every rank
-        add_lora(policy, policy.lora_targets(), config.lora.rank, config.lora.alpha or config.lora.rank)
+        make_trainable(policy, config)
         self.agent = Agent(policy, critic=config.algo.name == "ppo").eval()
         if ranks.size > 1:
             shard(self.agent, ranks.size, device)

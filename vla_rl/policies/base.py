@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from vla_rl.errors import UserError
 from vla_rl.policies.distributions import Distribution
-from vla_rl.sim.protocol import View
+from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE, View
 
+Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
 
 
@@ -40,10 +42,18 @@ class Policy(nn.Module, ABC):
 
     family: ClassVar[str]
     view: View
-    chunk: int
+    horizon: int  # actions predicted
+    chunk: int  # how many of them are executed and scored: K
+    action_size: int
     feature_size: int
     state_size: int = 0  # 0 when the state is not read
-    stats_key: str | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtype = torch.float32
+        self.stats_key: str | None = None
+        self.exploration = nn.Module()  # learned noise for RL: always trained, and no part of the published layout
+        self.borrowed_files: dict[str, Path] = {}  # needed but not in the checkpoint's folder, by the name to save as
 
     @abstractmethod
     def tokenize(self, instruction: str) -> list[int]: ...
@@ -58,21 +68,37 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
-        """Un-normalised actions [B, K, D], in the checkpoint's own convention."""
+        """Un-normalised actions [B, horizon, D], in the checkpoint's own convention."""
 
     @abstractmethod
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        """[B, K] losses for demonstrated actions [B, K, D], given in the simulator's convention."""
+        """[B, horizon] losses for demonstrated actions [B, horizon, D], given in the simulator's convention."""
 
     @abstractmethod
-    def lora_targets(self) -> list[str]:
-        """The modules that take adapters. Each must get a gradient from `score`."""
+    def part(self, name: str) -> Part | None:
+        """Where a parameter or module belongs, for `tune.*`. None for those that never train."""
+
+    def keeps_float32(self, name: str) -> bool:
+        """Whether a frozen parameter is exempt from `policy.dtype`."""
+        return False
+
+    def autocast(self) -> torch.autocast:
+        """Lets float32 trainable weights work beside frozen bfloat16 ones."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def check_fits_simulator(self) -> None:
+        self.view.check()
+        if self.action_size != ACTION_SIZE or self.state_size not in (0, STATE_SIZE):
+            raise UserError(
+                f"This policy has {self.action_size} action and {self.state_size} state values, but the simulators "
+                f"have {ACTION_SIZE} and {STATE_SIZE}. It was made for another robot."
+            )
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
         return actions
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers, which are sharded one by one."""
+        """The repeated layers, which are sharded and recomputed one by one."""
         return []
 
     def stored_name(self, name: str) -> str:
@@ -95,13 +121,16 @@ class Policy(nn.Module, ABC):
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The greedy chunk [K, D] for upright uint8 images, scene first: un-normalised, before any gripper rule.
+        """The greedy chunk [horizon, D] for upright uint8 images, scene first: un-normalised, before any gripper rule.
 
         Images and state that the checkpoint does not read are ignored. `noise` is for flow policies.
         """
         inputs = self.observe(images, instruction, state)
-        choice = self.act(inputs.to(self.device), 0.0, [np.random.default_rng()]).choice
-        return self.decode(choice.cpu(), inputs.state.numpy())[0]
+        choice = self.greedy(inputs.to(self.device), noise)
+        return self.decode(choice.cpu(), np.array([state if self.state_size else []], np.float64))[0]
+
+    def greedy(self, inputs: Inputs, noise: np.ndarray | None) -> Tensor:
+        return self.act(inputs, 0.0, [np.random.default_rng()]).choice
 
     def observe(self, images: Sequence[np.ndarray], instruction: str, state: np.ndarray | None = None) -> Inputs:
         """A batch of one."""

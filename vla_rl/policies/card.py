@@ -20,7 +20,7 @@ class Base(Section):
 
     def locate(self, adapter: Path) -> str:
         nearby = adapter.resolve() / self.relative if self.relative else None
-        return os.path.normpath(nearby) if nearby and (nearby / "config.json").is_file() else self.path
+        return os.path.normpath(nearby) if nearby and nearby.is_dir() else self.path
 
 
 class Card(Section):

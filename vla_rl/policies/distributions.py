@@ -1,5 +1,6 @@
 """Action distributions. Acting and scoring both go through these, so the PPO ratio starts at 1."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -39,3 +40,40 @@ class Tokens:
         # An impossible bin has log p = -inf, and 0 * inf would be NaN in the value and in the gradient.
         finite = self.log_probs.clamp(min=torch.finfo(torch.float32).min)
         return -(finite.exp() * finite).sum(-1)
+
+
+class Gaussian:
+    """Independent values around `mean`. A deviation of 0 gives the mean, whose log-probability counts as 0."""
+
+    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
+        self.mean, self.deviation = torch.broadcast_tensors(mean.float(), deviation.float())
+        self._random = self.deviation > 0
+        self._safe = torch.where(self._random, self.deviation, 1.0)
+
+    def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
+        return self.mean + self.deviation * standard_normal(rngs, self.mean.shape[1:], self.mean.device)
+
+    def log_prob(self, choice: Tensor) -> Tensor:
+        distance = (choice - self.mean) / self._safe
+        return (-(distance**2) / 2 - self._safe.log() - math.log(2 * math.pi) / 2) * self._random
+
+    def entropy(self) -> Tensor:
+        return (self._safe.log() + math.log(2 * math.pi * math.e) / 2) * self._random
+
+
+class Laplace(Gaussian):
+    """The distribution whose likelihood an L1 loss maximises. `deviation` is its scale b."""
+
+    def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
+        draws = np.stack([rng.laplace(size=self.mean.shape[1:]) for rng in rngs])
+        return self.mean + self.deviation * torch.from_numpy(draws).to(self.mean)
+
+    def log_prob(self, choice: Tensor) -> Tensor:
+        return (-(choice - self.mean).abs() / self._safe - (2 * self._safe).log()) * self._random
+
+    def entropy(self) -> Tensor:
+        return ((2 * self._safe).log() + 1) * self._random
+
+
+def standard_normal(rngs: Sequence[np.random.Generator], shape: Sequence[int], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack([rng.standard_normal(tuple(shape), np.float32) for rng in rngs])).to(device)

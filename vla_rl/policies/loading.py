@@ -14,12 +14,17 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.card import Card, read_card
 from vla_rl.policies.lora import Adapter, is_adapter
 from vla_rl.policies.source import Source, find_folder
-from vla_rl.policies.weights import Weights
+from vla_rl.policies.weights import OFT_PARTS, Weights
 from vla_rl.ranks import choose_device
 
-# Each module has `load(source: Source) -> Policy`.
-FAMILIES = {"compact": "vla_rl.policies.compact.policy", "openvla-oft": "vla_rl.policies.openvla.loading"}
-_BY_MODEL_TYPE = {"vla-rl-compact": ("compact",), "openvla": ("openvla", "openvla-oft")}
+# Each module has `load(source: Source, family: str) -> Policy`.
+FAMILIES = {
+    "compact": "vla_rl.policies.compact.policy",
+    "openvla": "vla_rl.policies.openvla.loading",
+    "openvla-oft": "vla_rl.policies.openvla.loading",
+    "pi0": "vla_rl.policies.openpi.loading",
+    "pi05": "vla_rl.policies.openpi.loading",
+}
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,14 @@ class Checkpoint:
 
     def load(self, given: schema.Policy, suite: str | None, device: torch.device) -> Policy:
         """On the meta device this checks the files and the options, and reads no weights."""
-        source = Source(self.folder, self.options(given, suite), suite, device)
-        policy: Policy = import_module(FAMILIES[_family(source)]).load(source)
+        adapter_folder = self.adapter.folder if self.adapter else None
+        source = Source(
+            self.folder, Weights.of_model(self.folder), self.options(given, suite), suite, device, adapter_folder
+        )
+        family = _family(source)
+        policy: Policy = import_module(FAMILIES[family]).load(source, family)
+        if suite is not None:
+            policy.check_fits_simulator()
         if self.adapter and device.type != "meta":
             self.adapter.attach(policy)
         return policy.requires_grad_(False).eval()
@@ -87,14 +98,32 @@ def _family(source: Source) -> str:
     named = source.options.family
     if named is not None and named not in FAMILIES:
         raise UserError(f"There is no policy family '{named}'. {suggest(named, FAMILIES)}")
-    possible = _BY_MODEL_TYPE.get(str(source.config.get("model_type")))
-    if possible is None:
-        raise UserError(f"{source.folder} is not a checkpoint of a known family ({', '.join(FAMILIES)}).")
+    possible = _possible_families(source)
     if named is None and len(possible) > 1:
-        raise UserError(f"The files in {source.folder} fit both {' and '.join(possible)}. Set policy.family.")
+        raise UserError(
+            f"The files in {source.folder} fit both {' and '.join(possible)}. Set policy.family to the right one."
+        )
     if named is not None and named not in possible:
         raise UserError(f"{source.folder} holds {' or '.join(possible)}, but policy.family is {named}.")
     return named or possible[0]
+
+
+def _possible_families(source: Source) -> tuple[str, ...]:
+    model_type, names = source.config.get("model_type"), source.weights.specs
+    if model_type == "vla-rl-compact":
+        return ("compact",)
+    if model_type == "openvla":
+        # Token OFT has the very files of OpenVLA. Only OFT has separate parts, and its loader explains a mismatch.
+        has_parts = any(source.folder.glob(OFT_PARTS)) and source.options.family != "openvla"
+        return ("openvla-oft",) if has_parts else ("openvla", "openvla-oft")
+    if any("paligemma_with_expert." in name for name in names):
+        return ("pi05",) if any(name.endswith("norm.dense.weight") for name in names) else ("pi0",)
+    if any(name.startswith(("img.", "llm.")) for name in names):
+        raise UserError(
+            f"{source.folder} is in RLinf's fused layout (img.*, llm.*). Convert it to openpi's PyTorch layout."
+        )
+    cause = "is not a checkpoint of a known family" if source.config else "has no config.json, and is not pi0"
+    raise UserError(f"{source.folder} {cause}. The families are {', '.join(FAMILIES)}.")
 
 
 def load_policy(

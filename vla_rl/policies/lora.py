@@ -3,89 +3,84 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from vla_rl.errors import UserError
+from vla_rl.config import schema
+from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json
 from vla_rl.policies.base import Policy
 from vla_rl.policies.card import read_card
-from vla_rl.policies.source import name_some
+from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.policies.weights import Weights
 
-if TYPE_CHECKING:
-    from peft import LoraConfig
-
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias", "alora_invocation_tokens")
 
 
-def _config(targets: list[str], rank: int, alpha: float) -> "LoraConfig":
-    from peft import LoraConfig  # takes seconds, and a merged checkpoint does without it
-
-    return LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)  # type: ignore[arg-type]
-
-
-def add_lora(policy: Policy, targets: list[str], rank: int, alpha: float) -> None:
-    """Add float32 adapters in place. They change nothing yet, and only they are trainable."""
-    from peft import inject_adapter_in_model
+def add_lora(policy: Policy, targets: list[str], rank: int, scale: float) -> None:
+    """Add float32 adapters in place. They change nothing yet, and only they are left trainable."""
+    from peft import LoraConfig, inject_adapter_in_model  # takes seconds, and a merged checkpoint does without it
 
     # As one pattern: peft matches a list's entries against the ends of names, which can catch other modules.
-    config = _config(targets, rank, alpha)
-    config.target_modules = "|".join(map(re.escape, targets))
-    inject_adapter_in_model(config, policy)
+    pattern = "|".join(map(re.escape, targets))
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern), policy)  # type: ignore[arg-type]
     for name, parameter in policy.named_parameters():
         if ".lora_" in name:
             parameter.data = parameter.data.float()
 
 
-def save_adapter(folder: Path, policy: Policy, trained: dict[str, Tensor], rank: int, alpha: float, base: str) -> None:
-    """`trained` maps the names of the policy's trainable parameters to their whole values."""
-    tensors, targets = {}, set()
+def save_adapter(folder: Path, policy: Policy, trained: dict[str, Tensor], lora: schema.Lora, base: str) -> None:
+    """`trained` maps the names of the policy's trainable parameters to their values: LoRA halves, or whole tensors."""
+    from peft import LoraConfig
+
+    tensors, adapted, whole = {}, set(), set()
     for name, tensor in trained.items():
-        module, half = re.split(r"\.(lora_[AB])\.default\.weight", name)[:2]
-        targets.add(policy.stored_name(module))
-        tensors[f"{_PREFIX}{policy.stored_name(module)}.{half}.weight"] = tensor.contiguous()
-    config = _config(sorted(targets), rank, alpha)
-    config.base_model_name_or_path = base
+        if half := re.fullmatch(r"(.+)\.(lora_[AB])\.default\.weight", name):
+            adapted.add(policy.stored_name(half[1]))
+            tensors[f"{_PREFIX}{policy.stored_name(half[1])}.{half[2]}.weight"] = tensor
+        else:
+            whole.add(policy.stored_name(name).rpartition(".")[0])
+            tensors[f"{_PREFIX}{policy.stored_name(name)}"] = tensor
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.scale * lora.rank, target_modules=sorted(adapted))  # type: ignore[arg-type]
+    config.base_model_name_or_path, config.modules_to_save = base, sorted(whole) or None
     config.save_pretrained(str(folder))
-    save_file(tensors, folder / _TENSORS, metadata={"format": "pt"})
+    save_file(tensors, folder / TENSOR_FILE, metadata={"format": "pt"})
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / _CONFIG).is_file() and not (folder / "config.json").is_file()
+    """Some trainers put an adapter and the merged model in one folder. That folder is a model."""
+    return (folder / CONFIG_FILE).is_file() and not any(folder.glob("model*.safetensors"))
 
 
 class Adapter:
     """An adapter folder, ours or another trainer's. Modules are named as the base's files name them."""
 
     def __init__(self, folder: Path) -> None:
-        if not (folder / _CONFIG).is_file():
+        if not (folder / CONFIG_FILE).is_file():
             raise UserError(
-                f"{folder} is not an adapter: it has no {_CONFIG}. A run keeps its adapter in latest/adapter."
+                f"{folder} is not an adapter: it has no {CONFIG_FILE}. A run keeps its own in latest/adapter."
             )
         self.folder, self.card = folder, read_card(folder)
-        self._settings = settings = read_json(folder / _CONFIG)
-        if settings.get("peft_type") != "LORA" or not all(
-            isinstance(settings.get(k), int | float) for k in ("r", "lora_alpha")
-        ):
-            raise UserError(f"{folder / _CONFIG} does not describe a LoRA adapter.")
+        self._settings = settings = read_json(folder / CONFIG_FILE)
+        numbers = [settings.get(key) for key in ("r", "lora_alpha")]
+        if settings.get("peft_type") != "LORA" or not all(isinstance(n, int | float) and n > 0 for n in numbers):
+            raise UserError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
         if unsupported := [key for key in _UNSUPPORTED if settings.get(key)]:
             raise UserError(f"{folder} uses {', '.join(unsupported)}. Only plain LoRA is supported.")
         self.rank: int = settings["r"]
         self.scale: float = settings["lora_alpha"] / (math.sqrt(self.rank) if settings.get("use_rslora") else self.rank)
-        self.weights = Weights([folder / _TENSORS])
-        self.modules: list[str] = []
-        self.replaced: dict[str, str] = {}  # whole tensors that it brings: the base's name, and its own
-        for key in self.weights.stored:
+        self.weights = Weights([SafetensorsFile(folder / TENSOR_FILE)])
+        self.modules: set[str] = set()
+        self.replaced: dict[str, str] = {}  # whole tensors that it brings: the base's name for each, and its own
+        for key in self.weights.specs:
             name = key.removeprefix(_PREFIX)
             if half := re.fullmatch(r"(.+)\.lora_[AB]\.weight", name):
-                self.modules += [half[1]] if half[1] not in self.modules else []
-            else:
+                self.modules.add(half[1])
+            elif not name.startswith("value_head."):  # RLinf saves its critic with the adapter
                 self.replaced[name.replace(".base_layer.", ".")] = key
 
     def base(self) -> str:
@@ -101,16 +96,16 @@ class Adapter:
             raise UserError(f"{self.folder} is already merged into {folder}. Applying it again would double it.")
         if self.card.base and self.card.base.fingerprint != base.fingerprint():
             raise UserError(
-                f"{self.folder} was trained on other weights than those in {folder}. Its base was {self.card.base.path}."
+                f"{self.folder} was trained on other weights than {folder}. Its base was {self.card.base.path}."
             )
-        wanted = {name: self.weights.stored[key].shape for name, key in self.replaced.items()}
+        wanted = {name: self.weights.specs[key].shape for name, key in self.replaced.items()}
         for module in self.modules:
-            down, up = (self.weights.stored.get(key) for key in self._keys(module))
-            if down is None or up is None or down.shape[0] != self.rank or up.shape[1] != self.rank:
+            down, up = (self.weights.specs.get(key) for key in self._keys(module))
+            if down is None or up is None or down.shape[:1] != (self.rank,) or up.shape[1:2] != (self.rank,):
                 raise UserError(f"{self.folder}: {module} needs both lora_A and lora_B, of rank {self.rank}.")
             wanted[f"{module}.weight"] = (up.shape[0], *down.shape[1:])
         if misfits := [
-            name for name, shape in wanted.items() if name not in base.stored or base.stored[name].shape != shape
+            name for name, shape in wanted.items() if name not in base.specs or base.specs[name].shape != shape
         ]:
             raise UserError(
                 f"{self.folder} does not fit {folder}, which has no tensor of the right shape for {name_some(misfits)}."
@@ -123,15 +118,23 @@ class Adapter:
 
     @torch.no_grad()
     def attach(self, policy: Policy) -> None:
-        """Add it to a policy as peft layers, leaving the base's weights unrounded."""
+        """Add it to a policy as peft layers, so that none of its effect is lost to rounding."""
         parameters = {policy.stored_name(name): parameter for name, parameter in policy.named_parameters()}
+        layers = {
+            policy.stored_name(name): name for name, m in policy.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)
+        }
+        if strangers := (self.modules - layers.keys()) | (self.replaced.keys() - parameters.keys()):
+            raise UserError(
+                f"{self.folder} changes {name_some(strangers)}, which {policy.family} cannot adapt. Merge it first."
+            )
         for name, key in self.replaced.items():
-            parameters[name].copy_(self.weights.read(key))
-        names = {policy.stored_name(name): name for name, _ in policy.named_modules()}
-        add_lora(policy, [names[module] for module in self.modules], self.rank, self.scale * self.rank)
+            values = self.weights.read(key)
+            parameters[name].data = values.to(policy.device, torch.promote_types(values.dtype, parameters[name].dtype))
+        if self.modules:
+            add_lora(policy, [layers[module] for module in sorted(self.modules)], self.rank, self.scale)
         for module in self.modules:
             for half, values in zip("AB", self.halves(module), strict=True):
-                policy.get_parameter(f"{names[module]}.lora_{half}.default.weight").copy_(values)
+                policy.get_parameter(f"{layers[module]}.lora_{half}.default.weight").copy_(values)
 
     @staticmethod
     def _keys(module: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Finding a checkpoint's files, and filling a network from them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +11,14 @@ import torch
 from torch import nn
 
 from vla_rl.config import schema
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json
 from vla_rl.policies.base import Policy
-from vla_rl.policies.weights import Weights
+from vla_rl.policies.tensor_files import SafetensorsFile
+from vla_rl.policies.weights import EXPLORATION_FILE, Weights
+
+# Where an adapter and its merge keep files that the base lacked and the user named.
+TOKENIZER_FILE, STATISTICS_FILE = "paligemma_tokenizer.model", "norm_stats.json"
 
 
 def find_folder(name: str | Path) -> Path:
@@ -34,14 +38,9 @@ def find_folder(name: str | Path) -> Path:
         return Path(snapshot_download(str(name)))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
         raise UserError(
-            f"'{name}' is not a folder, and could not be downloaded from the Hugging Face hub ({type(error).__name__}). "
+            f"'{name}' is not a folder, and could not be downloaded from the hub ({type(error).__name__}). "
             "Check the name, the network and `hf auth login`."
         ) from None
-
-
-def name_some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
 @dataclass(frozen=True)
@@ -49,39 +48,77 @@ class Source:
     """All that a family's loader is given."""
 
     folder: Path
+    weights: Weights
     options: schema.Policy
     suite: str | None  # where the policy will run, if that is known
     device: torch.device
+    adapter_folder: Path | None = None
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        path = self.folder / "config.json"
+        return read_json(path) if path.exists() else {}
 
-    @cached_property
-    def weights(self) -> Weights:
-        return Weights.of_model(self.folder)
+    def find(self, name: str) -> Path | None:
+        """An adapter's file comes before the base's."""
+        folders = [folder for folder in (self.adapter_folder, self.folder) if folder]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
-    def fill(self, policy: Policy) -> None:
-        """Give a policy that was built on the meta device its weights. The files must match it exactly."""
+    def accept_options(self, what: str, *names: str) -> None:
+        """Refuse options that would have no effect."""
+        for name, field in schema.Policy.model_fields.items():
+            if name not in ("path", "family", "dtype", *names) and getattr(self.options, name) != field.default:
+                raise UserError(f"policy.{name} does not apply to {what}, which {self.folder} holds. Remove it.")
+
+    def choose_statistics(self, keys: Sequence[str], own: Sequence[str], shared: Sequence[str] = ()) -> str:
+        """The key that was named, else the suite's, else (with no suite) the only one of the checkpoint's `own`.
+
+        `shared` are further keys that belong to this suite.
+        """
+        named = self.options.stats_key or self.suite
+        if named is None and len(own) == 1:
+            return own[0]
+        wanted = [named, f"{named}_no_noops", *([] if self.options.stats_key else shared)]
+        if found := [key for key in wanted if key in keys]:
+            return str(found[0])
+        problem = f"has no action statistics for '{named}'" if named else "has several sets of action statistics"
+        raise UserError(f"{self.folder} {problem}. Set policy.stats_key to one of: {', '.join(keys)}.")
+
+    def fill(self, policy: Policy, ignored: Collection[str] = ()) -> None:
+        """Give weights to a policy whose parameters are on the meta device. The files must match it exactly, apart
+        from tensors whose names start with one of `ignored`."""
         wanted = {policy.stored_name(name): (name, tensor.shape) for name, tensor in policy.named_parameters()}
-        stored = self.weights.stored
-        if missing := wanted.keys() - stored.keys():
+        specs = self.weights.specs
+        if missing := wanted.keys() - specs.keys():
             raise UserError(
-                f"{self.folder} lacks the tensors {name_some(missing)}. It is incomplete, or not {policy.family}."
+                f"{self.folder} is missing the tensors {name_some(missing)}. It is incomplete, or not {policy.family}."
             )
-        if unexpected := stored.keys() - wanted.keys():
+        if unexpected := [key for key in specs if key not in wanted and not key.startswith(tuple(ignored))]:
             raise UserError(
-                f"{self.folder} holds tensors that {policy.family} has no place for: {name_some(unexpected)}."
+                f"{self.folder} holds tensors that are unexpected in {policy.family}: {name_some(unexpected)}."
             )
         for key, (_, shape) in wanted.items():
-            if stored[key].shape != shape:
+            if specs[key].shape != shape:
                 raise UserError(
-                    f"{self.folder}: {key} is {list(stored[key].shape)}, but config.json implies {list(shape)}."
+                    f"{self.folder}: {key} has the shape {list(specs[key].shape)}, where {list(shape)} was expected."
                 )
+        policy.dtype = getattr(torch, self.options.dtype)
         if self.device.type == "meta":
             return
-        dtype = getattr(torch, self.options.dtype)
         for key, (name, _) in wanted.items():
             owner, _, attribute = name.rpartition(".")
-            tensor = self.weights.read(key).to(self.device, dtype)
+            tensor = self.weights.read(key).to(
+                self.device, torch.float32 if policy.keeps_float32(name) else policy.dtype
+            )
             setattr(policy.get_submodule(owner), attribute, nn.Parameter(tensor, requires_grad=False))
+        policy.to(self.device)  # the buffers, which stay float32
+
+    def explore_with(self, policy: Policy, module: nn.Module) -> None:
+        """Give a filled policy its learned noise, as an earlier run left it if there is one of this kind."""
+        if path := self.find(EXPLORATION_FILE):
+            file = SafetensorsFile(path)
+            if {k: spec.shape for k, spec in file.specs.items()} == {
+                k: t.shape for k, t in module.state_dict().items()
+            }:
+                module.load_state_dict({key: file.read(key) for key in file.specs})
+        policy.exploration = module.to(self.device)

@@ -1,99 +1,128 @@
-"""A folder's safetensors files, read one tensor at a time."""
+"""All of a checkpoint's tensors under one set of names, whichever files its layout spreads them over."""
 
 import hashlib
-import json
+import re
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
+from vla_rl.policies.tensor_files import Edits, SafetensorsFile, Spec, TensorFile, TorchFile
 
-_DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
-}  # fmt: skip
-_PROBES, _PROBE_BYTES = 8, 4096
-
-
-class Stored(NamedTuple):
-    file: Path
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    start: int  # byte offsets in the file
-    end: int
-
-
-def refuse_pointer(file: Path) -> None:
-    with file.open("rb") as stream:
-        if stream.read(23) == b"version https://git-lfs":
-            raise UserError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
-
-
-def _read_header(file: Path) -> dict[str, Stored]:
-    if not file.is_file():
-        raise UserError(f"The weight file {file} is missing. Copy or download the whole checkpoint.")
-    refuse_pointer(file)
-    try:
-        with safe_open(file, "numpy"):  # checks that the offsets tile the file
-            pass
-    except SafetensorError as error:
-        raise UserError(f"{file} is damaged or cut short ({error}). Copy or download it again.") from None
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(length))
-    header.pop("__metadata__", None)
-    if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
-        raise UserError(f"{file} holds quantised tensors ({', '.join(sorted(unknown))}), which are not supported.")
-    return {
-        name: Stored(
-            file, _DTYPES[entry["dtype"]], tuple(entry["shape"]), *(8 + length + at for at in entry["data_offsets"])
-        )
-        for name, entry in header.items()
-    }
+EXPLORATION_FILE = "exploration.safetensors"  # ours: learned noise scales, which no published layout has a place for
+OFT_PARTS = "*--*_checkpoint.pt"  # OpenVLA-OFT's heads and projectors, as in action_head--150000_checkpoint.pt
+_RLINF_FILES = ("model_state_dict/full_weights.pt", "actor/model_state_dict/full_weights.pt")
+_JAX_SIGNS = ("params", "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
 
 
 class Weights:
-    """Reads with plain file calls, so that no more than one tensor need be in memory."""
+    """Where two files hold a name, the later one's tensor counts."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: Sequence[TensorFile]) -> None:
         self.files = files
-        self.stored = {name: entry for file in files for name, entry in _read_header(file).items()}
+        self._homes = {name: file for file in files for name in file.specs}
+        self.specs: dict[str, Spec] = {name: file.specs[name] for name, file in self._homes.items()}
 
     @classmethod
     def of_model(cls, folder: Path) -> "Weights":
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists() or not index.exists():
-            return cls([folder / "model.safetensors"])
-        names = sorted({str(name) for name in read_json(index).get("weight_map", {}).values()})
-        if any(Path(name).name != name for name in names):
-            raise UserError(f"{index} names files outside its folder.")
-        return cls([folder / name for name in names])
+        return cls([*_main_files(folder), *_oft_parts(folder)])
 
     def read(self, name: str) -> Tensor:
-        entry = self.stored[name]
-        tensor = torch.empty(entry.shape, dtype=entry.dtype)
-        with entry.file.open("rb") as stream:
-            stream.seek(entry.start)
-            stream.readinto(as_bytes(tensor))
-        return tensor
+        return self._homes[name].read(name)
 
     def fingerprint(self) -> str:
         """A hash of every tensor's name and shape and of samples of its bytes. It does not depend on the sharding,
-        and takes about a second for 7B parameters."""
+        and reads about 30 MB of a 7B model."""
         digest = hashlib.sha256()
-        for name, entry in sorted(self.stored.items()):
-            digest.update(f"{name} {entry.dtype} {entry.shape}".encode())
-            with entry.file.open("rb") as stream:
-                for at in range(entry.start, entry.end, max(_PROBE_BYTES, (entry.end - entry.start) // _PROBES)):
-                    stream.seek(at)
-                    digest.update(stream.read(min(_PROBE_BYTES, entry.end - at)))
+        for name, (dtype, shape) in sorted(self.specs.items()):
+            digest.update(f"{name} {dtype} {shape}".encode() + self._homes[name].sample(name))
         return digest.hexdigest()
 
+    def copy(self, folder: Path, out: Path, edits: Edits) -> None:
+        """Write these files, which lie in `folder`, to the same places in `out`."""
+        for file in self.files:
+            to = out / file.path.relative_to(folder)
+            to.parent.mkdir(parents=True, exist_ok=True)
+            file.copy(to, {name: new for name, new in edits.items() if self._homes[name] is file})
 
-def as_bytes(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, without a copy."""
-    return tensor.view(-1).view(torch.uint8).numpy().data
+
+def _main_files(folder: Path) -> Sequence[TensorFile]:
+    for name in _RLINF_FILES:
+        if (folder / name).exists():
+            return [TorchFile(folder / name)]
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        names = ["model.safetensors"]
+    elif index.exists():
+        names = sorted({str(name) for name in read_json(index).get("weight_map", {}).values()})
+        if any(Path(name).name != name for name in names):
+            raise UserError(f"{index} names files outside its folder.")
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise UserError(
+                f"{folder} is missing the shard {', '.join(missing)}. Copy or download the whole checkpoint."
+            )
+    else:
+        others = re.compile(rf"policy_p\w+processor|adapter_model|{EXPLORATION_FILE}")
+        names = sorted(path.name for path in folder.glob("*.safetensors") if not others.match(path.name))
+    if any((folder / sign).exists() for sign in _JAX_SIGNS) and not names:
+        raise UserError(
+            f"{folder} is a JAX checkpoint. Convert it with openpi's examples/convert_jax_model_to_pytorch.py."
+        )
+    if not names:
+        raise UserError(f"{folder} holds no weights: model.safetensors is missing. Name a checkpoint's folder.")
+    return [SafetensorsFile(folder / name) for name in names]
+
+
+def _oft_parts(folder: Path) -> list[TensorFile]:
+    paths = {}
+    for path in sorted(folder.glob(OFT_PARTS)):
+        part = path.name.partition("--")[0]
+        if part in paths:
+            raise UserError(f"{folder} holds {part} files of several steps. Keep the one that belongs to its shards.")
+        paths[part] = path
+    return [
+        _FilmBackbone(path) if part == "vision_backbone" else TorchFile(path, partial(_within, part))
+        for part, path in paths.items()
+    ]
+
+
+def _within(part: str, key: str) -> str:
+    return f"{part}.{key.removeprefix('module.')}"
+
+
+class _FilmBackbone:
+    """OFT's vision backbone with FiLM. The file wraps each block, and holds LoRA that was never merged: a weight is
+    read with its LoRA folded in, and written with that LoRA set to zero."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, TorchFile(path, self._unwrap)
+        self.specs = {name: spec for name, spec in self._file.specs.items() if ".lora_" not in name}
+        settings = path.parent / "lora_adapter" / "adapter_config.json"
+        self._alpha: float | None = read_json(settings).get("lora_alpha") if settings.exists() else None
+
+    @staticmethod
+    def _unwrap(key: str) -> str:
+        return re.sub(r"(?<=\d)\.block\b|\.base_layer\b", "", key.removeprefix("module."))
+
+    def _halves(self, name: str) -> list[str]:
+        names = [f"{name.removesuffix('.weight')}.lora_{half}.default.weight" for half in "AB"]
+        return names if names[0] in self._file.specs else []
+
+    def read(self, name: str) -> Tensor:
+        weight = self._file.read(name)
+        if not self._halves(name):
+            return weight
+        down, up = (self._file.read(half).float().flatten(1) for half in self._halves(name))
+        alpha = self._alpha or min(len(down), 16)  # the rule of OFT's trainer
+        return weight.float() + (alpha / len(down) * up @ down).view(weight.shape)
+
+    def sample(self, name: str) -> bytes:
+        return b"".join(map(self._file.sample, [name, *self._halves(name)]))
+
+    def copy(self, to: Path, edits: Edits) -> None:
+        ups = [half for name in edits for half in self._halves(name)[1:]]
+        self._file.copy(to, {**edits, **{up: partial(torch.zeros, self._file.specs[up].shape) for up in ups}})

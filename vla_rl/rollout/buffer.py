@@ -99,7 +99,7 @@ class ReplayBuffer:
         for iteration in np.unique(rows[:, 0]):
             steps, (episodes, chunks) = self.iterations[iteration], rows[rows[:, 0] == iteration, 1:].T
             parts.append(steps.data[torch.from_numpy(np.searchsorted(steps.episodes, episodes)), torch.tensor(chunks)])
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
 
     def _table(self, rank: int) -> np.ndarray:
         """[n, 5]: iteration, episode, chunk, executed actions and rank."""
@@ -128,7 +128,7 @@ class ReplayBuffer:
             parts = [
                 {k.removeprefix(prefix): v for k, v in export.items() if k.startswith(prefix)} for export in exports
             ]
-            rows = torch.cat([TensorDict(part, batch_size=len(part["place"])) for part in parts if part])
+            rows = TensorDict.cat([TensorDict(part, batch_size=len(part["place"])) for part in parts if part])
             rows = rows[rows["place"][:, 0] % ranks.size == ranks.rank]
             if len(rows):
                 place = rows.pop("place")

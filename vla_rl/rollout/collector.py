@@ -83,7 +83,8 @@ class Collector:
 
     def _take_batch(self, ready: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
         """Remove a batch's worth of outcomes. Returns those that need inference, and those that end an episode."""
-        batch, ended = [], []
+        batch: list[Outcome] = []
+        ended = []
         while ready and len(batch) < self._batch_size:
             outcome = ready.pop(0)
             if outcome.terminated or outcome.truncated:
@@ -108,7 +109,7 @@ class Collector:
             raise UserError(
                 "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
             )
-        chunks = policy.to_simulator(policy.decode(choice, shared.states[slots]))
+        chunks = policy.to_simulator(policy.decode(choice, shared.states[slots])[:, : policy.chunk])
 
         acting = [row for row, outcome in enumerate(batch) if not outcome.truncated]
         if steps is not None and acting:

@@ -31,6 +31,7 @@ def make_env(
 
 
 def make_spaces(view: View) -> tuple[spaces.Dict, spaces.Box]:
+    view.check()
     images = spaces.Dict({camera: spaces.Box(0, 255, view.shape()[1:], np.uint8) for camera in view.cameras})
     state = spaces.Box(-_STATE_BOUND, _STATE_BOUND, (STATE_SIZE,), np.float64)
     return spaces.Dict({"images": images, "state": state}), spaces.Box(-1, 1, (ACTION_SIZE,), np.float32)

@@ -50,6 +50,7 @@ class WorkerPool:
     """Slot s lives on worker s % workers."""
 
     def __init__(self, suite: Suite, view: View, workers: int, episodes_per_worker: int = 1) -> None:
+        view.check()
         self.suite, self.slots = suite, workers * episodes_per_worker
         self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
         self._finalizer = weakref.finalize(self, _stop, self._workers)

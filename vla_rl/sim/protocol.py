@@ -54,7 +54,8 @@ class View:
     size: int  # as rendered
     transform: ImageTransform | None = None  # NumPy only and picklable: it runs in the workers
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse what no simulator here can render."""
         for camera in self.cameras:
             if camera not in CAMERAS:
                 raise UserError(f"There is no camera '{camera}'. {suggest(camera, CAMERAS)}")

@@ -9,18 +9,24 @@ from vla_rl.sim.libero import suite as libero
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.tabletop import suite as tabletop
 
+_BUILT_IN = ("tabletop", *libero.STEP_LIMITS)
 
-def find_suite(name: str, assets: str | None = None) -> Suite:
-    """`name` is `tabletop`, a LIBERO suite, or the path of a scene file or of a folder of them."""
-    plain = name.lower().replace("-", "_").replace("libero_long", "libero_10")
-    if plain == "tabletop":
-        return tabletop.load_suite(plain, shipped("envs") / plain)
-    if plain in libero.STEP_LIMITS:
-        return libero.load_suite(plain, assets)
-    path = Path(name).expanduser()
+
+def suite_name(typed: str) -> str:
+    """A built-in suite's usual name, or the absolute path of a scene file or of a folder of them."""
+    plain, path = typed.lower().replace("-", "_").replace("libero_long", "libero_10"), Path(typed).expanduser()
+    if plain in _BUILT_IN:
+        return plain
     if path.exists():
-        return tabletop.load_suite(str(path.resolve()), path)
-    raise UserError(f"'{name}' is neither a suite nor a file. {suggest(name, ['tabletop', *libero.STEP_LIMITS])}")
+        return str(path.resolve())
+    raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, _BUILT_IN)}")
+
+
+def find_suite(typed: str, assets: str | None = None) -> Suite:
+    name = suite_name(typed)
+    if name in libero.STEP_LIMITS:
+        return libero.load_suite(name, assets)
+    return tabletop.load_suite(name, shipped("envs") / name if name == "tabletop" else Path(name))
 
 
 def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.files import check_format, write_json
-from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.base import Decision, Inputs, Part, Policy
 from vla_rl.policies.compact.network import KEYPOINTS, LANGUAGE_WIDTH, MAX_WORDS, Eye, Language, Trunk
 from vla_rl.policies.distributions import Tokens
 from vla_rl.policies.images import Resize
@@ -23,6 +23,7 @@ from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE, View
 
 FORMAT = 1
+_PARTS: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
 _LABEL_SPREAD = 0.75  # in bins: neighbouring bins share a label, which teaches the network that they are neighbours
 
 
@@ -45,11 +46,13 @@ def split_words(instruction: str) -> list[str]:
 
 class CompactPolicy(Policy):
     family = "compact"
+    action_size = ACTION_SIZE
     state_size = STATE_SIZE
 
     def __init__(self, config: CompactConfig) -> None:
         super().__init__()
-        self.settings, self.chunk, self.feature_size = config, config.chunk, config.width
+        self.settings, self.feature_size = config, config.width
+        self.horizon = self.chunk = config.chunk
         self.view = View(config.cameras, config.image_size, Resize(config.image_size, Image.Resampling.BOX))
         self._ids = {word: index for index, word in enumerate(config.vocabulary, start=1)}  # 0 is any other word
         self.language = Language(len(self._ids) + 1)
@@ -62,7 +65,7 @@ class CompactPolicy(Policy):
         language = self.language(inputs.prompt)
         keypoints = [eye(inputs.images[:, index], language) for index, eye in enumerate(self.eyes)]
         mean, scale = inputs.state.new_tensor([self.settings.state_mean, self.settings.state_scale])
-        state = ((inputs.state - mean) / scale).to(language.dtype)
+        state = (inputs.state - mean) / scale
         features = self.trunk(torch.cat([*(4 * points for points in keypoints), state, language], dim=1))
         return self.head(features).unflatten(1, (self.chunk, ACTION_SIZE, -1)), features
 
@@ -91,8 +94,11 @@ class CompactPolicy(Policy):
         labels = (-(distance**2) / 2).softmax(-1)
         return -(labels * Tokens(self(inputs)[0], 1.0).log_probs).sum(-1).mean(-1)
 
-    def lora_targets(self) -> list[str]:
-        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    def part(self, name: str) -> Part | None:
+        return _PARTS.get(name.partition(".")[0])
+
+    def keeps_float32(self, name: str) -> bool:
+        return True  # it is too small for bfloat16 to save anything
 
     def blocks(self) -> list[nn.Module]:
         return [*self.eyes, self.trunk]
@@ -105,8 +111,9 @@ class CompactPolicy(Policy):
         )
 
 
-def load(source: Source) -> CompactPolicy:
+def load(source: Source, family: str) -> CompactPolicy:
     path = source.folder / "config.json"
+    source.accept_options("a compact policy")
     check_format(source.config.get("format"), FORMAT, path)
     with torch.device("meta"):
         policy = CompactPolicy(validate(CompactConfig, source.config, str(path)))

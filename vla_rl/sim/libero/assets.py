@@ -47,7 +47,7 @@ def _downloaded(folder: Path) -> Path:
                     raise OSError("the download is incomplete")
                 partial.rename(folder)
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
-        failure = f"LIBERO's assets could not be downloaded from the Hugging Face dataset {HUB_DATASET} ({type(error).__name__})."
+        failure = f"LIBERO's assets could not be downloaded from the hub's {HUB_DATASET} ({type(error).__name__})."
         if copy_for_tests().is_dir():
             sys.stderr.write(f"{failure} Using the test copy in {copy_for_tests()} instead.\n")
             return copy_for_tests()

@@ -1,0 +1,1 @@
+"""pi0 and pi0.5, on the networks that transformers ships."""

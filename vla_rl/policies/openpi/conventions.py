@@ -1,0 +1,177 @@
+"""How a checkpoint's inputs and outputs are to be treated: from a preset for openpi's files, which do not say, and
+from the files for LeRobot's."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl.errors import UserError, suggest
+from vla_rl.files import read_json
+from vla_rl.policies.scaling import Scaling
+from vla_rl.policies.source import STATISTICS_FILE, Source
+from vla_rl.policies.tensor_files import SafetensorsFile
+from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, STATE_SIZE
+
+_LIBERO_ASSET = "physical-intelligence/libero"
+_LEROBOT_MODES = {"MEAN_STD": "zscore", "QUANTILES": "quantile", "QUANTILE10": "decile", "MIN_MAX": "bounds"}
+_LEROBOT_UNSUPPORTED = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """The fields are named as the `policy.*` keys that override them."""
+
+    horizon: int
+    max_tokens: int
+    normalization: str
+    chunk: int = 5
+    cameras: tuple[str, ...] = CAMERAS
+    action_size: int | None = None  # None: as long as the statistics
+    delta_actions: bool = False
+    state_in_prompt: bool = False
+    flow_steps: int = 10
+
+
+PRESETS = {
+    "pi0": {
+        # LIBERO's actions are changes already, but these checkpoints were trained with the state taken off once more.
+        "pi0_libero": Conventions(50, 48, "zscore", action_size=ACTION_SIZE, delta_actions=True),
+        "pi0_default": Conventions(50, 48, "zscore"),
+    },
+    "pi05": {
+        "pi05_libero": Conventions(10, 200, "quantile", action_size=ACTION_SIZE),
+        "pi05_default": Conventions(50, 200, "quantile", state_in_prompt=True),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    state: Scaling
+    actions: Scaling
+    key: str | None = None
+    borrowed: Path | None = None  # the file, if it lies outside the checkpoint
+
+
+def is_lerobot(source: Source) -> bool:
+    return source.config.get("type") in PRESETS
+
+
+def read_conventions(source: Source, family: str) -> tuple[Conventions, Statistics]:
+    found = _lerobot_conventions(source, family) if is_lerobot(source) else _preset(source, family)
+    chosen = {name: value for name in vars(found) if (value := getattr(source.options, name)) is not None}
+    conventions = replace(found, **chosen)
+    if source.options.chunk and conventions.chunk > conventions.horizon:
+        raise UserError(
+            f"policy.chunk is {conventions.chunk}, but the policy predicts only {conventions.horizon} actions."
+        )
+    conventions = replace(conventions, chunk=min(conventions.chunk, conventions.horizon))
+    return conventions, (_lerobot_statistics if is_lerobot(source) else _openpi_statistics)(source, conventions)
+
+
+def _preset(source: Source, family: str) -> Conventions:
+    presets, name = PRESETS[family], source.options.preset
+    if name is None:
+        raise UserError(
+            f"The files in {source.folder} do not say how its inputs and actions are scaled. "
+            f"Set policy.preset to one of: {', '.join(presets)}."
+        )
+    if name not in presets:
+        raise UserError(f"{source.folder} holds {family}, which has no preset '{name}'. {suggest(name, presets)}")
+    horizon = source.config.get("action_horizon") or source.config.get("chunk_size")
+    return replace(presets[name], horizon=horizon or presets[name].horizon)
+
+
+def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
+    key, named = None, source.options.stats_path
+    path = Path(named) if named else source.find(STATISTICS_FILE)
+    if path is None:
+        # openpi keeps them in assets/<id>/, and RLinf in <id>/.
+        paths = {
+            str(p.parent.relative_to(source.folder)).removeprefix("assets/"): p
+            for p in source.folder.rglob(STATISTICS_FILE)
+        }
+        if not paths:
+            raise UserError(
+                f"{source.folder} has no {STATISTICS_FILE}. Name the one that it was trained with in policy.stats_path."
+            )
+        for_libero = (source.options.preset or "").endswith("_libero") and (source.suite or "libero").startswith(
+            "libero"
+        )
+        key = source.choose_statistics(sorted(paths), sorted(paths), [_LIBERO_ASSET] if for_libero else [])
+        path = paths[key]
+    statistics, mode = read_json(path)["norm_stats"], conventions.normalization
+    # Lists may be padded with zeros to the network's width.
+    state = Scaling.of(statistics["state"], mode, 1e-6, str(path), _unpadded(statistics["state"], conventions))
+    actions = Scaling.of(
+        statistics["actions"], mode, 1e-6, str(path), conventions.action_size or _used(statistics["actions"])
+    )
+    return Statistics(state, actions, key, path if named else None)
+
+
+def _unpadded(statistics: dict[str, Any], conventions: Conventions) -> int:
+    return (
+        STATE_SIZE if conventions.action_size == ACTION_SIZE and _used(statistics) <= STATE_SIZE else _used(statistics)
+    )
+
+
+def _used(statistics: dict[str, Any]) -> int:
+    return len(np.trim_zeros(np.abs(statistics["mean"]) + np.abs(statistics["std"]), "b"))
+
+
+def _lerobot_conventions(source: Source, family: str) -> Conventions:
+    config = source.config
+    for name in ("preset", "stats_path", "stats_key", "normalization"):
+        if getattr(source.options, name):
+            raise UserError(
+                f"{source.folder} is in LeRobot's layout, whose files hold its conventions. Remove policy.{name}."
+            )
+    if unsupported := [key for key in _LEROBOT_UNSUPPORTED if config.get(key)]:
+        raise UserError(f"{source.folder} sets {', '.join(unsupported)}, which is not supported.")
+    images = [
+        key
+        for key, feature in config["input_features"].items()
+        if feature["type"] == "VISUAL" and "empty_camera" not in key
+    ]
+    cameras = CAMERAS[: len(images)] if len(images) <= len(CAMERAS) else tuple(key.rpartition(".")[2] for key in images)
+    return Conventions(
+        config["chunk_size"],
+        config["tokenizer_max_length"],
+        normalization="",  # each feature has its own
+        chunk=config["n_action_steps"],
+        cameras=cameras,
+        action_size=config["output_features"]["action"]["shape"][0],
+        state_in_prompt=family == "pi05",
+        flow_steps=config.get("num_inference_steps", 10),
+    )
+
+
+def _lerobot_statistics(source: Source, conventions: Conventions) -> Statistics:
+    def scaling(processor: str, feature: str, kind: str, size: int | None) -> Scaling:
+        path, name = source.folder / f"policy_{processor}.json", source.config["normalization_mapping"][kind]
+        if name == "IDENTITY":
+            return Scaling(np.zeros(size or 0), np.ones(size or 0))
+        files = [
+            SafetensorsFile(source.folder / Path(step["state_file"]).name)
+            for step in read_json(path)["steps"]
+            if step.get("state_file")
+        ]
+        values = {
+            key.rpartition(".")[2]: file.read(key).tolist()
+            for file in files
+            for key in file.specs
+            if key.rpartition(".")[0] == feature
+        }
+        if not values:
+            raise UserError(
+                f"{path} has no statistics for {feature}. A base model needs fine-tuning before it can act."
+            )
+        return Scaling.of(values, _LEROBOT_MODES[name], 1e-8, str(path), size)
+
+    state_size = source.config["input_features"]["observation.state"]["shape"][0]
+    return Statistics(
+        scaling("preprocessor", "observation.state", "STATE", state_size),
+        scaling("postprocessor", "action", "ACTION", conventions.action_size),
+    )

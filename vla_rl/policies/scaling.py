@@ -1,0 +1,45 @@
+"""Normalising states and actions by a dataset's statistics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.errors import UserError
+
+# The two statistics that each mode reads. All but `zscore` map them to -1 and 1.
+MODES = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "decile": ("q10", "q90"), "bounds": ("min", "max")}
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """raw = normalised * scale + centre."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(
+        cls, statistics: Mapping[str, Any], mode: str, epsilon: float, where: str, size: int | None = None
+    ) -> "Scaling":
+        """Values whose `mask` entry is false are left as they are. Lists longer than `size` are padded, and are cut."""
+        if missing := [key for key in MODES[mode] if statistics.get(key) is None]:
+            raise UserError(f"{where} lacks {' and '.join(missing)}, which {mode} needs. Set policy.normalization.")
+        first, second = (np.array(statistics[key], np.float64)[:size] for key in MODES[mode])
+        scale = second + epsilon if mode == "zscore" else (second - first + epsilon) / 2
+        centre = first if mode == "zscore" else first + scale
+        mask: Sequence[bool] = statistics.get("mask") or [True] * len(first)
+        return cls(np.where(mask[:size], centre, 0.0), np.where(mask[:size], scale, 1.0))
+
+    def __len__(self) -> int:
+        return len(self.centre)
+
+    def normalise(self, raw: Tensor) -> Tensor:
+        centre, scale = (torch.from_numpy(part).to(raw.device) for part in (self.centre, self.scale))
+        return ((raw - centre) / scale).float()
+
+    def restore(self, normalised: np.ndarray) -> np.ndarray:
+        return normalised * self.scale + self.centre
