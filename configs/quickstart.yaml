@@ -1,16 +1,16 @@
 # From nothing to a trained policy on two CPU cores: a few demonstrations, imitation, then PPO through LoRA.
 run:
-  iterations: 40
+  iterations: 70
 env:
   suite: tabletop
   tasks: [lift_red_block, lift_green_block, lift_blue_block]
   episodes_per_worker: 32
 demos:
-  episodes: 10
+  episodes: 7  # so few that imitation alone fails about half the time
 sft:
-  steps: 600
+  steps: 500
 lora:
-  rank: 8
+  rank: 16
 rollout:
   episodes: 192
   batch_size: 32
@@ -19,7 +19,7 @@ algo:
   gamma: 0.95
   gae_lambda: 0.9
 learner:
-  lr: 1e-3
+  lr: 1.5e-3
   micro_batch: 128
 eval:
   episodes: 100

@@ -10,7 +10,7 @@ import torch
 
 from vla_rl.checkpoint.export import Exporter
 from vla_rl.checkpoint.run_folder import append_metrics, claim, read_metrics
-from vla_rl.checkpoint.saves import Saves, saved_iteration
+from vla_rl.checkpoint.saves import Saves, check_base, saved_iteration
 from vla_rl.cluster.launch import check_resources, run_on_ranks
 from vla_rl.config.schema import Config
 from vla_rl.demos.collect import collect
@@ -38,7 +38,7 @@ def train(config: Config, run: Path, display: Display, reward: Reward = success_
     """Every stage leaves its result in `run`, and is skipped when that is already there."""
     evaluation = Evaluation(config)
     suite, tasks = evaluation.suite, evaluation.tasks
-    _check(config, suite)
+    _check(config, suite, run)
     with claim(run, config):
         display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {config.algo.name.upper()}, in {run}")
         base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display))
@@ -115,12 +115,14 @@ def reinforce(
             display.progress("Training", iteration, config.run.iterations)
 
 
-def _check(config: Config, suite: Suite) -> None:
+def _check(config: Config, suite: Suite, run: Path) -> None:
     """Find what can be found in seconds, before anything is written."""
     check_resources(config)
     choose_backend()
     if config.policy.path:
-        Checkpoint.trainable(config.policy.path).load(config.policy, suite.name, torch.device("meta"))
+        base = Checkpoint.trainable(config.policy.path)
+        base.load(config.policy, suite.name, torch.device("meta"))
+        check_base(run, base.fingerprint())
     elif config.policy.family not in (None, "compact"):
         raise UserError(
             f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."

@@ -17,10 +17,9 @@ from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, find_folder
 from vla_rl.policies.weights import EXPLORATION_FILE, OFT_PARTS, Weights
 
-_UPSTREAM_ADAPTER = "lora_adapter"
 # An adapter beside the shards is already in them, and would invite a second merge. Pickles of a trainer's state are
 # large and no longer true.
-_LEFT_BEHIND = (_UPSTREAM_ADAPTER, lora.CONFIG_FILE, lora.TENSOR_FILE, "optimizer.pt")
+_LEFT_BEHIND = (lora.UPSTREAM_FOLDER, lora.CONFIG_FILE, lora.TENSOR_FILE, "optimizer.pt")
 _COMPANIONS = (EXPLORATION_FILE, TOKENIZER_FILE, STATISTICS_FILE, "dataset_statistics.json", OFT_PARTS)
 _BLOCK = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
 
@@ -48,7 +47,8 @@ def write_merged(adapter: lora.Adapter, base: Path, out: Path, display: Display)
     merger = _Merger(adapter, weights, display)
     _copy_files(base, out, {file.path for file in weights.files})
     weights.copy(base, out, {name: partial(merger.merged, name) for name in merger.names})
-    _bring_companions(adapter.folder.resolve(), base.resolve(), out)
+    if adapter.home != base.resolve():
+        _bring_companions(adapter.home, out)
     before = read_card(base)
     card = adapter.card if adapter.card.base else before
     write_card(out, card.model_copy(update={"base": None, "merged": (*before.merged, adapter.weights.fingerprint())}))
@@ -67,10 +67,9 @@ def _copy_files(source: Path, out: Path, skip: Collection[Path]) -> None:
             shutil.copyfile(path, out / path.name)
 
 
-def _bring_companions(adapter: Path, base: Path, out: Path) -> None:
-    """Files that were trained with the adapter. OFT keeps its heads and statistics one folder up."""
-    home = adapter.parent if adapter.name == _UPSTREAM_ADAPTER else adapter
-    for path in [] if home == base else [path for pattern in _COMPANIONS for path in home.glob(pattern)]:
+def _bring_companions(home: Path, out: Path) -> None:
+    """Files that were trained with the adapter replace the base's."""
+    for path in (path for pattern in _COMPANIONS for path in home.glob(pattern)):
         part, dashes, _ = path.name.partition("--")
         for other_step in out.glob(f"{part}--*") if dashes else []:
             other_step.unlink()

@@ -21,7 +21,6 @@ _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_saves", "run.device", "run.threads",
     "env.workers", "env.episodes_per_worker", "env.assets", "rollout.batch_size", "rollout.spill_gib",
     "learner.ranks", "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "eval.",
-    "policy.path",  # the base may move: saves check its fingerprint
 )  # fmt: skip
 
 
@@ -58,6 +57,8 @@ def _unset(config: Config) -> dict[str, Any]:
 
 def _refuse_conflicts(run: Path, recorded: Config, config: Config) -> None:
     was, now = flatten(recorded), flatten(config)
+    if was["policy.path"] and now["policy.path"]:
+        del now["policy.path"]  # the base may move: saves record its fingerprint
     changed = [
         f"{key} was {was[key]} and is now {now[key]}"
         for key in now

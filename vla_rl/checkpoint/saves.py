@@ -27,6 +27,11 @@ def saved_iteration(run: Path) -> int:
     return int(state["iteration"])
 
 
+def check_base(run: Path, fingerprint: str) -> None:
+    if saved_iteration(run) and read_json(run / "latest" / "state.json")["base"] != fingerprint:
+        raise UserError(f"{run} began from other base weights. Restore policy.path, or use a new run.dir.")
+
+
 class Saves:
     """Every rank must call `save` and `resume`. The first one writes."""
 
@@ -40,10 +45,7 @@ class Saves:
         """Load the latest save, if there is one, and return its iteration."""
         iteration, latest = saved_iteration(self._run), self._run / "latest"
         if iteration:
-            if read_json(latest / "state.json")["base"] != self._exporter.fingerprint:
-                raise UserError(
-                    f"{self._run} began from other base weights. Restore policy.path, or use a new run.dir."
-                )
+            check_base(self._run, self._exporter.fingerprint)
             try:
                 self._optimizer.restore(load_file(latest / "state.safetensors"))
                 self._buffer.restore(

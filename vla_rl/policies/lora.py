@@ -17,6 +17,7 @@ from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.policies.weights import Weights
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
+UPSTREAM_FOLDER = "lora_adapter"  # where OFT's trainer puts the adapter, beside the merged shards
 _PREFIX = "base_model.model."
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias", "alora_invocation_tokens")
 
@@ -82,6 +83,12 @@ class Adapter:
                 self.modules.add(half[1])
             elif not name.startswith("value_head."):  # RLinf saves its critic with the adapter
                 self.replaced[name.replace(".base_layer.", ".")] = key
+
+    @property
+    def home(self) -> Path:
+        """Where the files that were trained with it lie. OFT keeps its heads and statistics one folder up."""
+        folder = self.folder.resolve()
+        return folder.parent if folder.name == UPSTREAM_FOLDER else folder
 
     def base(self) -> str:
         if self.card.base:

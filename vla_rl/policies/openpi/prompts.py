@@ -30,14 +30,14 @@ class Prompter:
         if not self.with_state:
             return prompt
         bins = (128 * (state.double() + 1)).floor().clamp(-1, 255).long().tolist()
-        # No prompt has more tokens than this, and the width must not vary from batch to batch.
-        width = min(self.max_tokens, len("Task: , State: ;\nAction: ") + prompt.shape[1] + 4 * state.shape[1] + 2)
         rows = []
         for characters, digits in zip(prompt.tolist(), bins, strict=True):
             text = bytes(byte for byte in characters if byte != PAD).decode()
-            ids = self._encode(f"Task: {text}, State: {' '.join(map(str, digits))};\nAction: ")
-            rows.append(ids + [PAD] * (width - len(ids)))
-        return torch.tensor(rows, device=prompt.device)
+            rows.append(self._encode(f"Task: {text}, State: {' '.join(map(str, digits))};\nAction: "))
+        # A token for every byte is wide enough, and unlike the longest row does not vary from batch to batch.
+        bound = 1 + len("Task: , State: ;\nAction: ") + prompt.shape[1] + 4 * state.shape[1]
+        width = max(min(self.max_tokens, bound), *map(len, rows))
+        return torch.tensor([ids + [PAD] * (width - len(ids)) for ids in rows], device=prompt.device)
 
     def _encode(self, *pieces: str) -> list[int]:
         ids = [self.tokenizer.bos_id(), *(token for piece in pieces for token in self.tokenizer.encode(piece))]

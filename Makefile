@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-full lint assets docs pins
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "vla-rl needs Python 3.11 or newer. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[libero,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/train-vla quickstart
+
+assets: install
+	$(BIN)/python tests/support/fetch_libero_assets.py
+
+test: assets
+	$(BIN)/pytest -m 'not slow'
+
+test-full: assets
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the table of keys in docs/configuration.md from the schema.
+docs: install
+	$(BIN)/python -m tests.support.key_table
+
+# Records what is installed as the tested versions. torch chooses its own CUDA packages for each platform.
+pins:
+	(echo '# The versions that the tests ran with. `make pins` rewrites this file.'; \
+	 $(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)') > constraints.txt

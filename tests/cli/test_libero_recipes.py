@@ -1,0 +1,66 @@
+"""The shipped recipes, on real LIBERO with tiny checkpoints."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import read_json, reference, words
+from tests.support.training import graded_reward
+from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.config.recipes import load_config, shipped_recipes
+from vla_rl.display import Silent
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.weights import Weights
+from vla_rl.train import train
+
+pytestmark = pytest.mark.usefixtures("libero_assets")
+RECIPES = [name for name in shipped_recipes() if name.startswith("libero_") and name != "libero_smoke"]
+
+
+def tiny_checkpoint(recipe, checkpoints):
+    family = load_config(recipe).policy.family
+    return checkpoints / ("l1" if "_l1_" in recipe else "tokens" if family.startswith("openvla") else family)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_libero_smoke_on_the_reference_checkpoint(cli, tmp_path, ranks):
+    base, run = reference("openvla_oft_discrete"), tmp_path / "run"
+    cli("train", "libero_smoke", policy__path=base, run__dir=run, learner__ranks=ranks, eval__videos=0)
+    assert [line["first_ratio_error"] < 1e-3 for line in read_metrics(run)] == [True, True]
+    before, after = load_file(base / "model.safetensors"), load_file(run / "latest/merged/model.safetensors")
+    assert before.keys() == after.keys()
+    assert sum(not torch.equal(before[name], after[name]) for name in before) > 20
+
+    cli("eval", run / "latest/merged", "--out", tmp_path / "eval", eval__episodes=1, env__max_steps=8)
+    results = read_json(tmp_path / "eval/results.json")
+    assert (results["suite"], results["protocol"], results["episodes"]) == ("libero_10", "openvla", 1)
+    assert (tmp_path / "eval" / results["videos"][0]["file"]).stat().st_size > 1000
+    printed = cli("eval", run / "latest/merged", "--out", tmp_path / "other", env__suite="libero_goal", status=2)
+    assert "no action statistics for 'libero_goal'" in printed
+
+
+def test_every_family_has_a_recipe():
+    assert {load_config(recipe).policy.family for recipe in RECIPES} == {"openvla", "openvla-oft", "pi0", "pi05"}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_fits_its_family(checkpoints, recipe):
+    config = load_config(recipe, ["policy.horizon=10"] if "_pi0" in recipe else [])
+    policy = Checkpoint.find(tiny_checkpoint(recipe, checkpoints)).load(
+        config.policy, config.env.suite, torch.device("meta")
+    )
+    assert (policy.family, "libero" in policy.stats_key) == (config.policy.family, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains(checkpoints, tmp_path, recipe):
+    base = tiny_checkpoint(recipe, checkpoints)
+    settings = words(
+        policy__path=base, run__iterations=2, learner__ranks=1, env__workers=1, env__tasks=0, env__max_steps=12,
+        rollout__episodes=2, rollout__batch_size=2, algo__group_size=2, algo__group_low=0, algo__group_high=1,
+        algo__critic_warmup=1, eval__episodes=1, eval__videos=0, **({"policy__horizon": 10} if "_pi0" in recipe else {}),
+    )  # fmt: skip
+    train(load_config(recipe, settings), tmp_path, Silent(), graded_reward)
+    assert read_metrics(tmp_path)[-1]["grad_norm"] > 0
+    assert Weights.of_model(tmp_path / "latest/merged").fingerprint() != Weights.of_model(base).fingerprint()

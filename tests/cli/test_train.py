@@ -1,0 +1,131 @@
+"""Whole runs, through the commands."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from tests.support import read_json, words
+from vla_rl.checkpoint.run_folder import read_metrics
+
+TRAIN_VLA = Path(sys.executable).with_name("train-vla")
+
+
+@pytest.fixture
+def short(quickstart):
+    """Settings for a few small iterations from the quickstart's imitation policy."""
+    return {
+        "policy__path": quickstart / "base",
+        "rollout__episodes": 24,
+        "run__save_every": 2,
+        "eval__episodes": 2,
+        "eval__videos": 0,
+    }
+
+
+def test_the_quickstart_learns_and_leaves_a_whole_run(quickstart):
+    before, after = (read_json(quickstart / "eval" / name / "results.json") for name in ("before", "after"))
+    assert after["success_rate"] > before["success_rate"] + 0.2
+    metrics = read_metrics(quickstart)
+    assert [line["iteration"] for line in metrics] == list(range(1, 26))
+    assert max(line["first_ratio_error"] for line in metrics) < 1e-4
+    for name in ("config.yaml", "report.html", "latest/adapter/adapter_config.json", "latest/merged/model.safetensors"):
+        assert (quickstart / name).is_file()
+    assert len(list(quickstart.glob("eval/*/videos/*.mp4"))) == 4
+
+
+def test_a_moved_runs_adapter_scores_as_its_merged_model(quickstart, cli, tmp_path):
+    moved = quickstart.rename(tmp_path / "moved")
+    try:
+        cli("eval", moved / "latest/adapter", "--out", tmp_path / "out", eval__episodes=40, eval__videos=0)
+    finally:
+        moved.rename(quickstart)
+    adapted, merged = read_json(tmp_path / "out/results.json"), read_json(quickstart / "eval/after/results.json")
+    assert adapted["records"] == merged["records"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_the_same_command_resumes_to_the_same_weights(short, cli, tmp_path, how):
+    settings = words(**short, run__iterations=12)
+    cli("train", *settings, run__dir=tmp_path / "whole")
+    with subprocess.Popen(
+        [TRAIN_VLA, *settings, f"run.dir={tmp_path / 'cut'}"], stdout=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stdout if line.startswith("Iteration 5/"))
+        process.send_signal(how)
+    assert process.returncode == {signal.SIGKILL: -9, signal.SIGTERM: 130}[how]
+    assert "Resuming after iteration" in cli("train", *settings, run__dir=tmp_path / "cut")
+
+    weights = [(tmp_path / name / "latest/merged/model.safetensors").read_bytes() for name in ("whole", "cut")]
+    assert weights[0] == weights[1] != (short["policy__path"] / "model.safetensors").read_bytes()
+    whole, cut = (
+        [{k: v for k, v in line.items() if "seconds" not in k} for line in read_metrics(tmp_path / name)]
+        for name in ("whole", "cut")
+    )
+    assert whole == cut
+
+
+def test_a_finished_run_is_kept_extended_or_defended(short, cli, tmp_path):
+    command = ("train", *words(**short, algo__name="grpo", run__dir=tmp_path / "run"))
+    cli(*command, run__iterations=2)
+    results = tmp_path / "run/eval/after/results.json"
+    first = results.stat().st_mtime_ns, read_json(results)["settings"]["weights"]
+    assert "Iteration" not in cli(*command, run__iterations=2)
+    assert results.stat().st_mtime_ns == first[0]
+    assert "Iteration 3/3" in cli(*command, run__iterations=3)
+    assert read_json(results)["settings"]["weights"] != first[1]
+
+    assert "already done 3" in cli(*command, run__iterations=2, status=2)
+    assert "run.seed was 0 and is now 1" in cli(*command, run__iterations=4, run__seed=1, status=2)
+    other = shutil.copytree(tmp_path / "run/latest/merged", tmp_path / "other")
+    recorded = (tmp_path / "run/config.yaml").read_text(), (tmp_path / "run/eval/before/results.json").read_text()
+    assert "other base weights" in cli(*command, run__iterations=3, policy__path=other, status=2)
+    assert recorded == (
+        (tmp_path / "run/config.yaml").read_text(),
+        (tmp_path / "run/eval/before/results.json").read_text(),
+    )
+    with FileLock(tmp_path / "run/.lock"):
+        assert "Another process" in cli(*command, run__iterations=4, status=2)
+    assert "holds files but no run" in cli(*command, run__dir=other, status=2)
+    assert "latest/merged" in cli("eval", tmp_path / "run", "--out", tmp_path / "out", status=2)
+    assert "Iteration 4/4" in cli("train", tmp_path / "run/config.yaml", run__iterations=4)
+
+
+def test_no_mixed_group_means_no_update_and_says_so(checkpoints, cli, tmp_path):
+    settings = {
+        "algo__name": "grpo",
+        "rollout__episodes": 8,
+        "env__max_steps": 2,
+        "eval__episodes": 1,
+        "eval__videos": 0,
+    }
+    printed = cli("train", policy__path=checkpoints / "compact", run__dir=tmp_path, run__iterations=1, **settings)
+    assert "no update (no group had mixed outcomes)" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["quikstart"], "Did you mean 'quickstart'"),
+        (["env.tasks=[lift_red]"], "Did you mean 'lift_red_block'"),
+        (["policy.path=/no/such"], "no folder /no/such"),
+        (["libero_smoke"], "Add policy.path="),
+        (["libero_smoke", "policy.path={}/tokens", "env.suite=libero_goal"], "no action statistics for 'libero_goal'"),
+        (["libero_smoke", "policy.path={}/tokens", "env.assets=/no/such"], "not LIBERO's asset folder"),
+    ],
+)
+def test_bad_input_stops_before_anything_is_written(checkpoints, libero_assets, cli, tmp_path, arguments, message):
+    assert message in cli(
+        "train", *(word.format(checkpoints) for word in arguments), run__dir=tmp_path / "run", status=2
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, vla_rl.cli; print(sorted({'torch', 'numpy', 'pydantic', 'ray'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    assert "key=value" in subprocess.check_output([TRAIN_VLA, "--help"], text=True)

@@ -1,0 +1,77 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vla_rl import load_policy, make_env
+from vla_rl.config.recipes import load_config
+from vla_rl.policies.agent import Agent
+from vla_rl.ranks import Ranks
+from vla_rl.rollout.buffer import ReplayBuffer
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.schedule import training_episodes
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Episode
+from vla_rl.sim.suites import find_suite
+
+SUITE = find_suite("tabletop")
+
+
+def collect(agent, episodes, folder, workers, slots, memory=math.inf):
+    steps = ReplayBuffer(1, memory, folder).begin(1, list(range(len(episodes))), 4)
+    with WorkerPool(SUITE, agent.policy.view, workers, slots) as pool:
+        return Collector(pool, agent, [0, 3], batch_size=4).collect(episodes, 1.0, steps), steps
+
+
+def test_results_do_not_depend_on_the_workers_or_on_spilling(checkpoints, tmp_path):
+    agent = Agent(load_policy(checkpoints / "compact"), critic=True)
+    episodes = [Episode(task, seed, 7, sample=sample) for task in (0, 3) for seed in range(3) for sample in range(2)]
+    (alone, memory), (together, spilled) = (
+        collect(agent, episodes, tmp_path, 1, 1),
+        collect(agent, episodes, tmp_path, 3, 3, 0),
+    )
+    assert (memory.spilled, spilled.spilled) == (False, True)
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    assert memory.data["images"].dtype == torch.uint8
+    assert (memory.data == spilled.data).all()
+    assert [one.final_value for one in alone] == [one.final_value for one in together]
+    assert not np.array_equal(alone[0].actions, alone[1].actions)  # a group shares its start, but not its noise
+    assert torch.equal(memory.data["images"][0, 0], memory.data["images"][1, 0])
+
+
+def test_the_buffer_holds_what_was_seen_and_the_cut_off_is_valued(checkpoints, tmp_path):
+    agent = Agent(load_policy(checkpoints / "compact"), critic=True)
+    (trajectory,), steps = collect(agent, [Episode(3, 5, 7)], tmp_path, 1, 1)
+    with make_env("tabletop", 3, image_size=16, cameras=["scene"]) as env:
+        observation, info = env.reset(seed=5)
+        for step, action in enumerate(trajectory.actions):
+            if step % 2 == 0:
+                assert np.array_equal(steps.data["images"][0, step // 2, 0], observation["images"]["scene"])
+            observation, *_ = env.step(action)
+    inputs = agent.policy.observe([observation["images"]["scene"]], info["instruction"], observation["state"])
+    assert (len(trajectory.actions), len(trajectory.values)) == (7, 4)
+    assert math.isclose(trajectory.final_value, agent.act(inputs, 0.0, [])[1].item(), abs_tol=1e-7)
+
+
+def test_every_row_of_the_last_iterations_is_sampled_once(tmp_path):
+    buffer = ReplayBuffer(2, math.inf, tmp_path)
+    for iteration in range(1, 4):
+        places = [(0, 0), (0, 1), (1, 0), (2, 0)]
+        columns = {"mark": 10 * iteration + torch.arange(4), "executed": torch.tensor([2, 1, 2, 0])}
+        buffer.begin(iteration, [0, 1, 2], 3).write(places, columns)
+    minibatches = list(buffer.sample(4, np.random.default_rng(0), Ranks()))
+    marks = [mark for one in minibatches for batch in buffer.micro_batches(one, 1) for mark in batch["mark"].tolist()]
+    assert sorted(marks) == [20, 21, 22, 30, 31, 32]
+    assert [sum(one.chunks for one in minibatches), sum(one.actions for one in minibatches)] == [6, 10]
+
+
+def test_the_schedule_covers_all_tasks_with_new_starts():
+    config = load_config(None, ["algo.name=grpo", "algo.group_size=4", "rollout.episodes=8"])
+    episodes = [
+        episode for iteration in (1, 2, 3) for episode in training_episodes(config, SUITE, [0, 2, 5], iteration)
+    ]
+    starts = [(episode.task, episode.seed) for episode in episodes]
+    assert starts == [start for start in starts[::4] for _ in range(4)]
+    assert sorted(task for task, _ in set(starts)) == [0, 0, 2, 2, 5, 5]
+    assert {episode.init_state for episode in episodes} == {None}

@@ -1,0 +1,203 @@
+"""LIBERO against recorded trajectories and against the stock environment."""
+
+import os
+import pickle
+import pty
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from tests.support import reference
+from vla_rl import UserError, make_env
+from vla_rl.sim.libero import assets
+from vla_rl.sim.libero.stock import import_libero
+from vla_rl.sim.libero.suite import STEP_LIMITS, read_states
+from vla_rl.sim.protocol import CAMERAS, IDLE_ACTION, Episode, Playthrough
+from vla_rl.sim.suites import find_suite
+
+pytestmark = pytest.mark.usefixtures("libero_assets")
+
+
+def state_of(position, quaternion, fingers):
+    from robosuite.utils.transform_utils import quat2axisangle
+
+    return np.concatenate([position, quat2axisangle(quaternion.copy()), fingers])
+
+
+def stock_env(suite, task, **options):
+    """Hard resets, and robosuite's own renderer at every step."""
+    env = import_libero(suite.assets).ControlEnv(str(suite.bddl_file(task)), **options)
+    if env.env.has_offscreen_renderer:
+        build = env.env._initialize_sim
+
+        def build_with_linear_textures():
+            build()
+            env.sim.model._model.tex_colorspace[:] = 1
+
+        env.env._initialize_sim = build_with_linear_textures
+    return env
+
+
+@pytest.mark.parametrize("name", STEP_LIMITS)
+def test_tasks_are_the_benchmarks(name):
+    suite = find_suite(name)
+    import_libero(suite.assets)
+    from libero.libero.benchmark import task_maps
+
+    assert [(task.name, task.instruction) for task in suite.tasks] == [
+        (t.name, t.language) for t in task_maps[name].values()
+    ]
+    assert all(len(suite.evaluation_states(task)) == suite.init_states for task in range(len(suite.tasks)))
+
+
+@pytest.mark.parametrize("index", [pytest.param(i, marks=() if i % 2 else pytest.mark.slow) for i in range(8)])
+def test_reference_trajectories(index):
+    golden = np.load(sorted(reference("libero").glob("*.npz"))[index])
+    with make_env(str(golden["suite"]), int(golden["task"]), image_size=128, cameras=["scene"]) as env:
+        env.reset(seed=int(golden["seed"]), options={"init_state": int(golden["init"]), "settle_steps": 0})
+        world = env._play.world
+        np.testing.assert_allclose(world.stage.model.body_pos, golden["body_pos"], atol=1e-12)
+        for step, action in enumerate(golden["actions"]):
+            assert world.step(action) == golden["success"][step]
+            np.testing.assert_allclose(world.stage.stock.get_sim_state(), golden["states"][step], atol=1e-6)
+            expected = state_of(*(golden[key][step] for key in ("eef_pos", "eef_quat", "gripper_qpos")))
+            np.testing.assert_allclose(world.state(), expected, atol=1e-6)
+        assert (
+            np.abs(world.image("scene").astype(int) - golden["frame"][::-1, ::-1]).mean() < 0.1
+        )  # Mesa builds may differ
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("libero_spatial", 4), pytest.param("libero_10", 8, marks=pytest.mark.slow)]
+)
+def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task):
+    """These tasks have the samplers that make each stock reset differ from the one before."""
+    suite, actions = find_suite(name), np.random.default_rng(0).uniform(-1, 1, (2, 6, 7))
+    stock, expected = stock_env(suite, task, camera_heights=64, camera_widths=64), []
+    stock.seed(3)
+    for index in range(2):
+        stock.reset()
+        first = stock.set_init_state(suite.evaluation_states(task)[index])
+        expected.append([first, *(stock.step(action)[0] for action in actions[index])])
+    stock.close()
+
+    with closing(suite.open(CAMERAS, 64)) as simulator:
+        worlds = {index: simulator.start(Episode(task, 3, 99, init_state=index, reset_index=index)) for index in (1, 0)}
+        assert worlds[0].stage is worlds[1].stage
+        for step in range(7):
+            for index, world in worlds.items():
+                if step:
+                    world.step(actions[index, step - 1])
+                seen = expected[index][step]
+                assert np.array_equal(
+                    world.state(), state_of(*(seen[f"robot0_{k}"] for k in ("eef_pos", "eef_quat", "gripper_qpos")))
+                )
+                if step % 3 == 0:
+                    assert np.array_equal(world.image("scene"), seen["agentview_image"][::-1, ::-1])
+                    assert np.array_equal(world.image("wrist"), seen["robot0_eye_in_hand_image"][::-1, ::-1])
+
+
+def test_success_is_flagged_on_the_same_step_as_stock():
+    suite, actions = find_suite("libero_object"), []
+    with closing(suite.open((), 64)) as simulator:
+        play = Playthrough(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10))
+        env = play.world.stage.env
+        can, basket = (env.sim.data.body_xpos[env.obj_body_id[name]].copy() for name in env.obj_of_interest)
+        route = [
+            (can, 0.15, -1, 35),
+            (can, 0.01, -1, 25),
+            (can, 0.01, 1, 12),
+            (can, 0.25, 1, 25),
+            (basket, 0.28, 1, 50),
+            (basket, 0.18, -1, 40),
+        ]
+        for place, height, grip, steps in route:
+            for _ in range(steps):
+                if not play.done:
+                    move = 15 * (place + np.array([0, 0, height]) - play.world.state()[:3])
+                    actions.append(np.array([*move.clip(-1, 1), 0, 0, 0, grip]))
+                    play.step(actions[-1])
+        assert play.terminated
+        final = play.world.stage.stock.get_sim_state()
+
+    stock = stock_env(suite, 0, use_camera_obs=False, has_offscreen_renderer=False)
+    stock.seed(0)
+    stock.reset()
+    stock.set_init_state(suite.evaluation_states(0)[0])
+    flags = [stock.step(action)[2] for action in [IDLE_ACTION] * 10 + actions]
+    assert flags.index(True) + 1 - 10 == play.steps
+    assert np.array_equal(stock.get_sim_state(), final)
+
+
+def test_gymnasiums_checker_and_the_callers_random_state():
+    np.random.seed(5)
+    with make_env("LIBERO-goal", 7, image_size=32, cameras=["wrist"]) as env:
+        check_env(env)
+        assert env.reset()[1]["instruction"] == "turn on the stove"
+        with pytest.raises(UserError, match="0 to 49"):
+            env.reset(options={"init_state": 50})
+    assert np.random.random() == np.random.RandomState(5).random()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEP_LIMITS)
+def test_every_scene_runs_from_a_drawn_start(name):
+    suite = find_suite(name)
+    with closing(suite.open((), 64)) as simulator:
+        for task in range(0, len(suite.tasks), len(suite.tasks) // 10):
+            play = Playthrough(simulator, Episode(task, 1, 5, settle_steps=10))
+            play.step(IDLE_ACTION)
+            assert not play.done
+            assert np.isfinite(play.world.state()).all()
+        assert len(simulator._stages) <= 2
+
+
+def test_no_prompt_on_a_terminal_and_nothing_written_to_the_home(tmp_path):
+    kept = ("PATH", "VLA_RL_LIBERO_ASSETS", "VLA_RL_CACHE", "OPENBLAS_CORETYPE")
+    environment = {key: os.environ[key] for key in kept if key in os.environ} | {"HOME": str(tmp_path)}
+    code = "import vla_rl; vla_rl.make_env('libero_90', 3, image_size=32).reset()"
+    ours, terminal = pty.openpty()
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env=environment,
+        stdin=terminal,
+        stdout=terminal,
+        stderr=subprocess.PIPE,
+        timeout=300,
+    )
+    os.close(ours)
+    os.close(terminal)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert not list(tmp_path.iterdir())
+
+
+def test_assets_are_downloaded_once_or_named(tmp_path, monkeypatch, libero_assets):
+    monkeypatch.delenv(assets.VARIABLE)
+    monkeypatch.setenv("VLA_RL_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=r"could not be downloaded.*env.assets"):
+        assets.find_assets(None)
+    with pytest.raises(UserError, match="lacks articulated_objects"):
+        assets.find_assets(str(tmp_path))
+    calls = []
+
+    def download(name, repo_type, local_dir):
+        calls.append((name, repo_type))
+        for folder in Path(libero_assets).iterdir():
+            (local_dir / folder.name).mkdir(parents=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert assets.find_assets(None) == assets.find_assets(None) == tmp_path / "libero-assets"
+    assert calls == [("lerobot/libero-assets", "dataset")]
+
+
+def test_an_init_state_file_cannot_run_code(tmp_path):
+    with zipfile.ZipFile(tmp_path / "states", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(os.getcwd))
+    with pytest.raises(UserError, match="Only NumPy arrays"):
+        read_states(tmp_path / "states")

@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from gymnasium.vector import VectorEnv
+
+from tests.support import quiz
+from vla_rl import make_env, make_vector_env
+from vla_rl.errors import WorkerError
+from vla_rl.policies.openpi.images import ResizeWithPad
+from vla_rl.policies.openvla.images import EvalTransform
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Episode, View
+from vla_rl.sim.suites import find_suite
+
+VIEW = View(("scene",), 16)
+
+
+@pytest.mark.parametrize(
+    ("suite", "transform"), [("tabletop", ResizeWithPad(28, True)), ("libero_goal", EvalTransform(28, True))]
+)
+def test_workers_never_load_torch(libero_assets, suite, transform):
+    with WorkerPool(find_suite(suite), View(("scene",), 32, transform), 1) as pool:
+        (packages,) = pool.map(quiz.loaded_packages, [Episode(0, 0, 5)])
+    assert "mujoco" in packages
+    assert not packages & {"torch", "triton", "transformers"}
+
+
+def test_map_keeps_the_order():
+    with WorkerPool(quiz.QuizSuite(), VIEW, 3) as pool:
+        assert list(pool.map(quiz.double, range(50))) == list(range(0, 100, 2))
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "message"),
+    [(quiz.fail, "oops", "in fail\n.*\nKeyError: 'oops'"), (quiz.die, 7, "status 7")],
+)
+def test_a_workers_failure_is_reported(function, argument, message):
+    with WorkerPool(quiz.QuizSuite(), VIEW, 2) as pool, pytest.raises(WorkerError, match=message):
+        list(pool.map(function, [argument]))
+
+
+def test_workers_end_when_their_pools_process_is_killed():
+    code = (
+        "import vla_rl; env = vla_rl.make_vector_env('tabletop', cameras=[]); env.reset(); print(flush=True); input()"
+    )
+    memory = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        workers = psutil.Process(owner.pid).children()
+        owner.kill()
+        owner.stdout.read()  # returns when the workers, which share this pipe, have ended
+    assert len(workers) == 2
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=3)[1])
+    assert set(os.listdir("/dev/shm")) <= memory  # noqa: PTH208
+
+
+def test_the_vector_env_equals_single_envs_through_autoresets():
+    options = {"image_size": 32, "max_steps": 3}
+    vector = make_vector_env("tabletop", [0, 5], num_envs=3, workers=2, **options)
+    singles = [make_env("tabletop", task, **options) for task in (0, 5, 0)]
+    assert isinstance(vector, VectorEnv)
+    observation, info = vector.reset(seed=10)
+    expected = [env.reset(seed=10 + index) for index, env in enumerate(singles)]
+    assert list(info["instruction"]) == [one[1]["instruction"] for one in expected]
+    vector.action_space.seed(0)
+    for step in range(1, 10):
+        assert observation in vector.observation_space
+        for index, (single, *_) in enumerate(expected):
+            assert np.array_equal(observation["state"][index], single["state"])
+            assert np.array_equal(observation["images"]["wrist"][index], single["images"]["wrist"])
+        actions = vector.action_space.sample()
+        observation, reward, terminated, truncated, _ = vector.step(actions)
+        expected = [
+            env.reset() if step % 4 == 0 else env.step(action) for env, action in zip(singles, actions, strict=True)
+        ]
+        assert (reward.tolist(), terminated.tolist(), truncated.tolist()) == ([0] * 3, [False] * 3, [step % 4 == 3] * 3)
+    for env in (vector, *singles):
+        env.close()
+
+
+def test_a_chunk_equals_its_steps():
+    vector = make_vector_env("tabletop", num_envs=2, workers=1, cameras=[])
+    chunks = np.random.default_rng(0).uniform(-1, 1, (2, 4, 7))
+    vector.reset(seed=0)
+    at_once = vector.step(chunks)[0]["state"]
+    vector.reset(seed=0)
+    assert np.array_equal([vector.step(chunks[:, step]) for step in range(4)][-1][0]["state"], at_once)
+    vector.close()

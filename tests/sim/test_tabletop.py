@@ -1,0 +1,151 @@
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from vla_rl import UserError, make_env
+from vla_rl.sim.protocol import IDLE_ACTION, Episode, Playthrough
+from vla_rl.sim.suites import find_suite
+
+SUITE = find_suite("tabletop")
+SCENE = """
+regions:
+  left: {x: [0, 0.05], y: [0.05, 0.1]}
+  right: {x: [-0.04, 0.06], y: [-0.15, -0.05], color: green}
+objects:
+  dé: {shape: box, size: [0.03, 0.03, 0.03], color: white, region: left, yaw: 45}
+tasks:
+  move: {instruction: pose le dé sur le tapis, goal: [in dé right]}
+"""
+
+
+def play(suite, task, seed, policy, goal_of=None):
+    simulator = suite.open((), 64)
+    episode = Playthrough(simulator, Episode(task, seed, suite.tasks[task].max_steps))
+    guide = episode if goal_of is None else Playthrough(simulator, Episode(goal_of, seed, 1000))
+    while not episode.done:
+        action = policy(guide.world)
+        for one in {episode, guide}:
+            one.step(action)
+    return episode
+
+
+@pytest.mark.parametrize("task", range(len(SUITE.tasks)), ids=[task.name for task in SUITE.tasks])
+def test_the_expert_solves_it_and_idling_does_not(task):
+    assert all(play(SUITE, task, seed, SUITE.expert()).terminated for seed in range(10))
+    idle = play(SUITE, task, 0, lambda world: IDLE_ACTION)
+    assert (idle.truncated, idle.steps) == (True, SUITE.tasks[task].max_steps)
+
+
+def test_doing_another_task_of_the_scene_fails():
+    assert not any(
+        play(SUITE, task, 0, SUITE.expert(), goal_of=other).terminated for task, other in [(0, 1), (3, 4), (5, 7)]
+    )
+
+
+def test_a_block_is_held_by_friction_and_falls_when_let_go():
+    world = play(SUITE, 0, 0, SUITE.expert()).world
+    assert all(world.step(np.array([0.0] * 6 + [1])) for _ in range(10))
+    for _ in range(10):
+        world.step(IDLE_ACTION)
+    assert world.position("red_block")[2] == pytest.approx(0.02, abs=0.002)
+
+
+def test_each_action_value_moves_its_own_part_of_the_state():
+    env = make_env("tabletop", cameras=[])
+    for axis in range(6):
+        start = env.reset(seed=0)[0]["state"]
+        moved = (env.step(IDLE_ACTION + 0.5 * np.eye(7)[axis])[0]["state"] - start)[:6]
+        assert np.abs(moved).argmax() == axis
+        assert moved[axis] > 0.005
+
+
+def test_gymnasiums_checker():
+    with make_env("tabletop", image_size=32) as env, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*not having a spec")
+        check_env(env)
+
+
+def test_tasks_of_a_scene_differ_only_in_their_instruction_and_images_are_upright():
+    with make_env("tabletop", "lift_red_block", 64) as red, make_env("tabletop", 1, 64) as green:
+        (first, info), (second, other) = (
+            env.reset(seed=seed, options={"init_state": 3}) for seed, env in enumerate([red, green])
+        )
+        assert info["instruction"] != other["instruction"]
+        for camera in ("scene", "wrist"):
+            assert np.array_equal(first["images"][camera], second["images"][camera])
+        scene = first["images"]["scene"].astype(int)
+        hand, block = (np.nonzero(mask)[0].mean() for mask in (scene.sum(-1) < 150, scene[..., 0] - scene[..., 1] > 80))
+        assert hand < block
+
+
+def test_drawn_starts_are_never_evaluation_starts():
+    env = make_env("tabletop", cameras=[])
+    drawn = {env.reset(seed=seed)[0]["state"].tobytes() for seed in range(300)}
+    held_out = {env.reset(options={"init_state": index})[0]["state"].tobytes() for index in range(300)}
+    assert len(drawn | held_out) == 600
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_user_adds_a_task_without_python(tmp_path, encoding):
+    (tmp_path / "mine.yaml").write_text(SCENE, encoding, newline="\r\n")
+    suite = find_suite(str(tmp_path))
+    assert suite.tasks[0].instruction == "pose le dé sur le tapis"
+    assert play(suite, 0, 0, suite.expert()).terminated
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("in dé right", "in dé rihgt", "no region 'rihgt'. Did you mean 'right'"),
+        ("in dé right", "lift dé", "Did you mean 'lifted'"),
+        ("in dé right", "on dé", "write `on OBJECT OBJECT`"),
+        ("yaw:", "yaww:", "objects.dé.yaww.*Did you mean 'yaw'"),
+        ("color: white", "color: whit", "not a colour"),
+        ("0.03, 0.03, 0.03", "0.1, 0.1, 0.03", "too wide to grasp"),
+        ("[0, 0.05]", "[0.05, 0]", "low, high"),
+        ("[0, 0.05]", "[0, 5]", "regions.left.x.1 is '5'"),
+        ("  right:", "  left:", "line 4: 'left' is given twice"),
+    ],
+)
+def test_a_mistake_in_a_scene_file_is_named(tmp_path, old, new, message):
+    (tmp_path / "mine.yaml").write_text(SCENE.replace(old, new), "utf-8")
+    with pytest.raises(UserError, match=f"mine.yaml.*{message}"):
+        find_suite(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: make_env("tabeltop"), "Did you mean 'tabletop'"),
+        (lambda: make_env("tabletop", 99), "numbered 0 to"),
+        (lambda: make_env("tabletop", cameras=["top"]), "no camera 'top'"),
+        (lambda: make_env("tabletop", cameras=[]).reset(options={"init": 1}), "no option 'init'"),
+        (lambda: make_env("tabletop", cameras=[]).reset(options={"init_state": -1}), "0 or more"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(UserError, match=message):
+        call()
+
+
+def run_python(code, **environment):
+    inherited = {key: value for key, value in os.environ.items() if key not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    return subprocess.run([sys.executable, "-c", code], env=inherited | environment, capture_output=True, text=True)
+
+
+def test_without_a_renderer_the_message_names_the_package(tmp_path):
+    (tmp_path / "OpenGL.py").write_text("raise ImportError('no library')")
+    result = run_python("import vla_rl; vla_rl.make_env('tabletop').reset()", PYTHONPATH=str(tmp_path))
+    assert "No renderer was found. Install Mesa: `apt-get install libosmesa6`" in result.stderr
+
+
+def test_an_optimizer_can_be_made_after_rendering():
+    code = "import vla_rl; vla_rl.make_env('tabletop').reset(); import torch; torch.optim.AdamW([torch.ones(1)]).step()"
+    result = run_python(code)
+    assert (result.returncode, result.stderr) == (0, "")

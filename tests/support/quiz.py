@@ -1,0 +1,75 @@
+"""A simulator without physics, on which tiny random policies can earn a reward that varies.
+
+The image is red or blue and the instruction says left or right. An episode succeeds if its first action's first value
+has the sign of the colour, and its second that of the instruction: a quarter of the time, by chance.
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl.sim.protocol import Task
+
+
+class QuizWorld:
+    def __init__(self, episode, size):
+        self.colour, self.side = episode.seed % 2, episode.task
+        self.size, self.answered = size, False
+        self.position = np.random.default_rng(episode.seed).uniform(-0.05, 0.05, 8)
+
+    def step(self, action):
+        right = not self.answered and (action[0] > 0) == self.colour and (action[1] > 0) == self.side
+        self.answered = True
+        self.position += 0.01
+        return bool(right)
+
+    def state(self):
+        return self.position.copy()
+
+    def image(self, camera):
+        return np.tile(np.uint8([(220, 30, 30), (30, 30, 220)][self.colour]), (self.size, self.size, 1))
+
+
+@dataclass
+class QuizSimulator:
+    size: int
+
+    def start(self, episode):
+        return QuizWorld(episode, self.size)
+
+    def close(self):
+        pass
+
+
+@dataclass(frozen=True)
+class QuizSuite:
+    name = "quiz"
+    tasks = (Task("left", "go left", 1), Task("right", "go right now", 1))  # prompts of different lengths
+    init_states = None
+    settle_steps = 0
+    protocols = ("tabletop",)
+
+    def open(self, cameras, image_size):
+        return QuizSimulator(image_size)
+
+
+# Functions for WorkerPool.map.
+
+
+def loaded_packages(simulator, episode):
+    simulator.start(episode).image("scene")
+    return {name.partition(".")[0] for name in sys.modules}
+
+
+def double(simulator, number):
+    return 2 * number
+
+
+def fail(simulator, message):
+    raise KeyError(message)
+
+
+def die(simulator, status):
+    os._exit(status)
