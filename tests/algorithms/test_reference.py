@@ -96,7 +96,8 @@ def test_grpo(case):
     advantages = (case["rewards"] * case["mask"]).sum(1)
     for group in case["group"].unique():  # verl's groups are scattered, and of any size
         members = case["group"] == group
-        advantages[members] = grpo(advantages[members], int(members.sum()))
+        if members.sum() > 1:  # verl leaves a lone episode's return as it is, and our config refuses groups of one
+            advantages[members] = grpo(advantages[members], int(members.sum()))
     case.check(advantages=advantages[:, None] * case["mask"])
 
 

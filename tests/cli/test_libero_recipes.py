@@ -57,10 +57,22 @@ def test_a_recipe_fits_its_family(checkpoints, recipe):
 def test_a_recipe_trains(checkpoints, tmp_path, recipe):
     base = tiny_checkpoint(recipe, checkpoints)
     settings = words(
-        policy__path=base, run__iterations=2, learner__ranks=1, env__workers=1, env__tasks=0, env__max_steps=12,
-        rollout__episodes=2, rollout__batch_size=2, algo__group_size=2, algo__group_low=0, algo__group_high=1,
-        algo__critic_warmup=1, eval__episodes=1, eval__videos=0, **({"policy__horizon": 10} if "_pi0" in recipe else {}),
-    )  # fmt: skip
+        policy__path=base,
+        run__iterations=2,
+        learner__ranks=1,
+        env__workers=1,
+        env__tasks=0,
+        env__max_steps=12,
+        rollout__episodes=2,
+        rollout__batch_size=2,
+        algo__group_size=2,
+        algo__group_low=0,
+        algo__group_high=1,
+        algo__critic_warmup=1,
+        eval__episodes=1,
+        eval__videos=0,
+        **({"policy__horizon": 10} if "_pi0" in recipe else {}),
+    )
     train(load_config(recipe, settings), tmp_path, Silent(), graded_reward)
     assert read_metrics(tmp_path)[-1]["grad_norm"] > 0
     assert Weights.of_model(tmp_path / "latest/merged").fingerprint() != Weights.of_model(base).fingerprint()

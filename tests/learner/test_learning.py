@@ -22,10 +22,23 @@ CASES = [
 def test_reward_rises(checkpoints, tmp_path, kind, algo):
     noise = {"oft-l1": {"policy__initial_scale": 0.3}, "oft-film": {"policy__initial_scale": 0.3}}.get(kind, {})
     config = quiz_config(
-        checkpoints, kind, algo__name=algo, algo__group_size=8, algo__critic_warmup=1, algo__gamma=0.01, algo__entropy_bonus=0.003,
-        run__iterations=40, run__save_every=40, rollout__episodes=128, rollout__batch_size=64, env__episodes_per_worker=64,
-        lora__rank=8, learner__lr=2e-3, learner__epochs=2, **noise,
-    )  # fmt: skip
+        checkpoints,
+        kind,
+        algo__name=algo,
+        algo__group_size=8,
+        algo__critic_warmup=1,
+        algo__gamma=0.01,
+        algo__entropy_bonus=0.003,
+        run__iterations=40,
+        run__save_every=40,
+        rollout__episodes=128,
+        rollout__batch_size=64,
+        env__episodes_per_worker=64,
+        lora__rank=8,
+        learner__lr=2e-3,
+        learner__epochs=2,
+        **noise,
+    )
     run_quiz(config, tmp_path)
     rewards = [line["reward"] for line in read_metrics(tmp_path)]
     print(kind, algo, [round(r, 2) for r in rewards[::3]])  # noqa

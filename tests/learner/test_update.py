@@ -62,9 +62,16 @@ def test_activation_checkpointing_keeps_the_gradient_in_less_memory(collected, k
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("kind", "tune"),
-    [("openvla", {}), ("oft-tokens", FULL), ("oft-film", {"tune__vision": "full"}), ("oft-l1", {"tune__language": "full"}),
-     ("pi0", {"tune__head": "full"}), ("pi05", {"tune__vision": "full"}), ("pi05-noise", {"tune__language": "full"})],
-)  # fmt: skip
+    [
+        ("openvla", {}),
+        ("oft-tokens", FULL),
+        ("oft-film", {"tune__vision": "full"}),
+        ("oft-l1", {"tune__language": "full"}),
+        ("pi0", {"tune__head": "full"}),
+        ("pi05", {"tune__vision": "full"}),
+        ("pi05-noise", {"tune__language": "full"}),
+    ],
+)
 def test_bfloat16_trains_in_float32(collected, kind, tune, device):
     run = collected(kind, policy__dtype="bfloat16", run__device=device, rollout__episodes=8, **tune)
     assert {parameter.dtype for parameter in run.agent.trainable().values()} == {torch.float32}

@@ -12,9 +12,8 @@ from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy
 from vla_rl.policies.openpi import network as openpi
 from vla_rl.policies.openvla.network import L1Head, Projector, VisionBackbone, language_model
 
-WORDS = (
-    ["in", "what", "action", "should", "the", "robot", "take", "to", "out", "go", "left", "right", "pick", "up", "put", "red", "green", "blue", "block", "on", "and", "it", "now"]
-)
+TEXT = "in what action should the robot take to out go left right pick up put red green blue block on and it now"
+WORDS = TEXT.split()
 IMAGE_SIZE = 28
 WIDTH = 32
 PIXELS = [{"mean": [0.48, 0.45, 0.4], "std": [0.23, 0.22, 0.22]}, {"mean": [0.5] * 3, "std": [0.5] * 3}]
@@ -143,8 +142,8 @@ def pi_tensors(family):
 def pi_tokenizer(path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([" ".join(WORDS)] * 5), model_writer=model, vocab_size=310, hard_vocab_limit=False, model_type="bpe",
-        pad_id=0, eos_id=1, bos_id=2, unk_id=3, byte_fallback=True, normalization_rule_name="identity",
+        sentence_iterator=iter([TEXT] * 5), model_writer=model, vocab_size=310, hard_vocab_limit=False,
+        model_type="bpe", pad_id=0, eos_id=1, bos_id=2, unk_id=3, byte_fallback=True, normalization_rule_name="identity",
         remove_extra_whitespaces=False, add_dummy_prefix=False, minloglevel=2,
     )  # fmt: skip
     path.write_bytes(model.getvalue())

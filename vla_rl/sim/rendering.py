@@ -1,8 +1,10 @@
 """Choosing an OpenGL backend that works on this machine, and drawing MuJoCo scenes with it."""
 
+import atexit
 import os
 import subprocess
 import sys
+import weakref
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -86,6 +88,8 @@ class Renderer:
         self._camera = mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
         self.options = mujoco.MjvOption()
+        self.close = weakref.finalize(self, _free, self._gl, self._context)
+        atexit.register(self.close)  # registered after MuJoCo's own hook, so it runs while EGL is still there
 
     def new_scene(self) -> Any:
         return self._mujoco.MjvScene(self._model, maxgeom=self._model.ngeom + self._model.nsite + 100)
@@ -97,14 +101,15 @@ class Renderer:
 
     def draw(self, scene: Any) -> np.ndarray:
         """The pixels in OpenGL's order, bottom row first."""
-        self._gl.make_current()  # without it, the older of two renderers in a process draws wrong pixels
         viewport = self._mujoco.MjrRect(0, 0, self._size, self._size)
         pixels = np.empty((self._size, self._size, 3), np.uint8)
+        self._gl.make_current()  # without it, the older of two renderers in a process draws wrong pixels
         self._mujoco.mjr_render(viewport, scene, self._context)
         self._mujoco.mjr_readPixels(pixels, None, viewport, self._context)
         return pixels
 
-    def close(self) -> None:
-        self._gl.make_current()  # else the current context, perhaps another renderer's, loses its buffers
-        self._context.free()
-        self._gl.free()
+
+def _free(gl: Any, context: Any) -> None:
+    gl.make_current()  # else the current context, perhaps another renderer's, loses its buffers
+    context.free()
+    gl.free()

@@ -67,7 +67,7 @@ class _Stage:
             self.model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
             self.renderer = Renderer(self.model, image_size)
             self.renderer.options.geomgroup[0] = 0  # collision shapes
-            self.release = weakref.finalize(self, self.renderer.close)
+            weakref.finalize(self, self.renderer.close)  # at once, not whenever robosuite's cycles are collected
 
     def model_state(self) -> dict[str, np.ndarray]:
         return {name: getattr(self.model, name).copy() for name in _MODEL_STATE}
@@ -186,6 +186,6 @@ class LiberoSimulator:
     def close(self) -> None:
         for stage in self._stages.values():
             if stage.renderer:
-                stage.release()
+                stage.renderer.close()
         self._stages.clear()
         self._last = None
