@@ -18,32 +18,42 @@ CASES = [
 ]
 
 
+SETTINGS = {
+    "run__iterations": 40,
+    "run__save_every": 40,
+    "env__episodes_per_worker": 128,
+    "rollout__episodes": 256,
+    "rollout__batch_size": 128,
+    "lora__rank": 8,
+    "algo__group_size": 8,
+    "algo__critic_warmup": 1,
+    "algo__gamma": 0.01,  # a wrong answer is cut off, and should not be worth what might have followed
+    "learner__lr": 2e-3,
+    "learner__epochs": 2,
+    "learner__micro_batch": 128,
+}
+TOKENS = {"learner__lr": 5e-3, "learner__minibatches": 4, "rollout__temperature": 1.6}
+L1 = {"policy__initial_scale": 0.3, "run__iterations": 25}
+FLOW = {"policy__flow_steps": 2, "policy__noise_level": 1, "learner__lr": 4e-3, "algo__ratio": "chunk"}
+BY_KIND = {
+    "compact": {},
+    "openvla": TOKENS,
+    "oft-tokens": TOKENS | {"policy__chunk": 1},
+    "oft-l1": L1,
+    "oft-film": L1,
+    "pi0": FLOW | {"tune__head": "full", "learner__lr": 1e-3},
+    "pi05": FLOW,
+    "pi05-noise": FLOW | {"rollout__temperature": 5},
+}
+
+
 @pytest.mark.parametrize(("kind", "algo"), CASES)
 def test_reward_rises(checkpoints, tmp_path, kind, algo):
-    noise = {"oft-l1": {"policy__initial_scale": 0.3}, "oft-film": {"policy__initial_scale": 0.3}}.get(kind, {})
-    config = quiz_config(
-        checkpoints,
-        kind,
-        algo__name=algo,
-        algo__group_size=8,
-        algo__critic_warmup=1,
-        algo__gamma=0.01,
-        algo__entropy_bonus=0.003,
-        run__iterations=40,
-        run__save_every=40,
-        rollout__episodes=128,
-        rollout__batch_size=64,
-        env__episodes_per_worker=64,
-        lora__rank=8,
-        learner__lr=2e-3,
-        learner__epochs=2,
-        **noise,
-    )
+    config = quiz_config(checkpoints, kind, algo__name=algo, **SETTINGS | BY_KIND[kind])
     run_quiz(config, tmp_path)
     rewards = [line["reward"] for line in read_metrics(tmp_path)]
-    print(kind, algo, [round(r, 2) for r in rewards[::3]])  # noqa
-    assert rewards[0] < 0.45
-    assert fmean(rewards[-3:]) > 0.65  # ignoring the image or the instruction earns at most a half
+    assert fmean(rewards[-3:]) > 0.8  # ignoring the image or the instruction earns at most a half
+    assert fmean(rewards[-3:]) > rewards[0] + 0.35
 
     folder, options = tiny.KINDS[kind]
     base, adapted = (

@@ -1,0 +1,38 @@
+"""What the benchmarks share: a results file that lets them resume, and timing a command."""
+
+import json
+import os
+import platform
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vla_rl.files import write_json
+
+
+class Results:
+    """Each measurement is taken once and kept. Remove the folder to measure again."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / "results.json"
+        machine = {"cores": os.cpu_count(), "platform": platform.platform(), "python": platform.python_version()}
+        self._known = json.loads(self._path.read_text()) if self._path.exists() else {"machine": machine}
+
+    def get(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if name not in self._known:
+            self._known[name] = measure()
+            write_json(self._path, self._known)
+        return self._known[name]
+
+
+def timed(command: Sequence[object]) -> dict[str, float]:
+    """Wall time and peak resident memory."""
+    started = time.monotonic()
+    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed with status {os.waitstatus_to_exitcode(status)}")
+    return {"seconds": time.monotonic() - started, "peak_gib": usage.ru_maxrss / 2**20}
