@@ -5,6 +5,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import key_table
 from vla_rl import UserError
 from vla_rl.config.recipes import flatten, load_config, shipped_recipes
 from vla_rl.config.schema import Config
@@ -85,3 +86,7 @@ def test_any_override_is_taken_or_refused_by_name(key, value):
     with suppress(UserError):
         others = flatten(load_config(None, [f"{key}={value}"])) | {key: flatten(Config())[key]}
         assert others == flatten(Config())
+
+
+def test_the_manual_lists_todays_keys():
+    assert key_table.PAGE.read_text() == key_table.expected_page(), "run `make docs`"

@@ -77,7 +77,7 @@ Mode = Literal["lora", "full", "frozen"]
 
 
 class Tune(Section):
-    vision: Mode = Field("lora", description="The vision towers: `lora`, `full` or `frozen`.")
+    vision: Mode = Field("lora", description="The vision towers.")
     language: Mode = Field("lora", description="The language model and the projectors into it.")
     head: Mode = Field("lora", description="The output head, or pi0's action expert.")
 

@@ -1,4 +1,4 @@
-"""Scene files: objects, regions and the tasks that use them. `docs/tasks.md` describes the format."""
+"""Scene files: objects, regions and the tasks that use them. `docs/simulators.md` describes the format."""
 
 from dataclasses import dataclass
 from pathlib import Path
