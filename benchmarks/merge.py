@@ -130,9 +130,8 @@ def main(folder: Path) -> None:
     for name, row in rows.items():
         print(f"| {name} | {row['seconds']:.0f} s | {row['peak_gib']:.2f} GiB |")
     theirs, ours, _ = rows.values()
-    print(
-        f"\n{theirs['seconds'] / ours['seconds']:.2f}x as fast, in {ours['peak_gib'] / theirs['peak_gib']:.1%} of the memory"
-    )
+    speed, memory = theirs["seconds"] / ours["seconds"], ours["peak_gib"] / theirs["peak_gib"]
+    print(f"\n{speed:.2f}x as fast, in {memory:.1%} of the memory")
 
 
 if __name__ == "__main__":

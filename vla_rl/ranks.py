@@ -1,5 +1,6 @@
 """This process's place among the learner's ranks."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,12 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UserError("CUDA was asked for, but torch finds no GPU. Use the device `cpu` or `auto`.")
     return device
+
+
+def release_memory() -> None:
+    """Hand back the GPU memory of models that were dropped. They hold reference cycles, so they linger otherwise."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def default_threads(ranks: int) -> int:

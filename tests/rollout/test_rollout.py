@@ -75,3 +75,28 @@ def test_the_schedule_covers_all_tasks_with_new_starts():
     assert starts == [start for start in starts[::4] for _ in range(4)]
     assert sorted(task for task, _ in set(starts)) == [0, 0, 2, 2, 5, 5]
     assert {episode.init_state for episode in episodes} == {None}
+
+
+def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
+    monkeypatch.setattr(type(SUITE), "tasks_per_worker", 2)
+    agent, hosted, most = Agent(load_policy(checkpoints / "compact")), {}, []
+    episodes = [Episode(task, seed, 2 + 2 * seed) for task in range(5) for seed in range(3)]
+    with WorkerPool(SUITE, agent.policy.view, 2, 8) as pool:
+        submit, ready = pool.submit, pool.ready
+
+        def watch_submit(commands):
+            hosted.update({slot: command.task for slot, command in commands if isinstance(command, Episode)})
+            most.extend(len({task for slot, task in hosted.items() if pool.worker_of(slot) == w}) for w in range(2))
+            submit(commands)
+
+        def watch_ready(block):
+            outcomes = ready(block)
+            for outcome in outcomes:
+                if outcome.truncated:
+                    del hosted[outcome.slot]
+            return outcomes
+
+        pool.submit, pool.ready = watch_submit, watch_ready
+        trajectories = Collector(pool, agent, range(5), batch_size=4).collect(episodes, 1.0)
+    assert [one.steps for one in trajectories] == [episode.max_steps for episode in episodes]
+    assert max(most) == 2

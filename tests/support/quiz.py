@@ -48,6 +48,7 @@ class QuizSuite:
     name = "quiz"
     tasks = (Task("left", "go left", 1), Task("right", "go right now", 1))  # prompts of different lengths
     init_states = None
+    tasks_per_worker = None
     settle_steps = 0
     protocols = ("tabletop",)
 

@@ -142,10 +142,21 @@ def pi_tensors(family):
 def pi_tokenizer(path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([TEXT] * 5), model_writer=model, vocab_size=310, hard_vocab_limit=False,
-        model_type="bpe", pad_id=0, eos_id=1, bos_id=2, unk_id=3, byte_fallback=True, normalization_rule_name="identity",
-        remove_extra_whitespaces=False, add_dummy_prefix=False, minloglevel=2,
-    )  # fmt: skip
+        sentence_iterator=iter([TEXT] * 5),
+        model_writer=model,
+        vocab_size=310,
+        hard_vocab_limit=False,
+        model_type="bpe",
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=False,
+        minloglevel=2,
+    )
     path.write_bytes(model.getvalue())
     return path
 

@@ -10,6 +10,7 @@ from vla_rl.checkpoint.export import Exporter
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, flush, new_folder, read_json, write_json
 from vla_rl.learner.optimizer import Optimizer
+from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import ReplayBuffer
 
@@ -47,20 +48,20 @@ class Saves:
         if iteration:
             check_base(self._run, self._exporter.fingerprint)
             try:
-                self._optimizer.restore(load_file(latest / "state.safetensors"))
+                self._optimizer.restore(SafetensorsFile(latest / "state.safetensors"))
                 self._buffer.restore(
                     [load_file(file) for file in sorted(latest.glob("buffer-*.safetensors"))], self._ranks
                 )
-            except (OSError, SafetensorError) as error:
+            except (OSError, SafetensorError, UserError) as error:
                 raise UserError(
-                    f"{latest} is damaged ({error}). Point that link at an older folder in saves/."
+                    f"Cannot resume: {error}\nTo use an older save, point the link {latest} at it."
                 ) from None
         return iteration
 
     def save(self, iteration: int) -> float:
         """Returns the share of the policy's change that the merged model lost to rounding."""
         lost = 0.0
-        state, saves = self._optimizer.export(), self._run / "saves"
+        state, saves = self._optimizer.export(keep=self._ranks.first), self._run / "saves"
         # Frames go to disk on the rank that has them, and the first rank moves the files into the save.
         kept = [self._run / f".buffer-{rank}.partial" for rank in range(self._ranks.size)]
         if rows := self._buffer.export():

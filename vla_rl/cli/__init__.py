@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         _COMMANDS[words[0]].run(arguments)
-    except (UserError, WorkerError) as error:
+    except (UserError, WorkerError, OSError) as error:
         sys.stderr.write(f"error: {error}\n")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:

@@ -16,9 +16,11 @@ def run(arguments: Namespace) -> None:
     recipe, overrides = split_settings(arguments.settings)
     recipe = recipe or "quickstart"
     config = load_config(recipe, overrides)
+    folder = config.run.dir or str(Path("checkpoints", Path(recipe).stem))
+    config = config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
 
     from vla_rl.display import Terminal
     from vla_rl.train import train
 
     use_threads(config)
-    train(config, Path(config.run.dir or Path("checkpoints", Path(recipe).stem)), Terminal())
+    train(config, Path(folder), Terminal())

@@ -7,7 +7,7 @@ import torch
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.ranks import Ranks, choose_device, default_threads
+from vla_rl.ranks import Ranks, choose_device, default_threads, release_memory
 
 Job = Callable[[Ranks, Display], None]
 
@@ -23,6 +23,7 @@ def run_on_ranks(job: Job, config: Config, display: Display) -> None:
     ranks = config.learner.ranks
     if ranks == 1:
         job(Ranks(), display)
+        release_memory()
         return
     from vla_rl.cluster.embedded import embedded_ray
 

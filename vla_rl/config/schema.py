@@ -1,6 +1,6 @@
 """Every key of a recipe, with its default. `docs/configuration.md` is generated from this file."""
 
-from pathlib import Path
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -19,7 +19,7 @@ def _task_list(given: Any) -> Any:
     return [int(word) if word.isdecimal() else word for word in words]
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(lambda text: str(Path(text).expanduser()))]
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
 
 

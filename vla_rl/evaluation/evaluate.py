@@ -9,8 +9,6 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
 from vla_rl.evaluation import video
@@ -20,7 +18,7 @@ from vla_rl.evaluation.statistics import summarise
 from vla_rl.files import new_folder, read_json, safe_name, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import choose_device
+from vla_rl.ranks import choose_device, release_memory
 from vla_rl.rollout.collector import Collector, Trajectory
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import Suite, View
@@ -85,7 +83,7 @@ class Evaluation:
                 self._episodes, config.eval.temperature, progress=partial(display.progress, "Evaluating")
             )
         del policy
-        torch.cuda.empty_cache()  # ranks in other processes may need the GPU next
+        release_memory()  # ranks in other processes may need the GPU next
         return trajectories
 
     def _film(self, trajectories: list[Trajectory], folder: Path, display: Display) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from vla_rl.config import schema
 from vla_rl.errors import UserError
 from vla_rl.learner.sharding import like, whole
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.tensor_files import TensorFile
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -47,21 +48,25 @@ class Optimizer:
         self._adam.zero_grad(set_to_none=True)
         return norm.item() if finite else None
 
-    def export(self) -> dict[str, Tensor]:
-        """The trainable weights and their moments, whole and on the CPU. Every rank must call it."""
-        return {
-            key: whole(tensor.detach()).to("cpu", copy=True).contiguous() for key, tensor in self._tensors().items()
-        } | {"skipped_steps": torch.tensor(self.skipped_steps)}
+    def export(self, keep: bool = True) -> dict[str, Tensor]:
+        """The trainable weights and their moments, whole and on the CPU. Every rank must call it, but only one need
+        `keep` them."""
+        exported = {"skipped_steps": torch.tensor(self.skipped_steps)}
+        for key, tensor in self._tensors().items():
+            gathered = whole(tensor.detach())
+            if keep:
+                exported[key] = gathered.to("cpu", copy=True).contiguous()
+        return exported
 
     @torch.no_grad()
-    def restore(self, exported: dict[str, Tensor]) -> None:
+    def restore(self, file: TensorFile) -> None:
         tensors = self._tensors()
-        shapes = {key: tensor.shape for key, tensor in exported.items() if key != "skipped_steps"}
+        shapes = {key: spec.shape for key, spec in file.specs.items() if key != "skipped_steps"}
         if shapes != {key: tensor.shape for key, tensor in tensors.items()}:
-            raise UserError("The saved training state does not fit this policy and these adapters. Use a new run.dir.")
+            raise UserError(f"{file.path} does not fit this policy and these adapters. Use a new run.dir.")
         for key, tensor in tensors.items():
-            tensor.copy_(like(exported[key], tensor))
-        self.skipped_steps = int(exported["skipped_steps"])
+            tensor.copy_(like(file.read(key), tensor))
+        self.skipped_steps = int(file.read("skipped_steps"))
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

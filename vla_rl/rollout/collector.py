@@ -1,5 +1,6 @@
 """Runs episodes on a worker pool, answering whichever are ready with one batch of inference."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -59,9 +60,9 @@ class Collector:
     ) -> list[Trajectory]:
         """Run the episodes, recording what the learner needs in `steps`."""
         trajectories = [Trajectory(episode) for episode in episodes]
-        waiting = (_Running(index, one, one.episode.rng()) for index, one in enumerate(trajectories))
-        running = dict(zip(range(self._pool.slots), waiting, strict=False))
-        self._pool.submit((slot, run.trajectory.episode) for slot, run in running.items())
+        waiting = deque(_Running(index, one, one.episode.rng()) for index, one in enumerate(trajectories))
+        running: dict[int, _Running] = {}
+        self._pool.submit(self._start(waiting, running))
         ready: list[Outcome] = []
         done = 0
         progress(done, len(episodes))
@@ -73,13 +74,25 @@ class Collector:
                 for slot, length, success, _ in ended:
                     trajectory = running.pop(slot).trajectory
                     trajectory.steps, trajectory.success = length, success
-                    if following := next(waiting, None):
-                        running[slot] = following
-                        commands.append((slot, following.trajectory.episode))
                     done += 1
                     progress(done, len(episodes))
-                self._pool.submit(commands)
+                self._pool.submit(commands + self._start(waiting, running) if ended else commands)
         return trajectories
+
+    def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
+        """Move episodes into free slots, in order, unless that would open too many tasks on a worker."""
+        pool, open_tasks = self._pool, defaultdict(set)
+        for slot, run in running.items():
+            open_tasks[pool.worker_of(slot)].add(run.trajectory.episode.task)
+        started: list[tuple[int, Command]] = []
+        for slot in range(pool.slots):
+            if waiting and slot not in running:
+                tasks, episode = open_tasks[pool.worker_of(slot)], waiting[0].trajectory.episode
+                if episode.task in tasks or len(tasks) != pool.suite.tasks_per_worker:
+                    tasks.add(episode.task)
+                    running[slot] = waiting.popleft()
+                    started.append((slot, episode))
+        return started
 
     def _take_batch(self, ready: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
         """Remove a batch's worth of outcomes. Returns those that need inference, and those that end an episode."""

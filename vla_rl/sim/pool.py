@@ -47,8 +47,6 @@ def _stop(workers: dict[Connection, subprocess.Popen[bytes]]) -> None:
 
 
 class WorkerPool:
-    """Slot s lives on worker s % workers."""
-
     def __init__(self, suite: Suite, view: View, workers: int, episodes_per_worker: int = 1) -> None:
         view.check()
         self.suite, self.slots = suite, workers * episodes_per_worker
@@ -78,11 +76,14 @@ class WorkerPool:
             )
         return ours
 
+    def worker_of(self, slot: int) -> int:
+        return slot % len(self._workers)
+
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         """Hand (slot, command) pairs to their workers, without waiting."""
         connections, messages = list(self._workers), defaultdict(list)
         for slot, command in commands:
-            messages[connections[slot % len(connections)]].append((slot, command))
+            messages[connections[self.worker_of(slot)]].append((slot, command))
         for connection, message in messages.items():
             self._send(connection, message)
 

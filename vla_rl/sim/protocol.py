@@ -105,6 +105,10 @@ class Suite(Protocol):
         """How many evaluation states a task has; None when there is no end to them."""
 
     @property
+    def tasks_per_worker(self) -> int | None:
+        """The most tasks that a worker should run at once, where each costs much memory."""
+
+    @property
     def settle_steps(self) -> int: ...
 
     @property

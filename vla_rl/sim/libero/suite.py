@@ -31,6 +31,7 @@ class LiberoSuite:
     tasks: tuple[Task, ...]
     assets: Path
     init_states = 50
+    tasks_per_worker = 2
     settle_steps = 10
     protocols = ("openvla", "openpi", "simplevla")
 

@@ -100,6 +100,7 @@ class TabletopSuite:
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # each task's
     init_states = None
+    tasks_per_worker = None
     settle_steps = 0
     protocols = ("tabletop",)
 
