@@ -19,7 +19,8 @@ METRICS_FORMAT = 1
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_saves", "run.device", "run.threads",
-    "env.workers", "env.episodes_per_worker", "env.assets", "rollout.batch_size", "rollout.spill_gib",
+    "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
+    "rollout.batch_size", "rollout.spill_gib",
     "learner.ranks", "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "eval.",
 )  # fmt: skip
 

@@ -104,6 +104,7 @@ class Env(Section):
     episodes_per_worker: int = Field(16, ge=1, le=256, description="Episodes that a worker hosts at once.")
     max_steps: int | None = Field(None, ge=1, description="Replaces each task's step limit, in evaluation too.")
     assets: Location | None = Field(None, description="LIBERO's asset folder. Default: download it.")
+    stepping: Literal["compiled", "stock"] = Field("compiled", description="LIBERO's control loop. The results are equal.")
 
 
 class Rollout(Section):

@@ -12,7 +12,7 @@ from vla_rl.errors import UserError
 from vla_rl.files import new_folder, safe_name
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import CAMERAS, Episode, Playthrough, Simulator, Suite, View
-from vla_rl.sim.suites import find_suite, select_tasks
+from vla_rl.sim.suites import configured_suite, select_tasks
 
 # A full rotation command is half a radian, so rotations get less noise. The gripper gets none.
 _NOISE_SHAPE = np.array([1, 1, 1, 0.2, 0.2, 0.2, 0])
@@ -21,7 +21,7 @@ _TRIES = 20  # per demonstration
 
 def collect(config: Config, out: Path, display: Display) -> None:
     """Write `demos.episodes` successful demonstrations of each task, from starts that evaluation never uses."""
-    suite = find_suite(config.env.suite, config.env.assets)
+    suite = configured_suite(config.env)
     tasks, wanted = select_tasks(suite, config.env.tasks), config.demos.episodes
     suite.expert()  # raises now if there is none
     view = View(CAMERAS, config.compact.image_size)

@@ -22,7 +22,7 @@ from vla_rl.ranks import choose_device, release_memory
 from vla_rl.rollout.collector import Collector, Trajectory
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import Suite, View
-from vla_rl.sim.suites import find_suite, select_tasks
+from vla_rl.sim.suites import configured_suite, select_tasks
 
 FORMAT = 1
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
@@ -33,7 +33,7 @@ class Evaluation:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.suite = find_suite(config.env.suite, config.env.assets)
+        self.suite = configured_suite(config.env)
         self.tasks = select_tasks(self.suite, config.env.tasks)
         self._protocol, self._episodes = evaluation_episodes(config, self.suite, self.tasks)
 

@@ -24,9 +24,10 @@ def make_env(
     max_steps: int | None = None,
     assets: str | None = None,
     render_mode: str | None = None,
+    stepping: str = "compiled",
 ) -> "TaskEnv":
     """`reset` takes the options `init_state` (default: draw one from the seed), `settle_steps` and `reset_index`."""
-    found = find_suite(suite, assets)
+    found = find_suite(suite, assets, stepping)
     return TaskEnv(found, select_tasks(found, [task])[0], View(tuple(cameras), image_size), max_steps, render_mode)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vla_rl.config import schema
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
 from vla_rl.sim.libero import suite as libero
@@ -22,10 +23,16 @@ def suite_name(typed: str) -> str:
     raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, _BUILT_IN)}")
 
 
-def find_suite(typed: str, assets: str | None = None) -> Suite:
+def configured_suite(env: schema.Env) -> Suite:
+    return find_suite(env.suite, env.assets, env.stepping)
+
+
+def find_suite(typed: str, assets: str | None = None, stepping: str = "compiled") -> Suite:
+    if stepping not in ("compiled", "stock"):
+        raise UserError(f"stepping is '{stepping}'. Choose from: compiled, stock.")
     name = suite_name(typed)
     if name in libero.STEP_LIMITS:
-        return libero.load_suite(name, assets)
+        return libero.load_suite(name, assets, stepping)
     return tabletop.load_suite(name, shipped("envs") / name if name == "tabletop" else Path(name))
 
 

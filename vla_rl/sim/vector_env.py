@@ -27,11 +27,12 @@ def make_vector_env(
     cameras: Sequence[str] = CAMERAS,
     max_steps: int | None = None,
     assets: str | None = None,
+    stepping: str = "compiled",
 ) -> "PoolEnv":
     """Several tasks are dealt out over the environments in turn."""
     if num_envs < 1 or workers < 1:
         raise UserError("num_envs and workers should each be at least 1.")
-    found = find_suite(suite, assets)
+    found = find_suite(suite, assets, stepping)
     chosen = select_tasks(found, [task] if isinstance(task, int | str) else task)
     tasks = [chosen[index % len(chosen)] for index in range(num_envs)]
     return PoolEnv(found, tasks, View(tuple(cameras), image_size), min(workers, num_envs), max_steps)

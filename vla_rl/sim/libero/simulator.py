@@ -1,4 +1,4 @@
-"""LIBERO on its stock controller, with any number of episodes on one compiled scene.
+"""LIBERO, with any number of episodes on one compiled scene.
 
 States and pixels equal those of a stock environment that is seeded, hard-reset and rendered at every step.
 """
@@ -6,7 +6,7 @@ States and pixels equal those of a stock environment that is seeded, hard-reset 
 import gc
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -61,6 +61,11 @@ class _Stage:
         self.current: weakref.ref[LiberoWorld] | None = None
         self._samplers = list(self.env.object_property_initializers)
         self._as_built = self.model_state()
+        self.loop = None
+        if suite.stepping == "compiled":
+            from vla_rl.sim.libero.control import CompiledLoop
+
+            self.loop = CompiledLoop(self.env)
         self.renderer = None
         if image_size:
             # From 3.3.3 MuJoCo reads some textures as sRGB, which darkens the frames that policies were trained on.
@@ -105,9 +110,11 @@ class _Sensor:
 
     def __init__(self, stage: _Stage, cameras: tuple[str, ...]) -> None:
         self._robot, self._data, self._renderer = stage.robot, stage.data, stage.renderer
+        self.catch_up: Callable[[], None] = lambda: None  # runs the substeps that are due, where those wait
         self.scenes = {camera: stage.renderer.new_scene() for camera in cameras if stage.renderer}
 
     def __call__(self, _cache: dict[str, Any]) -> np.ndarray:
+        self.catch_up()
         robot, data = self._robot, self._data
         for camera, scene in self.scenes.items():
             assert self._renderer
@@ -126,7 +133,7 @@ class LiberoWorld:
         self._sensor = _Sensor(stage, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=CONTROL_HZ)
         self._snapshot: tuple[Any, ...] | None = None
-        self._enter()
+        self.enter()
         stage.reset(episode.seed, episode.reset_index)
         drawn = episode.init_state is None
         stage.stock.set_init_state(
@@ -134,8 +141,24 @@ class LiberoWorld:
         )
 
     def step(self, action: np.ndarray) -> bool:
-        self._enter()
-        return bool(self.stage.env.step(action)[2])
+        stage = self.enter()
+        if stage.loop is None:
+            return bool(stage.env.step(action)[2])
+        advance, done, due = stage.loop.begin(action), 0, 0
+
+        def catch_up() -> None:
+            nonlocal done
+            advance(done, due)
+            done = due
+
+        # robosuite's own clock says after which substep to observe. Physics runs in one go up to there, then on.
+        self._sensor.catch_up = catch_up
+        for _ in range(stage.loop.substeps):
+            due += 1
+            self._observable.update(stage.env.model_timestep, {})
+        catch_up()
+        stage.env._post_process()
+        return bool(stage.env._check_success())
 
     def state(self) -> np.ndarray:
         return self._observable.obs.copy()
@@ -145,13 +168,14 @@ class LiberoWorld:
         # Published policies see the raw frame turned by 180 degrees.
         return self.stage.renderer.draw(self._sensor.scenes[camera])[::-1, ::-1]
 
-    def _enter(self) -> None:
+    def enter(self) -> _Stage:
+        """Put this episode on the scene."""
         import mujoco
 
         stage, everything = self.stage, mujoco.mjtState.mjSTATE_INTEGRATION
         leaving = stage.current() if stage.current else None
         if leaving is self:
-            return
+            return stage
         if leaving is not None:
             physics = np.empty(mujoco.mj_stateSize(stage.model, everything))
             mujoco.mj_getState(stage.model, stage.data, physics, everything)
@@ -163,6 +187,7 @@ class LiberoWorld:
             stage.set_model_state(model_state)
         stage.env._observables = {"state": self._observable}
         stage.current = weakref.ref(self)
+        return stage
 
 
 class LiberoSimulator:

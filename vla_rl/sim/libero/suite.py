@@ -30,6 +30,7 @@ class LiberoSuite:
     name: str
     tasks: tuple[Task, ...]
     assets: Path
+    stepping: str
     init_states = 50
     tasks_per_worker = 2
     settle_steps = 10
@@ -41,7 +42,11 @@ class LiberoSuite:
         return LiberoSimulator(self, cameras, image_size)
 
     def expert(self) -> Expert:
-        raise UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")
+        if self.name != "libero_object":
+            raise UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")
+        from vla_rl.sim.libero.expert import expert_action
+
+        return expert_action
 
     def bddl_file(self, task: int) -> Path:
         return package_root() / "bddl_files" / self.name / f"{self.tasks[task].name}.bddl"
@@ -51,12 +56,12 @@ class LiberoSuite:
         return read_states(package_root() / "init_files" / self.name / f"{self.tasks[task].name}.pruned_init")
 
 
-def load_suite(name: str, assets: str | None) -> LiberoSuite:
+def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
     # Importing the module would import its package, and torch with it.
     names = runpy.run_path(str(package_root() / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"][name]
     # The benchmark's instruction is the file's name. The one inside the file differs in 25 of the 40 main tasks.
     tasks = [Task(task, re.sub(r"^[A-Z_]+SCENE\d+_", "", task).replace("_", " "), STEP_LIMITS[name]) for task in names]
-    return LiberoSuite(name, tuple(tasks), find_assets(assets))
+    return LiberoSuite(name, tuple(tasks), find_assets(assets), stepping)
 
 
 class _ArrayUnpickler(pickle.Unpickler):
