@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.common import Results, timed
 from vla_rl import load_policy
 from vla_rl.config.recipes import load_config
-from vla_rl.evaluation.protocols import evaluation_episodes
+from vla_rl.evaluation.protocols import Protocol, evaluation_episodes
 from vla_rl.files import read_json
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.collector import Collector
@@ -36,7 +36,10 @@ def ablated(model: Path, blank_images: bool, other_instruction: bool) -> float:
     view = replace(policy.view, transform=np.zeros_like) if blank_images else policy.view
     with WorkerPool(suite, view, config.env.workers, config.env.episodes_per_worker) as pool:
         collector = Collector(pool, Agent(policy), tasks, config.rollout.batch_size)
-        return fmean(one.success for one in collector.collect(evaluation_episodes(config, suite, tasks)[1], 0.0))
+        return fmean(
+            one.success
+            for one in collector.collect(evaluation_episodes(config, suite, tasks, Protocol("standard")), 0.0)
+        )
 
 
 def measure(run: Path, algo: str, seed: int) -> dict[str, float]:

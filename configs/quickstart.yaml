@@ -23,3 +23,4 @@ learner:
   micro_batch: 128
 eval:
   episodes: 100
+  videos: 12

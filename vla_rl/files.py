@@ -95,16 +95,22 @@ def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder beside `folder`, which takes its name only if the block succeeds."""
     folder = folder.resolve()
     require_new(folder)
+    if folder.is_mount():
+        raise UserError(f"{folder} is a mount point, which cannot be replaced in one step. Name a folder inside it.")
     partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     partial.mkdir()
     try:
         yield partial
         for path in [*partial.rglob("*"), partial]:
             flush(path)
-        partial.replace(folder)
-        flush(folder.parent)
-    finally:
+    except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    try:
+        partial.replace(folder)
+    except OSError as error:
+        raise UserError(f"Cannot put the result in {folder}: {error.strerror}. It is whole, in {partial}.") from None
+    flush(folder.parent)
 
 
 def safe_name(text: str) -> str:

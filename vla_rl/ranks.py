@@ -35,12 +35,12 @@ class Ranks:
         return values
 
     def share(self, items: list[T]) -> list[T]:
-        return items[self.rank :: self.size]
+        """A consecutive run, so that a rank's episodes belong to few tasks."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
     def join(self, share: list[T]) -> list[T]:
         """The inverse of `share`."""
-        shares = self.gather(share)
-        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
+        return [item for one in self.gather(share) for item in one]
 
 
 def choose_device(name: str) -> torch.device:

@@ -18,37 +18,41 @@ from vla_rl.demos.sft import fine_tune
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.protocols import check_settings
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import describe
 from vla_rl.learner.sharding import gathered
 from vla_rl.learner.targets import estimate
 from vla_rl.learner.update import Learner
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.source import refuse_options
 from vla_rl.ranks import Ranks, choose_device
 from vla_rl.rewards import Reward, success_reward
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.schedule import training_episodes
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import Suite
+from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.rendering import choose_backend
+from vla_rl.sim.suites import configured_suite, select_tasks
 
 
 def train(config: Config, run: Path, display: Display, reward: Reward = success_reward) -> None:
     """Every stage leaves its result in `run`, and is skipped when that is already there."""
-    evaluation = Evaluation(config)
-    suite, tasks = evaluation.suite, evaluation.tasks
+    suite = configured_suite(config.env)
+    tasks = select_tasks(suite, config.env.tasks)
     _check(config, suite, run)
     with claim(run, config):
         display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {config.algo.name.upper()}, in {run}")
         base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display))
-        before = evaluation.run(base, run / "eval" / "before", display)
+        before = Evaluation(config, suite, base).run(run / "eval" / "before", display, replace=True)
         display.say(f"Before RL: {describe(before)}")
 
         if saved_iteration(run) < config.run.iterations:
             run_on_ranks(partial(reinforce, config, run.resolve(), base, suite, tasks, reward), config, display)
 
-        after = evaluation.run(Checkpoint.find(run / "latest" / "merged"), run / "eval" / "after", display)
+        merged = Checkpoint.find(run / "latest" / "merged")
+        after = Evaluation(config, suite, merged).run(run / "eval" / "after", display, replace=True)
         write_report(run, run.resolve().name, {"eval/before": before, "eval/after": after}, read_metrics(run))
     display.say(
         f"\nBefore RL: {describe(before)}\nAfter RL:  {describe(after)}\n"
@@ -100,6 +104,7 @@ def reinforce(
                 "success_rate": fmean(trajectory.success for trajectory in trajectories),
                 "reward": fmean(rewards),
                 "episodes": len(trajectories),
+                "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
                 "env_steps": sum(trajectory.steps for trajectory in trajectories),
                 "critic_warmup": learner.warming_up(iteration),
                 **metrics,
@@ -119,15 +124,19 @@ def _check(config: Config, suite: Suite, run: Path) -> None:
     """Find what can be found in seconds, before anything is written."""
     check_resources(config)
     choose_backend()
+    check_settings(config, suite)
     if config.policy.path:
         base = Checkpoint.trainable(config.policy.path)
-        base.load(config.policy, suite.name, torch.device("meta"))
+        base.load(config.policy, suite.name, torch.device("meta")).check_fits(
+            suite.name, suite.action_size, suite.state_size
+        )
         check_base(run, base.fingerprint())
     elif config.policy.family not in (None, "compact"):
         raise UserError(
             f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
         )
     else:
+        refuse_options(config.policy, "a new compact policy")
         suite.expert()
 
 

@@ -132,7 +132,13 @@ def test_a_merge_carries_the_files_that_its_base_lacked(checkpoints, trained, tm
         load_policy(base, preset="pi05_libero")
     with pytest.raises(UserError, match=r"policy.tokenizer"):
         load_policy(base, preset="pi05_libero", stats_path=str(parts / "norm_stats.json"))
-    latest = trained("pi05", policy__path=base, policy__tokenizer=parts, policy__stats_path=parts / "norm_stats.json")
+    latest = trained(
+        "pi05",
+        policy__path=base,
+        policy__tokenizer=parts,
+        policy__stats_key="null",
+        policy__stats_path=parts / "norm_stats.json",
+    )
     shutil.rmtree(parts)
     adapted = predictions(load_policy(latest / "adapter"))
     shutil.rmtree(base)

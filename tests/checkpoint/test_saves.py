@@ -45,9 +45,7 @@ def test_only_the_newest_save_keeps_its_merged_model(train, tmp_path):
     assert (tmp_path / "run" / "latest").readlink() == Path("saves/000004")
 
 
-@pytest.mark.parametrize(
-    "failing", ["vla_rl.checkpoint.export.write_merged", "vla_rl.checkpoint.saves.Saves._point_latest"]
-)
+@pytest.mark.parametrize("failing", ["vla_rl.checkpoint.export.write_merged", "vla_rl.checkpoint.saves.point_latest"])
 def test_a_save_that_fails_leaves_the_last_one_whole(train, tmp_path, monkeypatch, failing):
     def full_disk(*_):
         raise OSError("No space left on device")

@@ -14,7 +14,7 @@ from vla_rl.policies.weights import Weights
 from vla_rl.train import train
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
-RECIPES = [name for name in shipped_recipes() if name.startswith("libero_") and name != "libero_smoke"]
+RECIPES = [name for name in shipped_recipes() if name not in ("quickstart", "libero_smoke", "libero_cpu")]
 
 
 def tiny_checkpoint(recipe, checkpoints):
@@ -33,7 +33,7 @@ def test_libero_smoke_on_the_reference_checkpoint(cli, tmp_path, ranks):
 
     cli("eval", run / "latest/merged", "--out", tmp_path / "eval", eval__episodes=1, env__max_steps=8)
     results = read_json(tmp_path / "eval/results.json")
-    assert (results["suite"], results["protocol"], results["episodes"]) == ("libero_10", "openvla", 1)
+    assert (results["suites"][0]["suite"], results["protocol"], results["episodes"]) == ("libero_10", "openvla", 1)
     assert (tmp_path / "eval" / results["videos"][0]["file"]).stat().st_size > 1000
     printed = cli("eval", run / "latest/merged", "--out", tmp_path / "other", env__suite="libero_goal", status=2)
     assert "no action statistics for 'libero_goal'" in printed
@@ -76,3 +76,25 @@ def test_a_recipe_trains(checkpoints, tmp_path, recipe):
     train(load_config(recipe, settings), tmp_path, Silent(), graded_reward)
     assert read_metrics(tmp_path)[-1]["grad_norm"] > 0
     assert Weights.of_model(tmp_path / "latest/merged").fingerprint() != Weights.of_model(base).fingerprint()
+
+
+@pytest.mark.slow
+def test_libero_cpu_cut_short(cli, tmp_path):
+    settings = {
+        "demos__episodes": 1,
+        "sft__steps": 20,
+        "env__workers": 1,
+        "rollout__episodes": 2,
+        "rollout__max_steps": 8,
+    }
+    cli(
+        "train",
+        "libero_cpu",
+        run__dir=tmp_path,
+        run__iterations=3,
+        eval__episodes=1,
+        eval__seeds=1,
+        eval__videos=0,
+        **settings,
+    )
+    assert read_metrics(tmp_path)[-1]["grad_norm"] > 0

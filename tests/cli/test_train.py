@@ -73,11 +73,11 @@ def test_a_finished_run_is_kept_extended_or_defended(short, cli, tmp_path):
     command = ("train", *words(**short, algo__name="grpo", run__dir=tmp_path / "run"))
     cli(*command, run__iterations=2)
     results = tmp_path / "run/eval/after/results.json"
-    first = results.stat().st_mtime_ns, read_json(results)["settings"]["weights"]
+    first = results.stat().st_mtime_ns, read_json(results)["suites"][0]["settings"]["weights"]
     assert "Iteration" not in cli(*command, run__iterations=2)
     assert results.stat().st_mtime_ns == first[0]
     assert "Iteration 3/3" in cli(*command, run__iterations=3)
-    assert read_json(results)["settings"]["weights"] != first[1]
+    assert read_json(results)["suites"][0]["settings"]["weights"] != first[1]
 
     assert "already done 3" in cli(*command, run__iterations=2, status=2)
     assert "run.seed was 0 and is now 1" in cli(*command, run__iterations=4, run__seed=1, status=2)
@@ -90,9 +90,12 @@ def test_a_finished_run_is_kept_extended_or_defended(short, cli, tmp_path):
     )
     with FileLock(tmp_path / "run/.lock"):
         assert "Another process" in cli(*command, run__iterations=4, status=2)
+    (other / "config.yaml").write_text("run: {seed: 0}")
     assert "holds files but no run" in cli(*command, run__dir=other, status=2)
     assert "latest/merged" in cli("eval", tmp_path / "run", "--out", tmp_path / "out", status=2)
-    assert "Iteration 4/4" in cli("train", tmp_path / "run/config.yaml", run__iterations=4)
+    (tmp_path / "run/latest").unlink()  # as after a copy that drops links
+    assert "Resuming after iteration 3" in cli("train", tmp_path / "run/config.yaml", run__iterations=4)
+    assert len(read_metrics(tmp_path / "run")) == 4
 
 
 def test_no_mixed_group_means_no_update_and_says_so(checkpoints, cli, tmp_path):
@@ -113,6 +116,7 @@ def test_no_mixed_group_means_no_update_and_says_so(checkpoints, cli, tmp_path):
         (["quikstart"], "Did you mean 'quickstart'"),
         (["env.tasks=[lift_red]"], "Did you mean 'lift_red_block'"),
         (["policy.path=/no/such"], "no folder /no/such"),
+        (["policy.preset=pi0_libero"], "does not apply"),
         (["libero_smoke"], "Add policy.path="),
         (["libero_smoke", "policy.path={}/tokens", "env.suite=libero_goal"], "no action statistics for 'libero_goal'"),
         (["libero_smoke", "policy.path={}/tokens", "env.assets=/no/such"], "not LIBERO's asset folder"),
@@ -129,3 +133,22 @@ def test_help_loads_nothing_heavy():
     code = "import sys, vla_rl.cli; print(sorted({'torch', 'numpy', 'pydantic', 'ray'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
     assert "key=value" in subprocess.check_output([TRAIN_VLA, "--help"], text=True)
+
+
+def test_an_imported_environment_trains_from_nothing(cli, tmp_path):
+    suite = f"gym:{Path(__file__).parents[2] / 'examples' / 'reach.py'}:Reach"
+    settings = {
+        "env__tasks": "all",
+        "compact__cameras": "[scene]",
+        "demos__episodes": 5,
+        "sft__steps": 200,
+        "eval__videos": 1,
+    }
+    cli("train", env__suite=suite, run__dir=tmp_path / "run", run__iterations=15, **settings)
+    before, after = (read_json(tmp_path / "run/eval" / name / "results.json") for name in ("before", "after"))
+    assert after["success_rate"] > before["success_rate"] + 0.1
+    # Neither a checkpoint nor a results file can make a command import code.
+    assert f"add env.suite={suite}" in cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "out", status=2)
+    assert "No videos" in cli(
+        "compare", tmp_path / "run/eval/before", tmp_path / "run/eval/after", "--out", tmp_path / "out"
+    )

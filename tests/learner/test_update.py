@@ -8,6 +8,7 @@ from vla_rl import load_policy
 from vla_rl.config.schema import Algo
 from vla_rl.learner.targets import estimate
 from vla_rl.rollout.collector import Trajectory
+from vla_rl.sim.protocol import Ending
 
 FULL = {"tune__vision": "full", "tune__language": "full", "tune__head": "full"}
 
@@ -151,8 +152,8 @@ def test_a_non_finite_step_is_skipped_and_counted(collected):
 
 
 def test_returns_bootstrap_a_truncation_but_not_a_success():
-    won = Trajectory(None, success=True, steps=5, values=[0.1, 0.2], final_value=9.0)
-    cut = Trajectory(None, success=False, steps=12, values=[0.1, 0.2, 0.3], final_value=0.8)
+    won = Trajectory(None, ending=Ending.SUCCESS, steps=5, values=[0.1, 0.2], final_value=9.0)
+    cut = Trajectory(None, ending=Ending.TIME_LIMIT, steps=12, values=[0.1, 0.2, 0.3], final_value=0.8)
     targets, _ = estimate([won, cut], [1.0, 0.0], 4, 3, Algo(gamma=0.5, gae_lambda=1))
     assert targets["executed"].tolist() == [[4, 1, 0], [4, 4, 4]]
     torch.testing.assert_close(targets["return"], torch.tensor([[0.5, 1, 0], [0.1, 0.2, 0.4]]))
@@ -164,3 +165,21 @@ def test_groups_with_one_outcome_are_left_out():
     assert targets["executed"].tolist() == [[0, 0]] * 2 + [[2, 1]] * 2 + [[0, 0]] * 2
     assert targets["advantage"][2:4, 0].tolist() == pytest.approx([0.7071, -0.7071], abs=1e-4)
     assert metrics["groups_kept"] == pytest.approx(1 / 3)
+
+
+def test_a_simulator_fault_teaches_nothing():
+    endings = [Ending.SUCCESS, Ending.FAULT, Ending.SUCCESS, Ending.LOST]
+    episodes = [Trajectory(None, ending, steps=1, values=[0.5], final_value=9.0) for ending in endings]
+    by_critic, _ = estimate(episodes, [1, 0, 1, 0], 1, 1, Algo())
+    by_group, _ = estimate(episodes, [1, 0, 1, 0], 1, 1, Algo(name="grpo", group_size=2))
+    assert by_critic["executed"].flatten().tolist() == [1, 0, 1, 1]
+    assert by_critic["return"][3].item() == 0  # a loss is not bootstrapped
+    assert by_group["executed"].flatten().tolist() == [0, 0, 1, 1]
+
+
+def test_in_bfloat16_the_learner_rescores_what_acting_recorded(collected):
+    run = collected("pi05", policy__dtype="bfloat16", rollout__episodes=8, learner__micro_batch=5, algo__ratio="chunk")
+    run.buffer.iterations[1].data["old_logp"] -= 0.05  # as another kernel's rounding might
+    metrics = run.learner.update(run.buffer, 1)
+    assert metrics["acting_ratio_error"] == pytest.approx(0.05, abs=0.02)
+    assert metrics["first_ratio_error"] < 1e-3

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import edit_json, tiny
+from tests.support import edit_json, read_json, tiny
 from tests.support.training import predictions
 from vla_rl import UserError, load_policy
 from vla_rl.config import schema
@@ -44,6 +44,10 @@ def change_tensors(file, **changes):
         (lambda f: edit_json(f / "config.json", model_type="bert"), "known family"),
         (lambda f: edit_json(f / "config.json", timm_model_ids=["resnet18"]), "another vision backbone"),
         (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}), "outside its folder"),
+        (
+            lambda f: edit_json(f / "dataset_statistics.json", quiz={"action": {"q01": [0], "q99": [1, 2]}}),
+            "one length",
+        ),
         (lambda f: (f / "vla_rl.json").write_text('{"format": 99}'), "Upgrade vla-rl"),
     ],
 )
@@ -151,7 +155,7 @@ def test_another_robot_predicts_but_does_not_enter_our_simulators(tmp_path):
     images = [np.zeros((28, 28, 3), np.uint8)] * 3
     assert load_policy(folder, **options).predict(images, "go", np.zeros(8)).shape == (25, 14)
     with pytest.raises(UserError, match="another robot"):
-        Checkpoint.find(folder).load(schema.Policy(**options | {"cameras": ["scene"]}), "aloha", torch.device("meta"))
+        load_policy(folder, **options | {"cameras": ["scene"]}).check_fits("tabletop", 7, 8)
 
 
 def test_predict_checks_its_inputs(checkpoints):
@@ -213,3 +217,9 @@ def test_lerobots_files_hold_their_own_conventions(checkpoints, tmp_path, family
     )
     padded = torch.nn.functional.pad(expected, (0, 0, 5, 6))[0].permute(1, 2, 0)
     np.testing.assert_allclose(policy.view.apply(image), padded, atol=0.501)
+
+
+def test_lerobots_cameras_are_known_by_name(tmp_path):
+    path = tiny.lerobot(tmp_path / "lerobot", "pi0") / "config.json"
+    edit_json(path, input_features=dict(reversed(read_json(path)["input_features"].items())))
+    assert load_policy(path.parent).view.cameras == ("wrist", "scene")

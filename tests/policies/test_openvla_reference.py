@@ -113,6 +113,8 @@ def test_upstreams_adapter_applied_and_merged(cli, tmp_path):
 
     command = ("merge", folder / "lora_adapter", "--base", folder, "--out", tmp_path / "merged")
     assert "--force" in cli(*command, status=2)
+    copy = shutil.copytree(folder / "lora_adapter", tmp_path / "elsewhere")
+    assert "--force" in cli("merge", copy, *command[2:], status=2)
     cli(*command, "--force")
     merged = Golden("openvla_oft_l1", tmp_path / "merged")
     close(merged.predictions(), merged.stack("lora_actions"), 3e-3)

@@ -61,7 +61,7 @@ def test_every_row_of_the_last_iterations_is_sampled_once(tmp_path):
         columns = {"mark": 10 * iteration + torch.arange(4), "executed": torch.tensor([2, 1, 2, 0])}
         buffer.begin(iteration, [0, 1, 2], 3).write(places, columns)
     minibatches = list(buffer.sample(4, np.random.default_rng(0), Ranks()))
-    marks = [mark for one in minibatches for batch in buffer.micro_batches(one, 1) for mark in batch["mark"].tolist()]
+    marks = [buffer.read(rows)["mark"].item() for one in minibatches for rows in buffer.split(one, 1)]
     assert sorted(marks) == [20, 21, 22, 30, 31, 32]
     assert [sum(one.chunks for one in minibatches), sum(one.actions for one in minibatches)] == [6, 10]
 
@@ -92,7 +92,7 @@ def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
         def watch_ready(block):
             outcomes = ready(block)
             for outcome in outcomes:
-                if outcome.truncated:
+                if outcome.ending:
                     del hosted[outcome.slot]
             return outcomes
 
@@ -100,3 +100,9 @@ def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
         trajectories = Collector(pool, agent, range(5), batch_size=4).collect(episodes, 1.0)
     assert [one.steps for one in trajectories] == [episode.max_steps for episode in episodes]
     assert max(most) == 2
+
+
+def test_the_papers_way_trains_on_evaluation_states():
+    config = load_config(None, ["rollout.starts=evaluation", "eval.episodes=5", "rollout.max_steps=9"])
+    episodes = training_episodes(config, SUITE, [0], 1)
+    assert {(episode.init_state, episode.max_steps) for episode in episodes} == {(index, 9) for index in range(5)}

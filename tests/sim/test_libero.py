@@ -14,34 +14,15 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.support import reference
+from tests.support.libero import physics_state, stock_env, stock_state
 from vla_rl import UserError, make_env
 from vla_rl.sim.libero import assets
-from vla_rl.sim.libero.stock import import_libero
+from vla_rl.sim.libero.stock import import_libero, import_robosuite
 from vla_rl.sim.libero.suite import STEP_LIMITS, read_states
-from vla_rl.sim.protocol import CAMERAS, IDLE_ACTION, Episode, Playthrough
+from vla_rl.sim.protocol import CAMERAS, IDLE_ACTION, Ending, Episode, Playthrough
 from vla_rl.sim.suites import find_suite
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
-
-
-def state_of(position, quaternion, fingers):
-    from robosuite.utils.transform_utils import quat2axisangle
-
-    return np.concatenate([position, quat2axisangle(quaternion.copy()), fingers])
-
-
-def stock_env(suite, task, **options):
-    """Hard resets, and robosuite's own renderer at every step."""
-    env = import_libero(suite.assets).ControlEnv(str(suite.bddl_file(task)), **options)
-    if env.env.has_offscreen_renderer:
-        build = env.env._initialize_sim
-
-        def build_with_linear_textures():
-            build()
-            env.sim.model._model.tex_colorspace[:] = 1
-
-        env.env._initialize_sim = build_with_linear_textures
-    return env
 
 
 @pytest.mark.parametrize("name", STEP_LIMITS)
@@ -64,9 +45,11 @@ def test_reference_trajectories(index):
         world = env._play.world
         np.testing.assert_allclose(world.stage.model.body_pos, golden["body_pos"], atol=1e-12)
         for step, action in enumerate(golden["actions"]):
-            assert world.step(action) == golden["success"][step]
-            np.testing.assert_allclose(world.stage.stock.get_sim_state(), golden["states"][step], atol=1e-6)
-            expected = state_of(*(golden[key][step] for key in ("eef_pos", "eef_quat", "gripper_qpos")))
+            assert (world.step(action) is Ending.SUCCESS) == golden["success"][step]
+            np.testing.assert_allclose(physics_state(world), golden["states"][step], atol=1e-6)
+            expected = stock_state(
+                {f"robot0_{key}": golden[key][step] for key in ("eef_pos", "eef_quat", "gripper_qpos")}
+            )
             np.testing.assert_allclose(world.state(), expected, atol=1e-6)
         assert (
             np.abs(world.image("scene").astype(int) - golden["frame"][::-1, ::-1]).mean() < 0.1
@@ -74,11 +57,16 @@ def test_reference_trajectories(index):
 
 
 @pytest.mark.parametrize(
-    ("name", "task"), [("libero_spatial", 4), pytest.param("libero_10", 8, marks=pytest.mark.slow)]
+    ("name", "task", "stepping"),
+    [
+        ("libero_spatial", 4, "compiled"),
+        pytest.param("libero_spatial", 4, "stock", marks=pytest.mark.slow),
+        pytest.param("libero_10", 8, "compiled", marks=pytest.mark.slow),
+    ],
 )
-def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task):
+def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping):
     """These tasks have the samplers that make each stock reset differ from the one before."""
-    suite, actions = find_suite(name), np.random.default_rng(0).uniform(-1, 1, (2, 6, 7))
+    suite, actions = find_suite(name, stepping=stepping), np.random.default_rng(0).uniform(-1, 1, (2, 6, 7))
     stock, expected = stock_env(suite, task, camera_heights=64, camera_widths=64), []
     stock.seed(3)
     for index in range(2):
@@ -95,9 +83,7 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task):
                 if step:
                     world.step(actions[index, step - 1])
                 seen = expected[index][step]
-                assert np.array_equal(
-                    world.state(), state_of(*(seen[f"robot0_{k}"] for k in ("eef_pos", "eef_quat", "gripper_qpos")))
-                )
+                assert np.array_equal(world.state(), stock_state(seen))
                 if step % 3 == 0:
                     assert np.array_equal(world.image("scene"), seen["agentview_image"][::-1, ::-1])
                     assert np.array_equal(world.image("wrist"), seen["robot0_eye_in_hand_image"][::-1, ::-1])
@@ -107,24 +93,11 @@ def test_success_is_flagged_on_the_same_step_as_stock():
     suite, actions = find_suite("libero_object"), []
     with closing(suite.open((), 64)) as simulator:
         play = Playthrough(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10))
-        env = play.world.stage.env
-        can, basket = (env.sim.data.body_xpos[env.obj_body_id[name]].copy() for name in env.obj_of_interest)
-        route = [
-            (can, 0.15, -1, 35),
-            (can, 0.01, -1, 25),
-            (can, 0.01, 1, 12),
-            (can, 0.25, 1, 25),
-            (basket, 0.28, 1, 50),
-            (basket, 0.18, -1, 40),
-        ]
-        for place, height, grip, steps in route:
-            for _ in range(steps):
-                if not play.done:
-                    move = 15 * (place + np.array([0, 0, height]) - play.world.state()[:3])
-                    actions.append(np.array([*move.clip(-1, 1), 0, 0, 0, grip]))
-                    play.step(actions[-1])
-        assert play.terminated
-        final = play.world.stage.stock.get_sim_state()
+        while not play.ending:
+            actions.append(suite.expert()(play.world))
+            play.step(actions[-1])
+        assert play.success
+        final = physics_state(play.world)
 
     stock = stock_env(suite, 0, use_camera_obs=False, has_offscreen_renderer=False)
     stock.seed(0)
@@ -153,7 +126,7 @@ def test_every_scene_runs_from_a_drawn_start(name):
         for task in range(0, len(suite.tasks), len(suite.tasks) // 10):
             play = Playthrough(simulator, Episode(task, 1, 5, settle_steps=10))
             play.step(IDLE_ACTION)
-            assert not play.done
+            assert not play.ending
             assert np.isfinite(play.world.state()).all()
         assert len(simulator._stages) <= 2
 
@@ -201,3 +174,97 @@ def test_an_init_state_file_cannot_run_code(tmp_path):
         archive.writestr("archive/data.pkl", pickle.dumps(os.getcwd))
     with pytest.raises(UserError, match="Only NumPy arrays"):
         read_states(tmp_path / "states")
+
+
+@pytest.mark.parametrize("suite", ["tabletop", "libero_goal"])
+def test_a_snapshot_replays_exactly(suite):
+    actions = np.random.default_rng(0).uniform(-1, 1, (9, 7))
+    actions[4, 3:6] = 0  # keeps the controller's earlier goal
+
+    def seen(observation):
+        return observation["state"].tobytes(), observation["images"]["wrist"].tobytes()
+
+    with make_env(suite, image_size=32, cameras=["wrist"], max_steps=9) as env:
+        env.reset(seed=1)
+        moment = [seen(env.step(action)[0]) for action in actions[:4]][-1]
+        snapshot = env.snapshot()
+        future = [seen(env.step(action)[0]) for action in actions[4:]]
+        for _ in range(2):
+            env.reset(seed=2)
+            assert seen(env.restore(snapshot)) == moment
+            steps = [env.step(action) for action in actions[4:]]
+            assert [seen(step[0]) for step in steps] == future
+            assert [step[3] for step in steps] == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("suite", ["tabletop", "libero_goal"])
+def test_diverging_physics_is_a_fault(suite, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log
+    with make_env(suite, cameras=[]) as env:
+        env.reset(seed=0)
+        world = env._play.world
+        getattr(world, "stage", world).data.qvel[-1] = 1e12
+        _, reward, terminated, truncated, info = env.step(IDLE_ACTION)
+        assert (reward, terminated, truncated, info["fault"]) == (0, False, True, True)
+        env.reset(seed=0)
+        assert not env.step(IDLE_ACTION)[4]["fault"]
+
+
+def test_a_folder_of_bddl_files_with_and_without_init_states(tmp_path):
+    goal = find_suite("libero_goal")
+    for name in ("fixed", "free"):
+        (tmp_path / f"{name}.bddl").write_bytes(goal.bddl_files[7].read_bytes())
+    (tmp_path / "fixed.init").write_bytes(goal.state_files[7].read_bytes())
+    suite = find_suite(str(tmp_path))
+    assert [(task.name, task.instruction.lower()) for task in suite.tasks] == [
+        (name, "turn on the stove") for name in ("fixed", "free")
+    ]
+    with closing(suite.open((), 64)) as simulator:
+        assert np.array_equal(
+            physics_state(simulator.start(Episode(0, 0, 5, init_state=3))), goal.evaluation_states(7)[3]
+        )
+        starts = [
+            Episode(1, 0, 5, init_state=3),
+            Episode(1, 9, 5, init_state=3),
+            Episode(1, 0, 5, init_state=4),
+            Episode(1, 3, 5),
+        ]
+        third, again, fourth, drawn = (physics_state(simulator.start(episode)).tobytes() for episode in starts)
+        assert third == again
+        assert len({third, fourth, drawn}) == 3
+    (tmp_path / "free.bddl").write_text("(define (problem x) (:language do it)")
+    with (
+        pytest.raises(UserError, match=r"cannot build .*free.bddl"),
+        make_env(str(tmp_path), "free", cameras=[]) as env,
+    ):
+        env.reset()
+
+
+@pytest.mark.parametrize(
+    "task", ["Lift", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Stack", "PickPlaceCan"))]
+)
+def test_robosuites_tasks_step_as_stock_robosuite_does(task):
+    suite, actions = find_suite("robosuite"), np.random.default_rng(0).uniform(-1, 1, (30, 7))
+    import_robosuite()
+    np.random.seed(0)
+    stock = suite.build([one.name for one in suite.tasks].index(task))
+    np.random.seed(4)
+    stock.reset()
+    with make_env("robosuite", task, image_size=32, cameras=["scene"]) as env:
+        assert env.reset(seed=4)[0]["images"]["scene"].std() > 10
+        for action in actions:
+            env._play.step(action)
+            assert np.array_equal(env._play.world.state(), stock_state(stock.step(action)[0]))
+
+
+@pytest.mark.slow
+def test_the_expert_solves_most_of_libero_object():
+    suite, solved = find_suite("libero_object"), []
+    with closing(suite.open((), 64)) as simulator:
+        for task in range(10):
+            for index in range(3):
+                play = Playthrough(simulator, Episode(task, 0, 280, init_state=index, settle_steps=10))
+                while not play.ending:
+                    play.step(suite.expert()(play.world))
+                solved.append(play.success)
+    assert sum(solved) >= 27, solved

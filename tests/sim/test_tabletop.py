@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from vla_rl import UserError, make_env
-from vla_rl.sim.protocol import IDLE_ACTION, Episode, Playthrough
+from vla_rl.sim.protocol import IDLE_ACTION, Ending, Episode, Playthrough
 from vla_rl.sim.suites import find_suite
 
 SUITE = find_suite("tabletop")
@@ -27,7 +27,7 @@ def play(suite, task, seed, policy, goal_of=None):
     simulator = suite.open((), 64)
     episode = Playthrough(simulator, Episode(task, seed, suite.tasks[task].max_steps))
     guide = episode if goal_of is None else Playthrough(simulator, Episode(goal_of, seed, 1000))
-    while not episode.done:
+    while not episode.ending:
         action = policy(guide.world)
         for one in {episode, guide}:
             one.step(action)
@@ -36,14 +36,14 @@ def play(suite, task, seed, policy, goal_of=None):
 
 @pytest.mark.parametrize("task", range(len(SUITE.tasks)), ids=[task.name for task in SUITE.tasks])
 def test_the_expert_solves_it_and_idling_does_not(task):
-    assert all(play(SUITE, task, seed, SUITE.expert()).terminated for seed in range(10))
+    assert all(play(SUITE, task, seed, SUITE.expert()).success for seed in range(10))
     idle = play(SUITE, task, 0, lambda world: IDLE_ACTION)
-    assert (idle.truncated, idle.steps) == (True, SUITE.tasks[task].max_steps)
+    assert (idle.ending, idle.steps) == (Ending.TIME_LIMIT, SUITE.tasks[task].max_steps)
 
 
 def test_doing_another_task_of_the_scene_fails():
     assert not any(
-        play(SUITE, task, 0, SUITE.expert(), goal_of=other).terminated for task, other in [(0, 1), (3, 4), (5, 7)]
+        play(SUITE, task, 0, SUITE.expert(), goal_of=other).success for task, other in [(0, 1), (3, 4), (5, 7)]
     )
 
 
@@ -96,7 +96,7 @@ def test_a_user_adds_a_task_without_python(tmp_path, encoding):
     (tmp_path / "mine.yaml").write_text(SCENE, encoding, newline="\r\n")
     suite = find_suite(str(tmp_path))
     assert suite.tasks[0].instruction == "pose le dé sur le tapis"
-    assert play(suite, 0, 0, suite.expert()).terminated
+    assert play(suite, 0, 0, suite.expert()).success
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.sim.protocol import Task
+from vla_rl.sim.protocol import Ending, Suite, Task
 
 
 class QuizWorld:
@@ -23,7 +23,7 @@ class QuizWorld:
         right = not self.answered and (action[0] > 0) == self.colour and (action[1] > 0) == self.side
         self.answered = True
         self.position += 0.01
-        return bool(right)
+        return Ending.SUCCESS if right else None
 
     def state(self):
         return self.position.copy()
@@ -44,16 +44,28 @@ class QuizSimulator:
 
 
 @dataclass(frozen=True)
-class QuizSuite:
+class QuizSuite(Suite):
     name = "quiz"
     tasks = (Task("left", "go left", 1), Task("right", "go right now", 1))  # prompts of different lengths
-    init_states = None
-    tasks_per_worker = None
-    settle_steps = 0
-    protocols = ("tabletop",)
 
     def open(self, cameras, image_size):
         return QuizSimulator(image_size)
+
+
+class Unsteady(QuizSuite):
+    """Breaks down from odd evaluation states."""
+
+    def open(self, cameras, image_size):
+        simulator = super().open(cameras, image_size)
+        start = simulator.start
+
+        def start_unsteadily(episode):
+            world = start(episode)
+            world.step = (lambda action: Ending.FAULT) if episode.init_state % 2 else world.step
+            return world
+
+        simulator.start = start_unsteadily
+        return simulator
 
 
 # Functions for WorkerPool.map.

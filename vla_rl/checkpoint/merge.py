@@ -15,6 +15,7 @@ from vla_rl.policies import lora
 from vla_rl.policies.card import read_card, write_card
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, find_folder
+from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.policies.weights import EXPLORATION_FILE, OFT_PARTS, Weights
 
 # An adapter beside the shards is already in them, and would invite a second merge. Pickles of a trainer's state are
@@ -31,15 +32,22 @@ def merge(
     found = lora.Adapter(find_folder(adapter))
     checkpoint = Checkpoint.find(base or found.base(), found.folder)
     folder = checkpoint.folder.resolve()
-    if not found.card.base and folder in (found.folder.resolve(), found.folder.resolve().parent) and not force:
+    if not found.card.base and _ships_with(found, folder) and not force:
         raise UserError(
-            f"{found.folder} lies beside the weights in {folder}, and OpenVLA's trainers save those already merged. "
+            f"{found.folder} came with the weights in {folder}, and OpenVLA's trainers save those already merged. "
             "Name the original base with --base, or pass --force if these weights do not include the adapter."
         )
     if out.resolve().is_relative_to(folder):
         raise UserError(f"{out} is inside the base checkpoint, which is never changed. Name a folder outside it.")
     with new_folder(out) as scratch:
         return write_merged(found, folder, scratch, display or Silent())
+
+
+def _ships_with(adapter: lora.Adapter, base: Path) -> bool:
+    """Whether this adapter, or a copy of it, lies beside the base's weights."""
+    beside = [folder for folder in (base, base / lora.UPSTREAM_FOLDER) if (folder / lora.TENSOR_FILE).is_file()]
+    copies = {Weights([SafetensorsFile(folder / lora.TENSOR_FILE)]).fingerprint() for folder in beside}
+    return adapter.folder.resolve().parent == base or adapter.weights.fingerprint() in copies
 
 
 def write_merged(adapter: lora.Adapter, base: Path, out: Path, display: Display) -> float:

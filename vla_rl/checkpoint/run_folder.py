@@ -1,6 +1,7 @@
 """A run's folder: its lock, its recorded config and its metrics."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +10,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from vla_rl.checkpoint.saves import saved_iteration
+from vla_rl.checkpoint.saves import restore_link, saved_iteration
 from vla_rl.config.recipes import flatten, load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
-from vla_rl.files import make_folder, write_text
+from vla_rl.files import check_format, make_folder, write_text
 
 METRICS_FORMAT = 1
+_HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_saves", "run.device", "run.threads",
@@ -30,7 +32,8 @@ def claim(run: Path, config: Config) -> Iterator[None]:
     """Take a new folder, or one that holds this same run, and keep other processes out of it."""
     make_folder(run)
     recorded = run / "config.yaml"
-    if not recorded.exists() and any(not path.name.startswith(".") for path in run.iterdir()):
+    ours = recorded.is_file() and recorded.read_bytes().startswith(_HEADER.encode())
+    if not ours and any(not path.name.startswith(".") for path in run.iterdir()):
         raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
     lock = FileLock(run / ".lock")
     try:
@@ -38,12 +41,17 @@ def claim(run: Path, config: Config) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another process is training in {run}. Wait for it, or set another run.dir.") from None
     try:
-        if any((run / name).exists() for name in ("demos", "base", "latest")):
+        if any((run / name).exists() for name in ("demos", "base", "saves", "latest")):
             _refuse_conflicts(run, load_config(str(recorded)), config)
+        restore_link(run)
         done = saved_iteration(run)
+        for scratch in run.glob(".*.*.partial"):  # what a killed stage left
+            shutil.rmtree(scratch, ignore_errors=True)
         if done > config.run.iterations:
             raise UserError(f"{run} has already done {done} iterations. Set run.iterations to {done} or more.")
-        write_text(recorded, yaml.safe_dump(config.model_dump(mode="json", exclude=_unset(config)), sort_keys=False))
+        write_text(
+            recorded, _HEADER + yaml.safe_dump(config.model_dump(mode="json", exclude=_unset(config)), sort_keys=False)
+        )
         # Lines after the last save belong to iterations that will be run again.
         write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in _lines(run)[:done]))
         yield
@@ -82,4 +90,7 @@ def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _lines(run)]
+    lines = [json.loads(line) for line in _lines(run)]
+    for line in lines:
+        check_format(line.get("format"), METRICS_FORMAT, run / "metrics.jsonl")
+    return lines

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -18,18 +19,48 @@ FORMAT = 1
 _POLICY_WEIGHT = "weight/policy."
 
 
+def _finished(run: Path) -> list[Path]:
+    return sorted(path for path in (run / "saves").glob("*") if path.name.isdecimal())
+
+
+def _latest(run: Path) -> Path | None:
+    """The newest save stands in for a link that was lost, as some ways of copying a folder lose it."""
+    link = run / "latest"
+    return link if link.is_dir() else next(reversed(_finished(run)), None)
+
+
 def saved_iteration(run: Path) -> int:
     """0 when nothing has been saved."""
-    latest = run / "latest"
-    if not latest.is_symlink() and not latest.exists():
-        return 0
+    return int(_state(run).get("iteration", 0))
+
+
+def _state(run: Path) -> dict[str, Any]:
+    if (latest := _latest(run)) is None:
+        return {}
     state = read_json(latest / "state.json")
     check_format(state.get("format"), FORMAT, latest / "state.json")
-    return int(state["iteration"])
+    return state
+
+
+def point_latest(run: Path, save: Path) -> None:
+    latest, link = run / "latest", run / ".latest.partial"
+    link.unlink(missing_ok=True)
+    link.symlink_to(save.relative_to(run))
+    if latest.is_dir() and not latest.is_symlink():  # the run was copied by a tool that follows links
+        former = run / "saves" / f"{saved_iteration(run):06d}"
+        shutil.rmtree(former, ignore_errors=True)
+        latest.rename(former)
+    link.replace(latest)
+    flush(run)
+
+
+def restore_link(run: Path) -> None:
+    if (latest := _latest(run)) and latest.name != "latest":
+        point_latest(run, latest)
 
 
 def check_base(run: Path, fingerprint: str) -> None:
-    if saved_iteration(run) and read_json(run / "latest" / "state.json")["base"] != fingerprint:
+    if _state(run).get("base", fingerprint) != fingerprint:
         raise UserError(f"{run} began from other base weights. Restore policy.path, or use a new run.dir.")
 
 
@@ -44,8 +75,8 @@ class Saves:
 
     def resume(self) -> int:
         """Load the latest save, if there is one, and return its iteration."""
-        iteration, latest = saved_iteration(self._run), self._run / "latest"
-        if iteration:
+        iteration = saved_iteration(self._run)
+        if latest := _latest(self._run):
             check_base(self._run, self._exporter.fingerprint)
             try:
                 self._optimizer.restore(SafetensorsFile(latest / "state.safetensors"))
@@ -54,7 +85,7 @@ class Saves:
                 )
             except (OSError, SafetensorError, UserError) as error:
                 raise UserError(
-                    f"Cannot resume: {error}\nTo use an older save, point the link {latest} at it."
+                    f"Cannot resume: {error}\nTo use an older save, point the link {self._run}/latest at it."
                 ) from None
         return iteration
 
@@ -82,31 +113,20 @@ class Saves:
                 for rank, file in enumerate(kept):
                     if wrote[rank]:
                         file.rename(folder / f"buffer-{rank}.safetensors")
-            self._point_latest(f"{iteration:06d}")
+            point_latest(self._run, saves / f"{iteration:06d}")
             self._prune()
         return self._ranks.gather(lost)[0]  # no rank runs ahead of a save that may yet fail
-
-    def _finished(self) -> list[Path]:
-        return sorted(path for path in (self._run / "saves").glob("*") if path.name.isdecimal())
 
     def _clear_unfinished(self) -> None:
         """Remove what a crash left: half-written saves, and whole ones that `latest` never came to point at."""
         newest = saved_iteration(self._run)
-        for path in [*(self._run / "saves").glob(".*.partial"), *(p for p in self._finished() if int(p.name) > newest)]:
+        for path in [
+            *(self._run / "saves").glob(".*.partial"),
+            *(p for p in _finished(self._run) if int(p.name) > newest),
+        ]:
             shutil.rmtree(path)
 
-    def _point_latest(self, name: str) -> None:
-        latest, link = self._run / "latest", self._run / ".latest.partial"
-        link.unlink(missing_ok=True)
-        link.symlink_to(Path("saves", name))
-        if latest.is_dir() and not latest.is_symlink():  # the run was copied by a tool that follows links
-            former = self._run / "saves" / f"{saved_iteration(self._run):06d}"
-            shutil.rmtree(former, ignore_errors=True)
-            latest.rename(former)
-        link.replace(latest)
-        flush(self._run)
-
     def _prune(self) -> None:
-        saves = self._finished()
+        saves = _finished(self._run)
         for path in [*saves[: -self._keep], *(save / "merged" for save in saves[-self._keep : -1])]:
             shutil.rmtree(path, ignore_errors=True)

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import collect, evaluate, merge, sft, train
+from vla_rl.cli import collect, compare, evaluate, merge, sft, train
 from vla_rl.errors import UserError, WorkerError
 
-_COMMANDS = {"train": train, "eval": evaluate, "merge": merge, "collect": collect, "sft": sft}
+_COMMANDS = {"train": train, "eval": evaluate, "compare": compare, "merge": merge, "collect": collect, "sft": sft}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stderr.write(f"error: {error}\n")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        sys.stderr.write("Stopped. The same command resumes the run.\n" if words[0] == "train" else "Stopped.\n")
+        sys.stderr.write(
+            "Stopped. The same command continues from here.\n" if words[0] in ("train", "eval") else "Stopped.\n"
+        )
         return 130
     return 0
 

@@ -86,6 +86,8 @@ def _explain(model: type[Section], problem: dict[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {suggest(str(problem['loc'][-1]), _siblings(model, problem['loc']))}"
+    if key == "format" and problem["type"] == "less_than_equal":
+        return f"its format is {problem['input']}, which is newer than this release. Upgrade vla-rl."
     if problem["type"] == "missing":
         return f"'{key}' is required."
     if problem["type"] == "value_error":

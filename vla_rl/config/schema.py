@@ -19,6 +19,11 @@ def _task_list(given: Any) -> Any:
     return [int(word) if word.isdecimal() else word for word in words]
 
 
+def _joined(given: Any) -> Any:
+    """An evaluation takes several suites, as `a,b` or `[a, b]`."""
+    return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
+
+
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
 
@@ -67,7 +72,7 @@ class Policy(Section):
 
 class Compact(Section):
     cameras: tuple[Literal["scene", "wrist"], ...] = Field(
-        ("scene", "wrist"), min_length=1, description="What a new compact policy sees."
+        ("scene", "wrist"), min_length=1, description="What a new compact policy sees, and what demonstrations record."
     )
     image_size: int = Field(64, ge=16, le=512, description="Its image size, which is also that of demonstrations.")
     chunk: int = Field(4, ge=1, le=64, description="Actions per query.")
@@ -98,17 +103,25 @@ class Lora(Section):
 
 
 class Env(Section):
-    suite: Location = Field("tabletop", description="`tabletop`, a LIBERO suite, or your scene file or folder.")
+    suite: Annotated[Location, BeforeValidator(_joined)] = Field(
+        "tabletop", description="A built-in suite, your scene or BDDL files, or `gym:...`."
+    )
     tasks: Tasks = Field(None, description="Numbers or names. Default: `all`.")
     workers: int = Field(2, ge=1, le=1024, description="Simulator processes per rank.")
     episodes_per_worker: int = Field(16, ge=1, le=256, description="Episodes that a worker hosts at once.")
     max_steps: int | None = Field(None, ge=1, description="Replaces each task's step limit, in evaluation too.")
     assets: Location | None = Field(None, description="LIBERO's asset folder. Default: download it.")
-    stepping: Literal["compiled", "stock"] = Field("compiled", description="LIBERO's control loop. The results are equal.")
+    stepping: Literal["compiled", "stock"] = Field(
+        "compiled", description="LIBERO's control loop. The results are equal."
+    )
 
 
 class Rollout(Section):
     episodes: int = Field(128, ge=1, description="Per iteration, over all ranks.")
+    starts: Literal["drawn", "evaluation"] = Field(
+        "drawn", description="`evaluation` trains on the test states, as the papers do."
+    )
+    max_steps: int | None = Field(None, ge=1, description="A step limit for training episodes alone.")
     temperature: float = Field(1.0, gt=0, description="For acting and scoring in training.")
     batch_size: int = Field(16, ge=1, description="Every inference batch is padded to this size.")
     keep_iterations: int = Field(1, ge=1, description="The learner samples this many of the last iterations.")
@@ -155,9 +168,10 @@ class Learner(Section):
 
 class Eval(Section):
     episodes: int = Field(50, ge=1, description="Per task.")
-    protocol: str | None = Field(None, description="Step limits and seeding. Default: the suite's first.")
-    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
-    videos: int = Field(4, ge=0, description="Episodes to film.")
+    seeds: int = Field(1, ge=1, description="Runs of each start, with consecutive seeds.")
+    protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
+    temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
+    videos: int = Field(4, ge=0, description="Episodes to film, failures first.")
 
 
 class Demos(Section):

@@ -11,7 +11,7 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder, safe_name
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import CAMERAS, Episode, Playthrough, Simulator, Suite, View
+from vla_rl.sim.protocol import Episode, Playthrough, Simulator, Suite, View
 from vla_rl.sim.suites import configured_suite, select_tasks
 
 # A full rotation command is half a radian, so rotations get less noise. The gripper gets none.
@@ -24,7 +24,7 @@ def collect(config: Config, out: Path, display: Display) -> None:
     suite = configured_suite(config.env)
     tasks, wanted = select_tasks(suite, config.env.tasks), config.demos.episodes
     suite.expert()  # raises now if there is none
-    view = View(CAMERAS, config.compact.image_size)
+    view = View(config.compact.cameras, config.compact.image_size)
     with new_folder(out) as folder, WorkerPool(suite, view, config.env.workers) as pool:
         for position, task in enumerate(tasks):
             jobs = [(task, config.run.seed, index) for index in range(wanted)]
@@ -39,18 +39,20 @@ def collect(config: Config, out: Path, display: Display) -> None:
 def _demonstrate(suite: Suite, config: Config, simulator: Simulator, job: tuple[int, int, int]) -> Demonstration:
     """Noise on the executed action, but not on its label, shows the learner how to recover."""
     task, expert, rng = suite.tasks[job[0]], suite.expert(), np.random.default_rng([*job, 3])
+    cameras = config.compact.cameras
+    noise = config.demos.noise * (_NOISE_SHAPE if suite.action_size == len(_NOISE_SHAPE) else 1)
     for _ in range(_TRIES):
         limit = config.env.max_steps or task.max_steps
         play = Playthrough(simulator, Episode(job[0], int(rng.integers(2**32)), limit, settle_steps=suite.settle_steps))
         rows = []
-        while not play.done:
+        while not play.ending:
             label = expert(play.world)
-            action = (label + config.demos.noise * _NOISE_SHAPE * rng.standard_normal(len(label))).clip(-1, 1)
-            rows.append((play.world.state(), action, label, *(play.world.image(camera) for camera in CAMERAS)))
+            action = (label + noise * rng.standard_normal(len(label))).clip(-1, 1)
+            rows.append((play.world.state(), action, label, *(play.world.image(camera) for camera in cameras)))
             play.step(action)
-        if play.terminated:
+        if play.success:
             states, actions, labels, *images = map(np.stack, zip(*rows, strict=True))
-            return Demonstration(task.instruction, dict(zip(CAMERAS, images, strict=True)), states, actions, labels)
+            return Demonstration(task.instruction, dict(zip(cameras, images, strict=True)), states, actions, labels)
     raise UserError(
         f"The expert failed '{task.name}' {_TRIES} times in a row. Raise its step limit, or lower demos.noise."
     )

@@ -15,6 +15,7 @@ from vla_rl.files import new_folder
 from vla_rl.policies.base import Inputs, Policy
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.source import refuse_options
 from vla_rl.policies.tuning import make_trainable
 from vla_rl.ranks import choose_device
 from vla_rl.sim.suites import suite_name
@@ -34,6 +35,7 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
                 raise UserError(
                     f"Only a compact policy can start from nothing. Set policy.path for {config.policy.family}."
                 )
+            refuse_options(config.policy, "a new compact policy")
             demonstrations = read_demonstrations(demos, config.compact.cameras)
             compact = _new_compact(config, demonstrations)
             loss = _imitate(compact.to(device), demonstrations, config, display)
@@ -41,8 +43,11 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
         else:
             base = Checkpoint.trainable(config.policy.path)
             suite = suite_name(config.env.suite)
+            outline = base.load(config.policy, suite, torch.device("meta"))
+            demonstrations = read_demonstrations(demos, outline.view.cameras)
+            sizes = demonstrations[0].labels.shape[1], demonstrations[0].states.shape[1]
+            outline.check_fits(str(demos), *sizes)
             policy = base.load(config.policy, suite, device)
-            demonstrations = read_demonstrations(demos, policy.view.cameras)
             make_trainable(policy, config)
             loss = _imitate(policy, demonstrations, config, display)
             trained = {name: p.detach().cpu() for name, p in policy.named_parameters() if p.requires_grad}
@@ -52,10 +57,12 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
 
 def _new_compact(config: Config, demonstrations: list[Demonstration]) -> CompactPolicy:
     states = np.concatenate([demo.states for demo in demonstrations])
+    smallest = _SMALLEST_STATE_SCALE if states.shape[1] == len(_SMALLEST_STATE_SCALE) else 0.01
     settings = CompactConfig(
+        action_size=demonstrations[0].labels.shape[1],
         vocabulary=tuple(sorted({word for demo in demonstrations for word in split_words(demo.instruction)})),
         state_mean=states.mean(0).tolist(),
-        state_scale=np.maximum(states.std(0), _SMALLEST_STATE_SCALE).tolist(),
+        state_scale=np.maximum(states.std(0), smallest).tolist(),
         **config.compact.model_dump(),
     )
     return CompactPolicy(settings)

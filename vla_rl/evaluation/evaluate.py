@@ -1,5 +1,6 @@
 """Evaluating a checkpoint into a folder: `results.json`, `videos/` and `report.html`."""
 
+import json
 import platform
 import shutil
 from collections import Counter
@@ -9,127 +10,182 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from PIL import Image
+
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
-from vla_rl.evaluation import video
-from vla_rl.evaluation.protocols import evaluation_episodes
+from vla_rl.errors import UserError
+from vla_rl.evaluation.journal import Journal
+from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import summarise
-from vla_rl.files import new_folder, read_json, safe_name, write_json
+from vla_rl.evaluation.video import Film, Take, shoot
+from vla_rl.files import make_folder, read_json, require_new, safe_name, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.ranks import choose_device, release_memory
 from vla_rl.rollout.collector import Collector, Trajectory
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import Suite, View
-from vla_rl.sim.suites import configured_suite, select_tasks
+from vla_rl.sim.protocol import Ending, Episode, Suite
+from vla_rl.sim.suites import select_tasks
 
 FORMAT = 1
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
+_PICTURE = "model_view.png"
 
 
 class Evaluation:
-    """Making one checks the settings, and runs nothing."""
+    """One checkpoint on one suite. Making one checks the settings and the files, and runs nothing."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.suite = configured_suite(config.env)
-        self.tasks = select_tasks(self.suite, config.env.tasks)
-        self._protocol, self._episodes = evaluation_episodes(config, self.suite, self.tasks)
+    def __init__(self, config: Config, suite: Suite, checkpoint: Checkpoint) -> None:
+        self._config, self.suite, self._checkpoint = config, suite, checkpoint
+        self._tasks = select_tasks(suite, config.env.tasks)
+        outline = checkpoint.load(config.policy, suite.name, torch.device("meta"))
+        outline.check_fits(suite.name, suite.action_size, suite.state_size)
+        self._protocol = protocol = choose_protocol(config, suite, outline.family, outline.discrete)
+        self.episodes = evaluation_episodes(config, suite, self._tasks, protocol)
+        self._temperature = protocol.temperature if config.eval.temperature is None else config.eval.temperature
+        asked = (protocol.policy if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
+        self._options = checkpoint.options(config.policy.model_copy(update=asked), suite.name)
 
-    def run(self, checkpoint: Checkpoint, out: Path, display: Display) -> dict[str, Any]:
-        """Returns the results. An earlier evaluation in `out` is kept if it is this same one, and replaced if not."""
-        settings, earlier = self._settings(checkpoint), out / "results.json"
-        if earlier.is_file():
-            if (results := read_json(earlier)).get("settings") == settings:
-                return results
+    def run(self, out: Path, display: Display, replace: bool = False) -> dict[str, Any]:
+        """Returns the results. If `out` holds this same evaluation, it is continued. If it holds another, that is
+        refused or, with `replace`, removed."""
+        journal, settings = Journal(out), self._settings()
+        if (earlier := journal.settings()) is None:
+            require_new(out)
+        elif changed := [key for key in settings if settings[key] != earlier.get(key)]:
+            if not replace:
+                raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
             shutil.rmtree(out)
-        with new_folder(out) as folder:
-            trajectories = self._play(checkpoint, display)
-            videos = self._film(trajectories, folder, display)
-            results = {
-                "format": FORMAT,
-                "checkpoint": str(checkpoint.adapter.folder.resolve()) if checkpoint.adapter else checkpoint.name,
-                "suite": self.suite.name,
-                "protocol": self._protocol,
-                **summarise([one.success for one in trajectories]),
-                "tasks": [_task_summary(self.suite, task, trajectories) for task in self.tasks],
-                "settings": settings,
-                "versions": _versions(),
-                "videos": videos,
-                "records": [_record(one) for one in trajectories],
-            }
-            write_json(folder / "results.json", results)
-            write_report(folder, "Evaluation", {".": results})
+        elif (out / "results.json").exists() and (results := read_json(out / "results.json"))[
+            "filmed"
+        ] == self._config.eval.videos:
+            return results
+        make_folder(out)
+        journal.begin(settings)
+        done = journal.read()
+        if remaining := [episode for episode in self.episodes if episode not in done]:
+            self._play(remaining, journal, out, display)
+            release_memory()  # ranks in other processes may need the GPU next
+            done = journal.read()
+        results = self._results([done[episode] for episode in self.episodes], settings, out, display)
+        write_report(out, "Evaluation", {".": results})
+        write_json(out / "results.json", results)
         return results
 
-    def _settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return {
-            "weights": checkpoint.fingerprint(),
-            "policy": checkpoint.options(self._config.policy, self.suite.name).model_dump(
-                mode="json", exclude={"path"}
-            ),
-            "eval": self._config.eval.model_dump(mode="json"),
+    def _settings(self) -> dict[str, Any]:
+        """All that decides the records."""
+        settings = {
+            "weights": self._checkpoint.fingerprint(),
+            "policy": self._options.model_dump(mode="json", exclude={"path"}),
             "suite": self.suite.name,
-            "step_limits": {str(episode.task): episode.max_steps for episode in self._episodes},
+            "protocol": self._protocol.name,
+            "temperature": self._temperature,
+            "episodes": self._config.eval.episodes,
+            "seeds": self._config.eval.seeds,
+            "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
+        }
+        return dict(json.loads(json.dumps(settings)))  # as they read back
+
+    def _play(self, episodes: list[Episode], journal: Journal, out: Path, display: Display) -> None:
+        config = self._config
+        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(config.run.device))
+        batch_size = min(config.rollout.batch_size, len(self.episodes))  # the same after an interruption
+        with WorkerPool(
+            self.suite, policy.view, min(config.env.workers, len(episodes)), config.env.episodes_per_worker
+        ) as pool:
+            pool.submit([(0, self.episodes[0])])
+            pool.ready()
+            Image.fromarray(np.hstack(list(pool.observations.images[0]))).save(out / _PICTURE)
+            Collector(pool, Agent(policy), self._tasks, batch_size).collect(
+                episodes, self._temperature, progress=partial(display.progress, "Evaluating"), finished=journal.append
+            )
+
+    def _results(
+        self, every: list[Trajectory], settings: dict[str, Any], out: Path, display: Display
+    ) -> dict[str, Any]:
+        suite, adapter, count = self.suite, self._checkpoint.adapter, self._config.eval.videos
+        sound = [one for one in every if one.ending is not Ending.FAULT]
+        if len(sound) < len(every):
+            display.say(f"The simulator broke down in {len(every) - len(sound)} episodes. They are not counted.")
+        shutil.rmtree(out / "videos", ignore_errors=True)
+        (out / "videos").mkdir()
+        films = [
+            Film.of(
+                out / "videos",
+                suite,
+                one.episode,
+                "success" if one.success else "failure",
+                Take(one.actions, one.success),
+            )
+            for one in failures_first(sound)[:count]
+        ]
+        shoot(suite, films, self._config.env.workers, display)
+        totals = summarise([one.success for one in sound])
+        return {
+            "format": FORMAT,
+            "checkpoint": str(adapter.folder.resolve()) if adapter else self._checkpoint.name,
+            "protocol": self._protocol.name,
+            **totals,
+            "suites": [{"suite": suite.name, "folder": ".", "picture": _PICTURE, **totals, "settings": settings}],
+            "tasks": [self._task_summary(task, sound, settings["step_limits"][str(task)]) for task in self._tasks],
+            "versions": _versions(),
+            "filmed": count,
+            "videos": [
+                {"file": f"videos/{film.path.name}", "instruction": film.instruction, "success": film.takes[0].success}
+                for film in films
+            ],
+            "faults": [self._record(one) for one in every if one.ending is Ending.FAULT],
+            "records": [self._record(one) for one in sound],
         }
 
-    def _play(self, checkpoint: Checkpoint, display: Display) -> list[Trajectory]:
-        config = self._config
-        policy = checkpoint.load(config.policy, self.suite.name, choose_device(config.run.device))
-        workers, batch_size = (min(n, len(self._episodes)) for n in (config.env.workers, config.rollout.batch_size))
-        with WorkerPool(self.suite, policy.view, workers, config.env.episodes_per_worker) as pool:
-            trajectories = Collector(pool, Agent(policy), self.tasks, batch_size).collect(
-                self._episodes, config.eval.temperature, progress=partial(display.progress, "Evaluating")
-            )
-        del policy
-        release_memory()  # ranks in other processes may need the GPU next
-        return trajectories
+    def _task_summary(self, task: int, trajectories: list[Trajectory], max_steps: int) -> dict[str, Any]:
+        named = {"name": self.suite.tasks[task].name, "instruction": self.suite.tasks[task].instruction}
+        outcomes = [one.success for one in trajectories if one.episode.task == task]
+        return {"suite": self.suite.name, "task": task, **named, "max_steps": max_steps, **summarise(outcomes)}
 
-    def _film(self, trajectories: list[Trajectory], folder: Path, display: Display) -> list[dict[str, Any]]:
-        (folder / "videos").mkdir()
-        films = []
-        for one in _varied(trajectories)[: self._config.eval.videos]:
-            task, outcome = self.suite.tasks[one.episode.task], "success" if one.success else "failure"
-            name = f"{one.episode.task:02d}_{safe_name(task.name)}_{one.episode.init_state:03d}_{outcome}.mp4"
-            films.append(video.Film(folder / "videos" / name, one.episode, task.instruction, one.actions, one.success))
-        if films:
-            display.progress("Filming", 0, len(films))
-            with WorkerPool(
-                self.suite, View((video.CAMERA,), video.SIZE), min(len(films), self._config.env.workers)
-            ) as pool:
-                for done, _ in enumerate(pool.map(video.record, films), start=1):
-                    display.progress("Filming", done, len(films))
-        return [
-            {"file": f"videos/{film.path.name}", "instruction": film.instruction, "success": film.success}
-            for film in films
-        ]
+    def _record(self, trajectory: Trajectory) -> dict[str, Any]:
+        start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}
+        return {"suite": self.suite.name, **start, "success": trajectory.success, "steps": trajectory.steps}
 
 
-def _varied(trajectories: list[Trajectory]) -> list[Trajectory]:
-    """Failures and successes by turns, a failure first, each spread over the tasks."""
-    by_outcome: list[tuple[int, Trajectory]] = []
-    for success in (False, True):
-        seen: Counter[int] = Counter()
-        turns = []
-        for one in trajectories:
-            if one.success == success:
-                seen[one.episode.task] += 1
-                turns.append((seen[one.episode.task], one))
-        by_outcome += enumerate(one for _, one in sorted(turns, key=lambda turn: turn[0]))
-    return [one for _, one in sorted(by_outcome, key=lambda turn: turn[0])]
+def run_all(evaluations: list[Evaluation], out: Path, display: Display) -> dict[str, Any]:
+    """Several suites each get a folder in `out`, whose own results join theirs."""
+    if len(evaluations) == 1:
+        return evaluations[0].run(out, display)
+    folders = [safe_name(Path(evaluation.suite.name).name) for evaluation in evaluations]
+    if len(set(folders)) < len(folders):
+        raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
+    if out.is_file() or any(path.name not in (*folders, "results.json", "report.html") for path in out.glob("*")):
+        require_new(out)
+    parts = {
+        folder: evaluation.run(out / folder, display) for folder, evaluation in zip(folders, evaluations, strict=True)
+    }
+    results = parts[folders[0]] | {
+        key: [row for part in parts.values() for row in part[key]] for key in ("tasks", "faults", "records")
+    }
+    results |= summarise([record["success"] for record in results["records"]])
+    results["protocol"] = ", ".join(dict.fromkeys(part["protocol"] for part in parts.values()))
+    results["suites"] = [part["suites"][0] | {"folder": folder} for folder, part in parts.items()]
+    results["videos"] = [
+        v | {"file": f"{folder}/{v['file']}"} for folder, part in parts.items() for v in part["videos"]
+    ]
+    write_report(out, "Evaluation", {".": results})
+    write_json(out / "results.json", results)
+    return results
 
 
-def _task_summary(suite: Suite, task: int, trajectories: list[Trajectory]) -> dict[str, Any]:
-    outcomes = [one.success for one in trajectories if one.episode.task == task]
-    return {"task": task, "name": suite.tasks[task].name, "instruction": suite.tasks[task].instruction} | summarise(
-        outcomes
-    )
-
-
-def _record(trajectory: Trajectory) -> dict[str, Any]:
-    start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}
-    return start | {"success": trajectory.success, "steps": trajectory.steps}
+def failures_first(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Within each outcome, the tasks take turns."""
+    seen: Counter[tuple[bool, int]] = Counter()
+    turns = []
+    for one in trajectories:
+        seen[one.success, one.episode.task] += 1
+        turns.append((one.success, seen[one.success, one.episode.task]))
+    return [trajectories[index] for index in sorted(range(len(turns)), key=turns.__getitem__)]
 
 
 def _versions() -> dict[str, str]:

@@ -1,55 +1,92 @@
-"""Filming an episode by replaying its actions. Workers import this module, so nothing here imports torch."""
+"""Filming episodes by replaying their actions. Workers import this module, so nothing here imports torch."""
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, repeat
 from pathlib import Path
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from vla_rl.sim.protocol import CONTROL_HZ, Episode, Playthrough, Simulator
+from vla_rl.display import Display
+from vla_rl.errors import UserError
+from vla_rl.files import safe_name
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import CONTROL_HZ, Episode, Playthrough, Simulator, Suite, View
 
-SIZE = 256
-CAMERA = "scene"
+_VIEW = View(("scene",), 256)
 _CAPTION_HEIGHT = 64
 _HOLD_FRAMES = CONTROL_HZ // 2  # the last frame stays, so that the outcome can be seen
 
 
 @dataclass(frozen=True)
+class Take:
+    actions: np.ndarray
+    success: bool
+    label: str = ""
+
+
+@dataclass(frozen=True)
 class Film:
+    """One or more attempts from the same start, side by side."""
+
     path: Path
     episode: Episode
     instruction: str
-    actions: np.ndarray
-    success: bool
+    takes: tuple[Take, ...]
+
+    @classmethod
+    def of(cls, folder: Path, suite: Suite, episode: Episode, outcome: str, *takes: Take) -> "Film":
+        task = suite.tasks[episode.task]
+        start = f"{episode.init_state:03d}_seed{episode.seed}"
+        name = f"{safe_name(Path(suite.name).name)}_{episode.task:02d}_{safe_name(task.name)}_{start}_{outcome}.mp4"
+        return cls(folder / name, episode, task.instruction, takes)
 
 
-def record(simulator: Simulator, film: Film) -> None:
+def shoot(suite: Suite, films: list[Film], workers: int, display: Display) -> None:
+    if films:
+        display.progress("Filming", 0, len(films))
+        with WorkerPool(suite, _VIEW, min(len(films), workers)) as pool:
+            for done, _ in enumerate(pool.map(_record, films), start=1):
+                display.progress("Filming", done, len(films))
+
+
+def _record(simulator: Simulator, film: Film) -> None:
     """Write an H.264 MP4 with a frame for every step."""
-    play, caption = Playthrough(simulator, film.episode), _caption(film)
+    length = max(len(take.actions) for take in film.takes) + _HOLD_FRAMES
+    film.path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(film.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", rate=CONTROL_HZ)
-        stream.width, stream.height, stream.pix_fmt = SIZE, SIZE + _CAPTION_HEIGHT, "yuv420p"
-
-        def show(frames: int) -> None:
-            picture = np.vstack([play.world.image(CAMERA), caption])
-            for _ in range(frames):
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
-
-        for action in film.actions:
-            show(1)
-            play.step(action)
-        show(_HOLD_FRAMES)
+        stream.width, stream.height, stream.pix_fmt = (
+            _VIEW.size * len(film.takes),
+            _VIEW.size + _CAPTION_HEIGHT,
+            "yuv420p",
+        )
+        for pictures in islice(zip(*(_replay(simulator, film, take) for take in film.takes), strict=True), length):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.hstack(pictures), format="rgb24")))
         container.mux(stream.encode())
-    if play.terminated != film.success:
-        raise RuntimeError(f"Replaying {film.episode} gave another outcome than running it did.")
 
 
-def _caption(film: Film) -> np.ndarray:
-    image = Image.new("RGB", (SIZE, _CAPTION_HEIGHT), "#181818")
+def _replay(simulator: Simulator, film: Film, take: Take) -> Iterator[np.ndarray]:
+    """The last picture repeats without end."""
+    play, caption = Playthrough(simulator, film.episode), _caption(film.instruction, take)
+    for action in take.actions:
+        yield np.vstack([play.world.image("scene"), caption])
+        play.step(action)
+    if play.success != take.success:
+        raise UserError(
+            f"Replaying {film.path.stem} gave another outcome than running it did. The simulator or its version has "
+            "changed, or it does not take all its randomness from the seed. Set eval.videos=0 to do without videos."
+        )
+    yield from repeat(np.vstack([play.world.image("scene"), caption]))
+
+
+def _caption(instruction: str, take: Take) -> np.ndarray:
+    image = Image.new("RGB", (_VIEW.size, _CAPTION_HEIGHT), "#181818")
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
-    outcome, color = ("success", "#70e090") if film.success else ("failure", "#ff8080")
-    draw.text((6, 2), f"{outcome} after {len(film.actions)} steps", color, font)
-    draw.multiline_text((6, 17), textwrap.fill(film.instruction, 42, max_lines=3), "white", font, spacing=2)
+    outcome, color = ("success", "#70e090") if take.success else ("failure", "#ff8080")
+    draw.text((6, 2), f"{take.label}{outcome} after {len(take.actions)} steps", color, font)
+    draw.multiline_text((6, 17), textwrap.fill(instruction, 42, max_lines=3), "white", font, spacing=2)
     return np.asarray(image)

@@ -14,7 +14,7 @@ from vla_rl.config.schema import Config
 from vla_rl.learner.optimizer import Optimizer
 from vla_rl.learner.sharding import shard
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs, Policy
+from vla_rl.policies.base import Decision, Inputs, Policy
 from vla_rl.policies.tuning import make_trainable
 from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
@@ -23,6 +23,7 @@ from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
 class Learner:
     def __init__(self, policy: Policy, config: Config, ranks: Ranks, device: torch.device) -> None:
         self._config, self._ranks, self._device = config, ranks, device
+        self._rescoring = policy.dtype != torch.float32
         torch.manual_seed(config.run.seed)  # the same new weights on every rank
         make_trainable(policy, config)
         self.agent = Agent(policy, critic=config.algo.name == "ppo").eval()
@@ -44,6 +45,7 @@ class Learner:
         minibatches = [
             one for _ in range(settings.epochs) for one in buffer.sample(settings.minibatches, rng, self._ranks)
         ]
+        summary = self._rescore(buffer, iteration) if self._rescoring else {}
         taken = []
         for index, minibatch in enumerate(minibatches):
             progress(index, len(minibatches))
@@ -51,9 +53,9 @@ class Learner:
             if (norm := self.optimizer.step()) is not None:
                 taken.append(metrics | {"grad_norm": norm})
         progress(len(minibatches), len(minibatches))
-        summary = {"optimizer_steps": len(taken), "skipped_steps": self.optimizer.skipped_steps}
+        summary |= {"optimizer_steps": len(taken), "skipped_steps": self.optimizer.skipped_steps}
         if not taken:
-            return dict(summary)
+            return summary
         means = {key: fmean(step[key] for step in taken) for key in taken[0] if key != "ratio_error"}
         return means | {"first_ratio_error": taken[0]["ratio_error"]} | summary
 
@@ -61,8 +63,8 @@ class Learner:
         """Leave the minibatch's gradient in the parameters. Returns its metrics, over all ranks."""
         totals: dict[str, float] = defaultdict(float)
         worst = 0.0
-        for batch in buffer.micro_batches(minibatch, self._config.learner.micro_batch):
-            loss, terms, ratio_error = self._loss(batch.to(self._device), minibatch, value_only)
+        for rows in buffer.split(minibatch, self._config.learner.micro_batch):
+            loss, terms, ratio_error = self._loss(self._read(buffer, rows), minibatch, value_only)
             (loss * self._ranks.size).backward()  # FSDP averages over ranks, and the weights are already global
             worst = max(worst, ratio_error.item())
             for key, term in terms.items():
@@ -72,16 +74,39 @@ class Learner:
             "ratio_error": max(w for _, w in everyone)
         }
 
+    @torch.no_grad()
+    def _rescore(self, buffer: ReplayBuffer, iteration: int) -> dict[str, float]:
+        """Replace the log-probabilities from acting by those of the learner's own pass.
+
+        In bfloat16, another batch shape or a key-value cache can move a ratio by as much as the clip allows.
+        """
+        steps, worst = buffer.iterations[iteration], 0.0
+        for everything in buffer.sample(1, np.random.default_rng(0), self._ranks, since=iteration):
+            for rows in buffer.split(everything, self._config.learner.micro_batch):
+                logp = self._score(self._read(buffer, rows))[0].logp[: len(rows)].cpu()
+                if len(rows):
+                    index = steps.index(rows[:, 1:])
+                    worst = max(worst, (logp - steps.data["old_logp"][index]).expm1().abs().max().item())
+                    steps.data["old_logp"][index] = logp
+        return {"acting_ratio_error": max(self._ranks.gather(worst))}
+
+    def _read(self, buffer: ReplayBuffer, rows: np.ndarray) -> TensorDict:
+        """Rescoring helps only if every pass has one shape."""
+        return buffer.read(rows, at_least=self._config.learner.micro_batch if self._rescoring else 1).to(self._device)
+
+    def _score(self, batch: TensorDict, value_only: bool = False) -> tuple[Decision, Tensor]:
+        inputs = Inputs(batch["images"], batch["state"], batch["prompt"])
+        return self.agent(inputs, batch["choice"], self._config.rollout.temperature, value_only)
+
     def _loss(
         self, batch: TensorDict, minibatch: Minibatch, value_only: bool
     ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """This micro-batch's share of the minibatch's mean loss and of its metrics, and its largest |ratio - 1|."""
         algo = self._config.algo
-        inputs = Inputs(batch["images"], batch["state"], batch["prompt"])
-        decision, values = self.agent(inputs, batch["choice"], self._config.rollout.temperature, value_only)
+        decision, values = self._score(batch, value_only)
         _, chunk, tokens = decision.logp.shape
         executed = torch.arange(chunk, device=self._device) < batch["executed"][:, None]
-        log_ratio, mask = pool_log_ratio(decision.logp - batch["behaviour_logp"], executed, algo.ratio)
+        log_ratio, mask = pool_log_ratio(decision.logp - batch["old_logp"], executed, algo.ratio)
         counts = {"token": minibatch.actions * tokens, "action": minibatch.actions, "chunk": minibatch.chunks}
         weights = mask / counts[algo.ratio]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vla_rl.errors import UserError
 from vla_rl.policies.distributions import Distribution
-from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE, View
+from vla_rl.sim.protocol import View
 
 Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
@@ -46,6 +46,7 @@ class Policy(nn.Module, ABC):
     chunk: int  # how many of them are executed and scored: K
     action_size: int
     feature_size: int
+    discrete: ClassVar[bool] = False  # whether actions are tokens
     state_size: int = 0  # 0 when the state is not read
 
     def __init__(self) -> None:
@@ -86,12 +87,12 @@ class Policy(nn.Module, ABC):
         """Lets float32 trainable weights work beside frozen bfloat16 ones."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    def check_fits_simulator(self) -> None:
+    def check_fits(self, name: str, action_size: int, state_size: int) -> None:
         self.view.check()
-        if self.action_size != ACTION_SIZE or self.state_size not in (0, STATE_SIZE):
+        if self.action_size != action_size or self.state_size not in (0, state_size):
             raise UserError(
-                f"This policy has {self.action_size} action and {self.state_size} state values, but the simulators "
-                f"have {ACTION_SIZE} and {STATE_SIZE}. It was made for another robot."
+                f"This policy has {self.action_size} action and {self.state_size} state values, but {name} "
+                f"has {action_size} and {state_size}. It was made for another robot."
             )
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:

@@ -81,18 +81,16 @@ class Checkpoint:
 
     def load(self, given: schema.Policy, suite: str | None, device: torch.device) -> Policy:
         """On the meta device this checks the files and the options, and reads no weights."""
-        adapter_folder = self.adapter.folder if self.adapter else None
+        adapter_folder = self.adapter.home if self.adapter else None
         if self.adapter and any(self.adapter.home.glob(OFT_PARTS)) and self.adapter.home != self.folder.resolve():
             raise UserError(
-                f"{adapter_folder} needs the heads in {self.adapter.home}. Load that folder, or merge first."
+                f"{self.adapter.folder} needs the heads in {self.adapter.home}. Load that folder, or merge first."
             )
         source = Source(
             self.folder, Weights.of_model(self.folder), self.options(given, suite), suite, device, adapter_folder
         )
         family = _family(source)
         policy: Policy = import_module(FAMILIES[family]).load(source, family)
-        if suite is not None:
-            policy.check_fits_simulator()
         if self.adapter and device.type != "meta":
             self.adapter.attach(policy)
         return policy.requires_grad_(False).eval()

@@ -1,6 +1,6 @@
 """Normalising states and actions by a dataset's statistics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +28,16 @@ class Scaling:
         """Values whose `mask` entry is false are left as they are. Lists longer than `size` are padded, and are cut."""
         if missing := [key for key in MODES[mode] if statistics.get(key) is None]:
             raise UserError(f"{where} lacks {' and '.join(missing)}, which {mode} needs. Set policy.normalization.")
-        first, second = (np.array(statistics[key], np.float64)[:size] for key in MODES[mode])
+        try:
+            first, second = np.array([statistics[key] for key in MODES[mode]], np.float64)[:, :size]
+            mask = np.broadcast_to(np.array(statistics.get("mask") or [True], bool)[:size], first.shape)
+        except (ValueError, TypeError, IndexError):
+            raise UserError(f"The statistics of {where} should be lists of numbers, all of one length.") from None
+        if not np.isfinite([first, second]).all():
+            raise UserError(f"The statistics of {where} are not finite.")
         scale = second + epsilon if mode == "zscore" else (second - first + epsilon) / 2
         centre = first if mode == "zscore" else first + scale
-        mask: Sequence[bool] = statistics.get("mask") or [True] * len(first)
-        return cls(np.where(mask[:size], centre, 0.0), np.where(mask[:size], scale, 1.0))
+        return cls(np.where(mask, centre, 0.0), np.where(mask, scale, 1.0))
 
     def __len__(self) -> int:
         return len(self.centre)

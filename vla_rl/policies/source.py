@@ -28,7 +28,7 @@ def find_folder(name: str | Path) -> Path:
         return path
     if path.exists():
         raise UserError(f"{path} is a file. Name the checkpoint's folder.")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
         raise UserError(
             f"There is no folder {path}. A checkpoint is a folder, or a hub name such as openvla/openvla-7b."
         )
@@ -38,9 +38,16 @@ def find_folder(name: str | Path) -> Path:
         return Path(snapshot_download(str(name)))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
         raise UserError(
-            f"'{name}' is not a folder, and could not be downloaded from the hub ({type(error).__name__}). "
+            f"There is no folder {name}, and it could not be downloaded from the hub ({type(error).__name__}). "
             "Check the name, the network and `hf auth login`."
         ) from None
+
+
+def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
+    """Those that would have no effect."""
+    for name, field in schema.Policy.model_fields.items():
+        if name not in ("path", "family", "dtype", *accepted) and getattr(options, name) != field.default:
+            raise UserError(f"policy.{name} does not apply to {what}. Remove it.")
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,7 @@ class Source:
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
     def accept_options(self, what: str, *names: str) -> None:
-        """Refuse options that would have no effect."""
-        for name, field in schema.Policy.model_fields.items():
-            if name not in ("path", "family", "dtype", *names) and getattr(self.options, name) != field.default:
-                raise UserError(f"policy.{name} does not apply to {what}, which {self.folder} holds. Remove it.")
+        refuse_options(self.options, f"{what}, which {self.folder} holds", *names)
 
     def choose_statistics(self, keys: Sequence[str], own: Sequence[str], shared: Sequence[str] = ()) -> str:
         """The key that was named, else the suite's, else (with no suite) the only one of the checkpoint's `own`.

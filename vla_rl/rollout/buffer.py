@@ -35,6 +35,10 @@ class Steps:
         for key, column in columns.items():
             self.data.get(key)[index] = column
 
+    def index(self, places: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Where in `data` some (episode number, chunk) pairs are."""
+        return torch.from_numpy(np.searchsorted(self.episodes, places[:, 0])), torch.tensor(places[:, 1])
+
     def _reserve(self, examples: dict[str, Tensor]) -> None:
         rows = self.data.numel()
         self.spilled |= rows * sum(example.nbytes for example in examples.values()) > self._memory_bytes
@@ -72,9 +76,10 @@ class ReplayBuffer:
         self.iterations[iteration] = Steps(episodes, chunks, self._memory_bytes / self.keep, self._spill_dir)
         return self.iterations[iteration]
 
-    def sample(self, minibatches: int, rng: np.random.Generator, ranks: Ranks) -> Iterator[Minibatch]:
+    def sample(self, minibatches: int, rng: np.random.Generator, ranks: Ranks, since: int = 0) -> Iterator[Minibatch]:
         """One shuffled pass over every rank's rows. The minibatches are the same for any number of ranks."""
         table = np.concatenate(ranks.gather(self._table(ranks.rank)))
+        table = table[table[:, 0] >= since]
         table = table[np.lexsort(table[:, 2::-1].T)]
         for part in np.array_split(rng.permutation(table), minibatches):
             if len(part):
@@ -83,22 +88,21 @@ class ReplayBuffer:
                     part[owner == ranks.rank, :3], len(part), int(executed.sum()), int(np.bincount(owner).max())
                 )
 
-    def micro_batches(self, minibatch: Minibatch, size: int) -> Iterator[TensorDict]:
-        """Equally many on every rank, since each costs collectives. A rank that runs out gets rows of no weight."""
-        for rows in np.array_split(minibatch.rows, math.ceil(minibatch.largest_share / size)):
-            if len(rows):
-                yield self.read(rows)
-            else:
-                filler = self.iterations[max(self.iterations)].data[:1, 0].clone()
-                filler["executed"].zero_()
-                yield filler
+    def split(self, minibatch: Minibatch, size: int) -> list[np.ndarray]:
+        """This rank's rows in micro-batches. Every rank gets equally many, since each costs collectives, so some may
+        be empty."""
+        return np.array_split(minibatch.rows, math.ceil(minibatch.largest_share / size))
 
-    def read(self, rows: np.ndarray) -> TensorDict:
-        """Grouped by iteration, oldest first."""
+    def read(self, rows: np.ndarray, at_least: int = 1) -> TensorDict:
+        """Grouped by iteration, oldest first, and then filled up with rows of no weight."""
         parts = []
         for iteration in np.unique(rows[:, 0]):
-            steps, (episodes, chunks) = self.iterations[iteration], rows[rows[:, 0] == iteration, 1:].T
-            parts.append(steps.data[torch.from_numpy(np.searchsorted(steps.episodes, episodes)), torch.tensor(chunks)])
+            steps = self.iterations[iteration]
+            parts.append(steps.data[steps.index(rows[rows[:, 0] == iteration, 1:])])
+        if len(rows) < at_least:
+            corner = torch.zeros(at_least - len(rows), dtype=torch.long)
+            parts.append(self.iterations[max(self.iterations)].data[corner, corner])
+            parts[-1]["executed"].zero_()
         return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
 
     def _table(self, rank: int) -> np.ndarray:

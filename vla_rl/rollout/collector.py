@@ -1,6 +1,7 @@
 """Runs episodes on a worker pool, answering whichever are ready with one batch of inference."""
 
-from collections import defaultdict, deque
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from vla_rl.policies.base import Inputs
 from vla_rl.ranks import threads
 from vla_rl.rollout.buffer import Steps
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import Episode
+from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.worker import Command, Outcome
 
 
@@ -22,15 +23,19 @@ class Trajectory:
     """What happened in an episode, without its frames."""
 
     episode: Episode
-    success: bool = False
+    ending: Ending | None = None
     steps: int = 0
     chunks: list[np.ndarray] = field(default_factory=list)  # as sent to the simulator
     values: list[float] = field(default_factory=list)  # of the observation before each chunk
     final_value: float = 0.0  # of the observation at which the step limit cut it off
 
     @property
+    def success(self) -> bool:
+        return self.ending is Ending.SUCCESS
+
+    @property
     def actions(self) -> np.ndarray:
-        """[steps, 7]: those that ran."""
+        """[steps, D]: those that ran."""
         return np.concatenate(self.chunks)[: self.steps]
 
 
@@ -57,6 +62,7 @@ class Collector:
         temperature: float,
         steps: Steps | None = None,
         progress: Callable[[int, int], None] = lambda done, total: None,
+        finished: Callable[[Trajectory], None] = lambda trajectory: None,
     ) -> list[Trajectory]:
         """Run the episodes, recording what the learner needs in `steps`."""
         trajectories = [Trajectory(episode) for episode in episodes]
@@ -71,27 +77,42 @@ class Collector:
                 ready += self._pool.ready(block=not ready)
                 batch, ended = self._take_batch(ready)
                 commands = self._answer(batch, running, temperature, steps) if batch else []
-                for slot, length, success, _ in ended:
+                for slot, length, ending in ended:
                     trajectory = running.pop(slot).trajectory
-                    trajectory.steps, trajectory.success = length, success
+                    trajectory.steps, trajectory.ending = length, ending
+                    finished(trajectory)
                     done += 1
                     progress(done, len(episodes))
-                self._pool.submit(commands + self._start(waiting, running) if ended else commands)
+                self._pool.submit(commands + self._start(waiting, running) if ended and waiting else commands)
         return trajectories
 
     def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
-        """Move episodes into free slots, in order, unless that would open too many tasks on a worker."""
-        pool, open_tasks = self._pool, defaultdict(set)
-        for slot, run in running.items():
-            open_tasks[pool.worker_of(slot)].add(run.trajectory.episode.task)
-        started: list[tuple[int, Command]] = []
+        """Move episodes into free slots, in order. Workers get equal shares, and each keeps to few tasks."""
+        pool, started = self._pool, list[tuple[int, Command]]()
+        free: list[list[int]] = [[] for _ in range(pool.workers)]
+        hosted: list[list[int]] = [[] for _ in range(pool.workers)]  # each running episode's task
         for slot in range(pool.slots):
-            if waiting and slot not in running:
-                tasks, episode = open_tasks[pool.worker_of(slot)], waiting[0].trajectory.episode
-                if episode.task in tasks or len(tasks) != pool.suite.tasks_per_worker:
-                    tasks.add(episode.task)
-                    running[slot] = waiting.popleft()
-                    started.append((slot, episode))
+            if slot in running:
+                hosted[pool.worker_of(slot)].append(running[slot].trajectory.episode.task)
+            else:
+                free[pool.worker_of(slot)].append(slot)
+        share = math.ceil((len(running) + len(waiting)) / pool.workers)
+        while waiting:
+            episode = waiting[0].trajectory.episode
+            offers = [
+                (episode.task not in tasks, len(tasks), worker)
+                for worker, tasks in enumerate(hosted)
+                if free[worker]
+                and len(tasks) < share
+                and len({*tasks, episode.task}) <= (pool.suite.tasks_per_worker or share)
+            ]
+            if not offers:
+                break
+            worker = min(offers)[-1]
+            slot = free[worker].pop()
+            hosted[worker].append(episode.task)
+            running[slot] = waiting.popleft()
+            started.append((slot, episode))
         return started
 
     def _take_batch(self, ready: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
@@ -100,10 +121,10 @@ class Collector:
         ended = []
         while ready and len(batch) < self._batch_size:
             outcome = ready.pop(0)
-            if outcome.terminated or outcome.truncated:
+            if outcome.ending:
                 ended.append(outcome)
             # A critic also values the observation at which an episode was cut off.
-            if not outcome.terminated and (not outcome.truncated or self._agent.value_head is not None):
+            if not outcome.ending or (outcome.ending is Ending.TIME_LIMIT and self._agent.value_head is not None):
                 batch.append(outcome)
         return batch, ended
 
@@ -124,13 +145,13 @@ class Collector:
             )
         chunks = policy.to_simulator(policy.decode(choice, shared.states[slots])[:, : policy.chunk])
 
-        acting = [row for row, outcome in enumerate(batch) if not outcome.truncated]
+        acting = [row for row, outcome in enumerate(batch) if not outcome.ending]
         if steps is not None and acting:
             places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
-            columns = inputs._asdict() | {"choice": choice, "behaviour_logp": logp, "value": values}
+            columns = inputs._asdict() | {"choice": choice, "old_logp": logp, "value": values}
             steps.write(places, {key: column[acting] for key, column in columns.items()})
         for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
-            if outcome.truncated:
+            if outcome.ending:
                 run.trajectory.final_value = value
             else:
                 run.trajectory.chunks.append(chunk)

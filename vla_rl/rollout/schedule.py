@@ -7,17 +7,19 @@ from vla_rl.sim.protocol import Episode, Suite
 
 
 def training_episodes(config: Config, suite: Suite, tasks: list[int], iteration: int) -> list[Episode]:
-    """Newly drawn starts, never evaluation states. Tasks take turns, and a group's episodes are consecutive."""
+    """Tasks take turns, and a group's episodes are consecutive."""
     group_size = config.algo.group_size if config.algo.name == "grpo" else 1
     groups = config.rollout.episodes // group_size
     seeds = np.random.default_rng([config.run.seed, iteration, 1]).integers(2**32, size=groups).tolist()
     # Sorted by task, so that a worker has few scenes open at once.
     turns = sorted(tasks[((iteration - 1) * groups + group) % len(tasks)] for group in range(groups))
+    states = (suite.init_states or config.eval.episodes) if config.rollout.starts == "evaluation" else None
     return [
         Episode(
             task,
             seed,
-            config.env.max_steps or suite.tasks[task].max_steps,
+            config.rollout.max_steps or config.env.max_steps or suite.tasks[task].max_steps,
+            init_state=seed % states if states else None,
             sample=sample,
             settle_steps=suite.settle_steps,
         )

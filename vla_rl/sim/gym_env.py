@@ -1,5 +1,6 @@
 """One task as a gymnasium environment, in the caller's process."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from vla_rl.errors import UserError, suggest
-from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, CONTROL_HZ, STATE_SIZE, Episode, Playthrough, Suite, View
+from vla_rl.sim.protocol import CAMERAS, CONTROL_HZ, Ending, Episode, Playthrough, Suite, View
 from vla_rl.sim.rendering import import_triton_first
 from vla_rl.sim.suites import find_suite, select_tasks
 
 _OPTIONS = ("init_state", "settle_steps", "reset_index")
-_STATE_BOUND = 10.0  # metres and radians: beyond anything that an arm reaches
+_STATE_BOUND = 1e9  # gymnasium's checker warns of infinite bounds
 
 
 def make_env(
@@ -31,11 +32,11 @@ def make_env(
     return TaskEnv(found, select_tasks(found, [task])[0], View(tuple(cameras), image_size), max_steps, render_mode)
 
 
-def make_spaces(view: View) -> tuple[spaces.Dict, spaces.Box]:
+def make_spaces(suite: Suite, view: View) -> tuple[spaces.Dict, spaces.Box]:
     view.check()
     images = spaces.Dict({camera: spaces.Box(0, 255, view.shape()[1:], np.uint8) for camera in view.cameras})
-    state = spaces.Box(-_STATE_BOUND, _STATE_BOUND, (STATE_SIZE,), np.float64)
-    return spaces.Dict({"images": images, "state": state}), spaces.Box(-1, 1, (ACTION_SIZE,), np.float32)
+    state = spaces.Box(-_STATE_BOUND, _STATE_BOUND, (suite.state_size,), np.float64)
+    return spaces.Dict({"images": images, "state": state}), spaces.Box(-1, 1, (suite.action_size,), np.float32)
 
 
 def plan_reset(suite: Suite, task: int, seed: int, max_steps: int | None, options: dict[str, Any] | None) -> Episode:
@@ -50,6 +51,19 @@ def plan_reset(suite: Suite, task: int, seed: int, max_steps: int | None, option
     return Episode(task, seed % 2**32, max_steps or suite.tasks[task].max_steps, **options)
 
 
+def flags(ending: Ending | None) -> tuple[bool, bool]:
+    """Terminated and truncated."""
+    return (False, False) if ending is None else (ending.terminal, not ending.terminal)
+
+
+def make_info(suite: Suite, task: int, ending: Ending | None) -> dict[str, Any]:
+    return {
+        "instruction": suite.tasks[task].instruction,
+        "success": ending is Ending.SUCCESS,
+        "fault": ending is Ending.FAULT,
+    }
+
+
 class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
     """The reward is 1 on the step that reaches the goal, which ends the episode."""
 
@@ -60,7 +74,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
             raise UserError("render_mode should be None, or 'rgb_array' with at least one camera.")
         self._suite, self._task, self._view, self._max_steps = suite, task, view, max_steps
         self.render_mode = render_mode
-        self.observation_space, self.action_space = make_spaces(view)
+        self.observation_space, self.action_space = make_spaces(suite, view)
         import_triton_first()
         self._simulator = suite.open(view.cameras, view.size)
         self._play: Playthrough | None = None
@@ -75,8 +89,21 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
 
     def step(self, action: np.ndarray) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         play = self._playing()
+        if np.shape(action) != self.action_space.shape:
+            raise UserError(f"An action has the shape {self.action_space.shape}, not {np.shape(action)}.")
         play.step(np.asarray(action, np.float64))
-        return self._observe(), float(play.terminated), play.terminated, play.truncated, self._info()
+        return self._observe(), float(play.success), *flags(play.ending), self._info()
+
+    def snapshot(self) -> Any:
+        """This moment, to `restore` in this environment any number of times."""
+        play = self._playing()
+        return copy.copy(play), play.world.snapshot()
+
+    def restore(self, snapshot: Any) -> dict[str, Any]:
+        """Returns the observation of that moment."""
+        self._play = copy.copy(snapshot[0])
+        self._playing().world.restore(snapshot[1])
+        return self._observe()
 
     def render(self) -> Any:
         return self._playing().world.image(self._view.cameras[0]).copy() if self.render_mode else None
@@ -95,4 +122,4 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         return {"images": {camera: world.image(camera).copy() for camera in self._view.cameras}, "state": world.state()}
 
     def _info(self) -> dict[str, Any]:
-        return {"instruction": self._suite.tasks[self._task].instruction, "success": self._playing().terminated}
+        return make_info(self._suite, self._task, self._playing().ending)

@@ -49,16 +49,17 @@ def _stop(workers: dict[Connection, subprocess.Popen[bytes]]) -> None:
 class WorkerPool:
     def __init__(self, suite: Suite, view: View, workers: int, episodes_per_worker: int = 1) -> None:
         view.check()
-        self.suite, self.slots = suite, workers * episodes_per_worker
+        self.suite, self.workers, self.slots = suite, workers, workers * episodes_per_worker
         self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
         self._finalizer = weakref.finalize(self, _stop, self._workers)
         environment = os.environ | _ONE_THREAD | (worker_environment() if view.cameras else {})
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        memory = _nameless_memory(Observations.size(view, self.slots))
+        setup = Setup(suite, view, self.slots)
+        memory = _nameless_memory(Observations.size(setup))
         try:
-            self.observations = Observations(memory, view, self.slots)
+            self.observations = Observations(memory, setup)
             for _ in range(workers):
-                self._send(self._spawn(memory, environment), Setup(suite, view, self.slots))
+                self._send(self._spawn(memory, environment), setup)
         finally:
             os.close(memory)
 
@@ -77,7 +78,7 @@ class WorkerPool:
         return ours
 
     def worker_of(self, slot: int) -> int:
-        return slot % len(self._workers)
+        return slot % self.workers
 
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         """Hand (slot, command) pairs to their workers, without waiting."""

@@ -1,13 +1,15 @@
 """What every simulator offers.
 
-All share LIBERO's conventions. An action is 7 values in [-1, 1] at 20 Hz: a position change (3), a rotation change (3)
+Ours share LIBERO's conventions. An action is 7 values in [-1, 1] at 20 Hz: a position change (3), a rotation change (3)
 and the gripper (-1 opens, +1 closes). The state is the gripper's position (3), its axis-angle (3) and its two finger
 joints. Images are upright uint8 arrays [height, width, 3].
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from enum import Enum
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -58,7 +60,9 @@ class View:
         """Refuse what no simulator here can render."""
         for camera in self.cameras:
             if camera not in CAMERAS:
-                raise UserError(f"There is no camera '{camera}'. {suggest(camera, CAMERAS)}")
+                raise UserError(
+                    f"There is no camera '{camera}'. {suggest(camera, CAMERAS)} For a policy, set policy.cameras."
+                )
         if not 8 <= self.size <= 2048:
             raise UserError(f"The image size is {self.size}. It should be between 8 and 2048.")
 
@@ -70,15 +74,32 @@ class View:
         return (len(self.cameras), *self.apply(np.zeros((self.size, self.size, 3), np.uint8)).shape)
 
 
+class Ending(Enum):
+    SUCCESS = "success"
+    LOST = "lost"  # the goal can no longer be reached
+    TIME_LIMIT = "time limit"
+    FAULT = "fault"  # the physics broke down, which says nothing about the policy
+
+    @property
+    def terminal(self) -> bool:
+        """In gymnasium's terms: terminated, not truncated."""
+        return self in (Ending.SUCCESS, Ending.LOST)
+
+
 class World(Protocol):
     """One episode in progress. A simulator hosts any number at once, and they do not affect each other."""
 
-    def step(self, action: np.ndarray) -> bool:
-        """Apply one action without rendering, and say whether the goal holds."""
+    def step(self, action: np.ndarray) -> Ending | None:
+        """Apply one action, without rendering."""
 
     def state(self) -> np.ndarray: ...
 
     def image(self, camera: str) -> np.ndarray: ...
+
+    def snapshot(self) -> Any:
+        """This moment, which any episode of the same task and simulator can `restore`, any number of times."""
+
+    def restore(self, snapshot: Any) -> None: ...
 
 
 class Simulator(Protocol):
@@ -88,60 +109,46 @@ class Simulator(Protocol):
     def close(self) -> None: ...
 
 
-Expert = Callable[[World], np.ndarray]
+Expert = Callable[[Any], np.ndarray]  # from one of its suite's worlds to an action
 
 
-class Suite(Protocol):
-    """A list of tasks and the way to simulate them. Cheap, picklable, and loads no physics until it is opened."""
+class Suite(ABC):
+    """A list of tasks and the way to simulate them. Picklable, and loads no physics until it is opened."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    tasks: tuple[Task, ...]
+    action_size: int = ACTION_SIZE
+    state_size: int = STATE_SIZE
+    init_states: int | None = None  # how many evaluation states a task has; None when there is no end to them
+    settle_steps: int = 0
+    tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
+    protocols: tuple[str, ...] = ("standard",)  # the evaluation protocols that apply
 
-    @property
-    def tasks(self) -> tuple[Task, ...]: ...
-
-    @property
-    def init_states(self) -> int | None:
-        """How many evaluation states a task has; None when there is no end to them."""
-
-    @property
-    def tasks_per_worker(self) -> int | None:
-        """The most tasks that a worker should run at once, where each costs much memory."""
-
-    @property
-    def settle_steps(self) -> int: ...
-
-    @property
-    def protocols(self) -> tuple[str, ...]:
-        """The evaluation protocols that apply, the default first."""
-
+    @abstractmethod
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator: ...
 
     def expert(self) -> Expert:
         """A scripted controller that reads the simulator's own state."""
+        raise UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")
 
 
 class Playthrough:
-    """Settles a world, then counts its steps and ends it at success or at the limit."""
+    """Settles a world, then counts its steps and ends it at the limit."""
 
     def __init__(self, simulator: Simulator, episode: Episode) -> None:
         self.episode = episode
         self.world = simulator.start(episode)
         self.steps = 0
-        self.terminated = False
-        for _ in range(episode.settle_steps):
-            self.world.step(IDLE_ACTION)
+        self.ending: Ending | None = None
+        self._faulted = any(self.world.step(IDLE_ACTION) is Ending.FAULT for _ in range(episode.settle_steps))
 
     @property
-    def truncated(self) -> bool:
-        return not self.terminated and self.steps >= self.episode.max_steps
-
-    @property
-    def done(self) -> bool:
-        return self.terminated or self.truncated
+    def success(self) -> bool:
+        return self.ending is Ending.SUCCESS
 
     def step(self, action: np.ndarray) -> None:
-        if action.shape != (ACTION_SIZE,) or not np.isfinite(action).all():
-            raise ValueError(f"An action is {ACTION_SIZE} finite values, not {action}.")
-        self.terminated = self.world.step(action)
+        if not np.isfinite(action).all():
+            raise ValueError(f"The action {action} is not finite.")
         self.steps += 1
+        ending = Ending.FAULT if self._faulted else self.world.step(action)
+        self.ending = ending or (Ending.TIME_LIMIT if self.steps >= self.episode.max_steps else None)

@@ -15,8 +15,10 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
+from vla_rl.sim.egl import own_device
 
 _CHECKED = "VLA_RL_RENDERER"  # hands the choice down to worker processes, which then need not probe
+_EGL_DEVICE = "MUJOCO_EGL_DEVICE_ID"
 _PROBE = """
 import mujoco
 context = mujoco.GLContext(8, 8)
@@ -73,11 +75,23 @@ def import_triton_first() -> None:
         import_module("triton")
 
 
+def _new_context(size: int) -> Any:
+    backend = load_backend()
+    device = own_device() if choose_backend() == "egl" and _EGL_DEVICE not in os.environ else None
+    if device is None:
+        return backend.GLContext(size, size)
+    os.environ[_EGL_DEVICE] = str(device)
+    try:
+        return backend.GLContext(size, size)
+    finally:
+        del os.environ[_EGL_DEVICE]  # robosuite refuses, when imported, a number that CUDA_VISIBLE_DEVICES lacks
+
+
 class Renderer:
     """Draws one compiled model. Capturing a scene is cheap and separate from drawing it, which is not."""
 
     def __init__(self, model: Any, size: int) -> None:
-        self._gl = load_backend().GLContext(size, size)
+        self._gl = _new_context(size)
         import mujoco
 
         self._mujoco, self._model, self._size = mujoco, model, size

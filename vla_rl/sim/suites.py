@@ -6,15 +6,19 @@ from pathlib import Path
 from vla_rl.config import schema
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
+from vla_rl.sim import imported
 from vla_rl.sim.libero import suite as libero
+from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.tabletop import suite as tabletop
 
-_BUILT_IN = ("tabletop", *libero.STEP_LIMITS)
+_BUILT_IN = ("tabletop", "robosuite", *libero.STEP_LIMITS)
 
 
 def suite_name(typed: str) -> str:
-    """A built-in suite's usual name, or the absolute path of a scene file or of a folder of them."""
+    """A built-in suite's usual name, or the same name with its path made absolute."""
+    if typed.startswith(imported.PREFIX):
+        return imported.full_name(typed)
     plain, path = typed.lower().replace("-", "_").replace("libero_long", "libero_10"), Path(typed).expanduser()
     if plain in _BUILT_IN:
         return plain
@@ -33,7 +37,16 @@ def find_suite(typed: str, assets: str | None = None, stepping: str = "compiled"
     name = suite_name(typed)
     if name in libero.STEP_LIMITS:
         return libero.load_suite(name, assets, stepping)
-    return tabletop.load_suite(name, shipped("envs") / name if name == "tabletop" else Path(name))
+    if name == "tabletop":
+        return tabletop.load_suite(name, shipped("envs") / name)
+    if name == "robosuite":
+        return RobosuiteSuite(stepping)
+    if name.startswith(imported.PREFIX):
+        return imported.load_suite(name)
+    path = Path(name)
+    if bddl := [file for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.suffix == ".bddl"]:
+        return libero.load_bddl(name, bddl, assets, stepping)
+    return tabletop.load_suite(name, path)
 
 
 def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:

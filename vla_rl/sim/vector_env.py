@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from vla_rl.errors import UserError
-from vla_rl.sim.gym_env import make_spaces, plan_reset
+from vla_rl.sim.gym_env import flags, make_info, make_spaces, plan_reset
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, Episode, Suite, View
+from vla_rl.sim.protocol import CAMERAS, Episode, Suite, View
 from vla_rl.sim.suites import find_suite, select_tasks
 from vla_rl.sim.worker import Command
 
@@ -47,7 +47,7 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
     def __init__(self, suite: Suite, tasks: list[int], view: View, workers: int, max_steps: int | None) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs = len(tasks)
-        self.single_observation_space, self.single_action_space = make_spaces(view)
+        self.single_observation_space, self.single_action_space = make_spaces(suite, view)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._tasks, self._view, self._max_steps = tasks, view, max_steps
@@ -71,8 +71,9 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
             raise gym.error.ResetNeeded("Call reset() first.")
         chunks = np.asarray(actions, np.float64)
         chunks = chunks[:, None] if chunks.ndim == 2 else chunks
-        if chunks.ndim != 3 or chunks.shape[::2] != (self.num_envs, ACTION_SIZE) or not np.isfinite(chunks).all():
-            raise UserError(f"Actions should be finite, [{self.num_envs}, 7] or [{self.num_envs}, n, 7].")
+        size = self._pool.suite.action_size
+        if chunks.ndim != 3 or chunks.shape[::2] != (self.num_envs, size) or not np.isfinite(chunks).all():
+            raise UserError(f"Actions should be finite, [{self.num_envs}, {size}] or [{self.num_envs}, n, {size}].")
         return self._run([self._plan(i, None, None) if ended else chunks[i] for i, ended in enumerate(self._ended)])
 
     def close_extras(self, **_: Any) -> None:
@@ -92,14 +93,12 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
         outcomes = self._pool.ready()
         while len(outcomes) < self.num_envs:
             outcomes += self._pool.ready()
-        outcomes.sort()
-        terminated = np.array([outcome.terminated for outcome in outcomes])
-        truncated = np.array([outcome.truncated for outcome in outcomes])
+        endings = [outcome.ending for outcome in sorted(outcomes)]
+        terminated, truncated = np.array([flags(ending) for ending in endings]).T
         self._ended = terminated | truncated
         shared, info = self._pool.observations, dict[str, Any]()
         for index, task in enumerate(self._tasks):
-            entry = {"instruction": self._pool.suite.tasks[task].instruction, "success": outcomes[index].terminated}
-            info = self._add_info(info, entry, index)
+            info = self._add_info(info, make_info(self._pool.suite, task, endings[index]), index)
         images = {camera: shared.images[: self.num_envs, i].copy() for i, camera in enumerate(self._view.cameras)}
         observation = {"images": images, "state": shared.states[: self.num_envs].copy()}
-        return observation, terminated.astype(np.float64), terminated, truncated, info
+        return observation, info["success"].astype(np.float64), terminated, truncated, info

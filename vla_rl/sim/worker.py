@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.errors import UserError, WorkerError
-from vla_rl.sim.protocol import STATE_SIZE, Episode, Playthrough, Simulator, Suite, View
+from vla_rl.sim.protocol import Ending, Episode, Playthrough, Simulator, Suite, View
 
 Command = Episode | np.ndarray  # start an episode in a slot, or run a chunk of actions [n, 7] in it
 
@@ -22,8 +22,7 @@ class Outcome(NamedTuple):
 
     slot: int
     steps: int  # since the episode began
-    terminated: bool
-    truncated: bool
+    ending: Ending | None
 
 
 class Setup(NamedTuple):
@@ -40,14 +39,14 @@ class Call(NamedTuple):
 class Observations:
     """Each slot's latest observation, in memory that the pool and its workers all map."""
 
-    def __init__(self, descriptor: int, view: View, slots: int) -> None:
-        memory = mmap.mmap(descriptor, self.size(view, slots))
-        self.states = np.ndarray((slots, STATE_SIZE), np.float64, memory)
-        self.images = np.ndarray((slots, *view.shape()), np.uint8, memory, offset=self.states.nbytes)
+    def __init__(self, descriptor: int, setup: Setup) -> None:
+        memory = mmap.mmap(descriptor, self.size(setup))
+        self.states = np.ndarray((setup.slots, setup.suite.state_size), np.float64, memory)
+        self.images = np.ndarray((setup.slots, *setup.view.shape()), np.uint8, memory, offset=self.states.nbytes)
 
     @staticmethod
-    def size(view: View, slots: int) -> int:
-        return slots * (STATE_SIZE * 8 + math.prod(view.shape()))
+    def size(setup: Setup) -> int:
+        return max(1, setup.slots * (setup.suite.state_size * 8 + math.prod(setup.view.shape())))
 
 
 class _Host:
@@ -62,19 +61,19 @@ class _Host:
             play = self._running[slot]
             for action in command:
                 play.step(action)
-                if play.done:
+                if play.ending:
                     del self._running[slot]
                     break
         self._observations.states[slot] = play.world.state()
         for index, camera in enumerate(self._view.cameras):
             self._observations.images[slot, index] = self._view.apply(play.world.image(camera))
-        return Outcome(slot, play.steps, play.terminated, play.truncated)
+        return Outcome(slot, play.steps, play.ending)
 
 
 def _serve(connection: Connection, memory: int) -> None:
-    suite, view, slots = connection.recv()
-    with closing(suite.open(view.cameras, view.size)) as simulator:
-        host = _Host(simulator, view, Observations(memory, view, slots))
+    setup = connection.recv()
+    with closing(setup.suite.open(setup.view.cameras, setup.view.size)) as simulator:
+        host = _Host(simulator, setup.view, Observations(memory, setup))
         while True:
             message = connection.recv()
             if isinstance(message, Call):

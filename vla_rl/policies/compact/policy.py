@@ -36,6 +36,7 @@ class CompactConfig(Section):
     chunk: int = Field(ge=1)
     state_mean: tuple[float, ...] = (0.0,) * STATE_SIZE
     state_scale: tuple[float, ...] = (1.0,) * STATE_SIZE
+    action_size: int = Field(ACTION_SIZE, ge=1)
     bins: int = Field(21, ge=2)
     width: int = Field(256, ge=1)
 
@@ -46,28 +47,28 @@ def split_words(instruction: str) -> list[str]:
 
 class CompactPolicy(Policy):
     family = "compact"
-    action_size = ACTION_SIZE
-    state_size = STATE_SIZE
+    discrete = True
 
     def __init__(self, config: CompactConfig) -> None:
         super().__init__()
         self.settings, self.feature_size = config, config.width
         self.horizon = self.chunk = config.chunk
+        self.action_size, self.state_size = config.action_size, len(config.state_mean)
         self.view = View(config.cameras, config.image_size, Resize(config.image_size, Image.Resampling.BOX))
         self._ids = {word: index for index, word in enumerate(config.vocabulary, start=1)}  # 0 is any other word
         self.language = Language(len(self._ids) + 1)
         self.eyes = nn.ModuleList(Eye() for _ in config.cameras)
-        self.trunk = Trunk(2 * KEYPOINTS * len(config.cameras) + STATE_SIZE + LANGUAGE_WIDTH, config.width)
-        self.head = nn.Linear(config.width, config.chunk * ACTION_SIZE * config.bins)
+        self.trunk = Trunk(2 * KEYPOINTS * len(config.cameras) + self.state_size + LANGUAGE_WIDTH, config.width)
+        self.head = nn.Linear(config.width, config.chunk * self.action_size * config.bins)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Logits [B, K, D, bins] and features."""
         language = self.language(inputs.prompt)
         keypoints = [eye(inputs.images[:, index], language) for index, eye in enumerate(self.eyes)]
         mean, scale = inputs.state.new_tensor([self.settings.state_mean, self.settings.state_scale])
-        state = (inputs.state - mean) / scale
+        state = (inputs.state[:, : self.state_size] - mean) / scale
         features = self.trunk(torch.cat([*(4 * points for points in keypoints), state, language], dim=1))
-        return self.head(features).unflatten(1, (self.chunk, ACTION_SIZE, -1)), features
+        return self.head(features).unflatten(1, (self.chunk, self.action_size, -1)), features
 
     def tokenize(self, instruction: str) -> list[int]:
         words = split_words(instruction)[:MAX_WORDS]

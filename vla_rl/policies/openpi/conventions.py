@@ -1,6 +1,7 @@
 """How a checkpoint's inputs and outputs are to be treated: from a preset for openpi's files, which do not say, and
 from the files for LeRobot's."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,8 @@ def _preset(source: Source, family: str) -> Conventions:
 def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
     key, named = None, source.options.stats_path
     path = Path(named) if named else source.find(STATISTICS_FILE)
+    if path and source.options.stats_key:
+        raise UserError(f"The statistics come from {path}, which has no keys. Remove policy.stats_key.")
     if path is None:
         # openpi keeps them in assets/<id>/, and RLinf in <id>/.
         paths = {
@@ -135,7 +138,10 @@ def _lerobot_conventions(source: Source, family: str) -> Conventions:
         for key, feature in config["input_features"].items()
         if feature["type"] == "VISUAL" and "empty_camera" not in key
     ]
-    cameras = CAMERAS[: len(images)] if len(images) <= len(CAMERAS) else tuple(key.rpartition(".")[2] for key in images)
+    names = [key.rpartition(".")[2] for key in images]
+    cameras = tuple("wrist" if re.search("wrist|hand|image2", name) else "scene" for name in names)
+    if len(set(cameras)) < len(cameras):  # not LIBERO's pair: the simulators will ask for policy.cameras
+        cameras = tuple(names)
     return Conventions(
         config["chunk_size"],
         config["tokenizer_max_length"],

@@ -135,6 +135,8 @@ class _TokenPolicy(_OpenVla):
     """Actions are the vocabulary's last `bins` ids, in reverse: the highest id is the lowest value. A choice counts
     from the first of them. There are `bins` edges but one centre fewer, so the two lowest ids share the top value."""
 
+    discrete = True
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._bins: int = settings.config["n_action_bins"]

@@ -55,7 +55,18 @@ class _Goal(NamedTuple):
 
 
 # The controller's attributes that `_sense` computes, in its order.
-_SENSED = ("ee_pos", "ee_ori_mat", "ee_pos_vel", "ee_ori_vel", "joint_pos", "joint_vel", "J_pos", "J_ori", "J_full", "mass_matrix")
+_SENSED = (
+    "ee_pos",
+    "ee_ori_mat",
+    "ee_pos_vel",
+    "ee_ori_vel",
+    "joint_pos",
+    "joint_vel",
+    "J_pos",
+    "J_ori",
+    "J_full",
+    "mass_matrix",
+)
 
 
 @numba.njit(cache=True)
@@ -90,7 +101,9 @@ def _advance(arm: _Arm, goal: _Goal, sensed: tuple[np.ndarray, ...], grip: np.nd
         force = (goal.position - position) * goal.stiffness[:3] - velocity * goal.damping[:3]
         moment = orientation_error(goal.rotation, rotation) * goal.stiffness[3:] - spin * goal.damping[3:]
         _, linear_inertia, angular_inertia, nullspace = opspace_matrices(mass, jacobian, linear, angular)
-        torques = jacobian.T @ np.concatenate((linear_inertia @ force, angular_inertia @ moment)) + arm.gravity[arm.dofs]
+        torques = (
+            jacobian.T @ np.concatenate((linear_inertia @ force, angular_inertia @ moment)) + arm.gravity[arm.dofs]
+        )
         torques += nullspace_torques(mass, nullspace, goal.posture, joints, joint_speeds)
         arm.ctrl[arm.motors] = np.minimum(np.maximum(torques, arm.torque_limits[0]), arm.torque_limits[1])
         grip[:] = np.minimum(np.maximum(grip + goal.finger_change, -1.0), 1.0)
@@ -105,7 +118,10 @@ class CompiledLoop:
     def __init__(self, env: Any) -> None:
         self._robot = robot = env.robots[0]
         self._model, self._data = model, data = env.sim.model._model, env.sim.data._data
-        site, fingers = model.site(robot.controller.eef_name).id, [model.actuator(name).id for name in robot.gripper.actuators]
+        site, fingers = (
+            model.site(robot.controller.eef_name).id,
+            [model.actuator(name).id for name in robot.gripper.actuators],
+        )
         self.substeps = int(env.control_timestep / env.model_timestep)
         self._arm = _Arm(
             model._address,
@@ -132,10 +148,12 @@ class CompiledLoop:
         mujoco.mj_step1(self._model, self._data)
         # The first substep after a reset acts on the reading from before the initial state was set, as in robosuite.
         sensed = _sense(self._arm) if controller.new_update else tuple(getattr(controller, name) for name in _SENSED)
-        controller.ee_pos, controller.ee_ori_mat, controller.new_update = *sensed[:2], False
+        controller.ee_pos, controller.ee_ori_mat, controller.new_update = sensed[0], sensed[1], False
         controller.set_goal(action[:6])
         controller.new_update = True
         change = np.array([-1.0, 1.0]) * gripper.speed * np.sign(action[6])
-        goal = _Goal(controller.goal_pos, controller.goal_ori, controller.initial_joint, controller.kp, controller.kd, change)
+        goal = _Goal(
+            controller.goal_pos, controller.goal_ori, controller.initial_joint, controller.kp, controller.kd, change
+        )
         gripper.current_action = grip = gripper.current_action + np.zeros(2)
         return lambda start, stop: _advance(self._arm, goal, sensed, grip, start, stop)

@@ -5,7 +5,6 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim.libero.simulator import LiberoWorld
-from vla_rl.sim.protocol import World
 
 _OPEN, _CLOSE = -1.0, 1.0
 _GAIN = 15.0  # action per metre
@@ -15,8 +14,7 @@ _WIDEST = 0.07  # across the fingers; a wider object is taken the other way roun
 _DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # the hand's rotation at rest
 
 
-def expert_action(world: World) -> np.ndarray:
-    assert isinstance(world, LiberoWorld)
+def expert_action(world: LiberoWorld) -> np.ndarray:
     stage = world.enter()
     mujoco.mj_forward(stage.model, stage.data)  # another episode may have had the scene last
     item, basket = (stage.env.objects_dict[name] for name in stage.env.obj_of_interest)

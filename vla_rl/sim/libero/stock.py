@@ -4,7 +4,9 @@ import logging
 import os
 import tempfile
 import warnings
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -12,25 +14,41 @@ import yaml
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
-from vla_rl.sim.libero.suite import package_root
 from vla_rl.sim.rendering import load_backend
 
 
-def import_libero(assets: Path) -> ModuleType:
-    """Returns `libero.libero.envs.env_wrapper`."""
+def import_robosuite() -> ModuleType:
     load_backend()  # robosuite would otherwise insist on EGL
     os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
+    logging.getLogger("robosuite_logs").disabled = True  # it warns of a private macro file that nothing needs
+    return _import("robosuite")
+
+
+@cache
+def import_libero(assets: Path) -> ModuleType:
+    """Returns `libero.libero.envs.env_wrapper`."""
+    import_robosuite()
     os.environ.setdefault("MPLCONFIGDIR", str(cache_dir() / "matplotlib"))
     os.environ["LIBERO_CONFIG_PATH"] = str(_write_config())
-    logging.getLogger("robosuite_logs").disabled = True  # it warns of a private macro file that nothing needs
+    vars(_import("libero.libero"))["_assets_path_cache"] = str(assets)  # the config's own `assets` key is ignored
+    return _import("libero.libero.envs.env_wrapper")
+
+
+def package_root() -> Path:
+    spec = find_spec("libero")
+    if spec is None or not spec.submodule_search_locations:
+        raise UserError("LIBERO is not installed. Install vla-rl with its `libero` extra: pip install '.[libero]'.")
+    return Path(next(iter(spec.submodule_search_locations)), "libero")
+
+
+def _import(name: str) -> ModuleType:
+    package_root()
     try:
         with warnings.catch_warnings(action="ignore"):
-            # The config's own `assets` key is ignored by hf-libero.
-            vars(import_module("libero.libero"))["_assets_path_cache"] = str(assets)
-            return import_module("libero.libero.envs.env_wrapper")
+            return import_module(name)
     except ImportError as error:
         raise UserError(
-            f"LIBERO cannot be imported: {error}. If a system library is missing, "
+            f"{name} cannot be imported: {error}. If a system library is missing, "
             "`apt-get install libgl1 libglib2.0-0 libxcb1` adds those that OpenCV needs."
         ) from None
 

@@ -1,11 +1,10 @@
-"""LIBERO's task lists and initial states, read from hf-libero's files without importing it."""
+"""LIBERO's suites and folders of BDDL files: their tasks and initial states, read without importing LIBERO."""
 
 import pickle
 import re
 import runpy
 import zipfile
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,55 +12,86 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.sim.libero.assets import find_assets
-from vla_rl.sim.protocol import Expert, Simulator, Task
+from vla_rl.sim.libero.stock import import_libero, package_root
+from vla_rl.sim.protocol import Expert, Simulator, Suite, Task
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 
 
-def package_root() -> Path:
-    spec = find_spec("libero")
-    if spec is None or not spec.submodule_search_locations:
-        raise UserError("LIBERO is not installed. Install vla-rl with its `libero` extra: pip install '.[libero]'.")
-    return Path(next(iter(spec.submodule_search_locations)), "libero")
-
-
 @dataclass(frozen=True)
-class LiberoSuite:
+class LiberoSuite(Suite):
     name: str
     tasks: tuple[Task, ...]
+    bddl_files: tuple[Path, ...]
+    state_files: tuple[Path | None, ...]
     assets: Path
     stepping: str
-    init_states = 50
-    tasks_per_worker = 2
+    init_states: int | None
     settle_steps = 10
-    protocols = ("openvla", "openpi", "simplevla")
+    tasks_per_worker = 2
+    protocols = ("openvla", "openpi", "simplevla", "rlinf")
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
+        import_libero(self.assets)
         from vla_rl.sim.libero.simulator import LiberoSimulator
 
         return LiberoSimulator(self, cameras, image_size)
 
     def expert(self) -> Expert:
-        if self.name != "libero_object":
-            raise UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")
-        from vla_rl.sim.libero.expert import expert_action
+        return _object_expert if self.name == "libero_object" else super().expert()
 
-        return expert_action
+    def build(self, task: int) -> Any:
+        options = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_reset": False, "ignore_done": True}
+        wrappers, file = import_libero(self.assets), self.bddl_files[task]
+        try:
+            env = wrappers.ControlEnv(str(file), **options).env
+            env._check_success()
+        except Exception as error:  # its parser raises bare exceptions, and a wrong name is a KeyError
+            raise UserError(
+                f"LIBERO cannot build {file}: {error!r}. Check its syntax, its names and the assets."
+            ) from None
+        states = self.evaluation_states(task)
+        if states is not None and states.shape[1:] != env.sim.get_state().flatten().shape:
+            raise UserError(f"{self.state_files[task]} does not fit {file}: it was made for other objects.")
+        return env
 
-    def bddl_file(self, task: int) -> Path:
-        return package_root() / "bddl_files" / self.name / f"{self.tasks[task].name}.bddl"
+    def evaluation_states(self, task: int) -> np.ndarray | None:
+        """[states, 1 + nq + nv]: time, positions and velocities."""
+        file = self.state_files[task]
+        return read_states(file) if file else None
 
-    def evaluation_states(self, task: int) -> np.ndarray:
-        """[50, 1 + nq + nv]: time, positions and velocities."""
-        return read_states(package_root() / "init_files" / self.name / f"{self.tasks[task].name}.pruned_init")
+
+def _object_expert(world: Any) -> np.ndarray:
+    from vla_rl.sim.libero.expert import expert_action  # importable only where LIBERO has been imported
+
+    return expert_action(world)
 
 
 def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
+    root = package_root()
     # Importing the module would import its package, and torch with it.
-    names = runpy.run_path(str(package_root() / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"][name]
+    names = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"][name]
     # The benchmark's instruction is the file's name. The one inside the file differs in 25 of the 40 main tasks.
     tasks = [Task(task, re.sub(r"^[A-Z_]+SCENE\d+_", "", task).replace("_", " "), STEP_LIMITS[name]) for task in names]
-    return LiberoSuite(name, tuple(tasks), find_assets(assets), stepping)
+    bddl_files = tuple(root / "bddl_files" / name / f"{task}.bddl" for task in names)
+    state_files = tuple(root / "init_files" / name / f"{task}.pruned_init" for task in names)
+    return LiberoSuite(name, tuple(tasks), bddl_files, state_files, find_assets(assets), stepping, init_states=50)
+
+
+def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -> LiberoSuite:
+    """A user's tasks. Evaluation states are read from NAME.pruned_init or NAME.init where one lies beside NAME.bddl."""
+    package_root()
+    tasks, state_files = [], []
+    for file in files:
+        language = re.search(r"^[^;\n]*\(:language\s+([^()]+)\)", file.read_text("utf-8-sig", "replace"), re.MULTILINE)
+        if language is None:
+            raise UserError(f"{file} has no instruction. Add (:language ...) to its problem.")
+        tasks.append(Task(file.stem, " ".join(language[1].split()), max(STEP_LIMITS.values())))
+        state_files.append(
+            next((path for path in map(file.with_suffix, (".pruned_init", ".init")) if path.exists()), None)
+        )
+    count = min((len(read_states(file)) for file in state_files if file), default=None)
+    return LiberoSuite(name, tuple(tasks), tuple(files), tuple(state_files), find_assets(assets), stepping, count)
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -78,7 +108,10 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def read_states(path: Path) -> np.ndarray:
     """Read an array that `torch.save` wrote, without torch and without running anything from the file."""
-    with zipfile.ZipFile(path) as archive:
-        member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-        with archive.open(member) as file:
-            return np.asarray(_ArrayUnpickler(file).load())
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+            with archive.open(member) as file:
+                return np.asarray(_ArrayUnpickler(file).load())
+    except (zipfile.BadZipFile, StopIteration, pickle.UnpicklingError, EOFError):
+        raise UserError(f"{path} should hold a NumPy array that torch.save wrote.") from None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vla_rl.sim.protocol import IDLE_ACTION, World
+from vla_rl.sim.protocol import IDLE_ACTION
 from vla_rl.sim.tabletop.simulator import ACTION_SCALE, LIFT_HEIGHT, TabletopWorld
 
 _OPEN, _CLOSE = -1.0, 1.0
@@ -10,8 +10,7 @@ _ALIGNED = 0.012  # metres
 _CLEARANCE = 0.035  # above the tallest object, when travelling
 
 
-def expert_action(world: World) -> np.ndarray:
-    assert isinstance(world, TabletopWorld)
+def expert_action(world: TabletopWorld) -> np.ndarray:
     unmet = next((predicate for predicate in world.goal if not world.holds(*predicate)), None)
     if unmet is None:
         return IDLE_ACTION.copy()

@@ -1,12 +1,14 @@
 """Tabletop physics and goals. Episodes of one scene share its compiled model and renderer."""
 
+import copy
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from vla_rl.sim.protocol import CONTROL_HZ, Episode
+from vla_rl.sim.protocol import CONTROL_HZ, Ending, Episode
 from vla_rl.sim.rendering import Renderer
+from vla_rl.sim.stability import diverged
 from vla_rl.sim.tabletop.scene import FINGER_OPEN, compile_scene, draw_start
 from vla_rl.sim.tabletop.suite import Scene, TabletopSuite
 
@@ -37,12 +39,20 @@ class TabletopWorld:
         self.data.qpos[:] = qpos
         mujoco.mj_forward(stage.model, self.data)
 
-    def step(self, action: np.ndarray) -> bool:
+    def step(self, action: np.ndarray) -> Ending | None:
         model, data = self._stage.model, self.data
         data.ctrl[:6] = data.qpos[:6] + ACTION_SCALE * action[:6].clip(-1, 1)
         data.ctrl[6:] = 0 if action[6] > 0 else FINGER_OPEN
         mujoco.mj_step(model, data, self._stage.substeps)
-        return all(self.holds(*predicate) for predicate in self.goal)
+        if diverged(data):
+            return Ending.FAULT
+        return Ending.SUCCESS if all(self.holds(*predicate) for predicate in self.goal) else None
+
+    def snapshot(self) -> Any:
+        return copy.copy(self.data)
+
+    def restore(self, snapshot: Any) -> None:
+        self.data = copy.copy(snapshot)
 
     def state(self) -> np.ndarray:
         axis_angle = np.empty(3)

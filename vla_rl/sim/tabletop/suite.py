@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.parsing import Section, read_yaml, validate
 from vla_rl.errors import UserError, suggest
-from vla_rl.sim.protocol import Expert, Simulator, Task
+from vla_rl.sim.protocol import Expert, Simulator, Suite, Task
 
 FORMAT = 1
 REACH = 0.3  # metres from the table's centre, along x and y
@@ -95,14 +95,10 @@ class Scene(Section):
 
 
 @dataclass(frozen=True)
-class TabletopSuite:
+class TabletopSuite(Suite):
     name: str
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # each task's
-    init_states = None
-    tasks_per_worker = None
-    settle_steps = 0
-    protocols = ("tabletop",)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         from vla_rl.sim.tabletop.simulator import TabletopSimulator
@@ -119,7 +115,7 @@ def load_suite(name: str, path: Path) -> TabletopSuite:
     """One scene file, or a folder of them. Tasks are numbered in the order of file names, then as written."""
     files = sorted(file for file in path.iterdir() if file.suffix in (".yaml", ".yml")) if path.is_dir() else [path]
     if not files:
-        raise UserError(f"{path} holds no .yaml scene file.")
+        raise UserError(f"{path} holds no .yaml scene and no .bddl task.")
     tasks: dict[str, tuple[Task, Scene]] = {}
     for file in files:
         scene = validate(Scene, read_yaml(file), str(file))

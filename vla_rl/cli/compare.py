@@ -1,0 +1,30 @@
+"""Compare two evaluations on the episodes that both ran."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from vla_rl.cli.arguments import add_out, add_settings, split_settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("first", metavar="A", type=Path, help="a folder that `vla-rl eval` wrote")
+    parser.add_argument("second", metavar="B", type=Path, help="another; gains are this one's")
+    add_settings(parser)
+    add_out(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from vla_rl.config.recipes import load_config
+
+    config = load_config(*split_settings(arguments.settings))
+
+    from vla_rl.display import Terminal
+    from vla_rl.evaluation.compare import compare
+    from vla_rl.evaluation.statistics import describe_change
+
+    display = Terminal()
+    found = compare(arguments.first.expanduser(), arguments.second.expanduser(), arguments.out, config, display)
+    for task in found["tasks"]:
+        display.say(f"{task['gained']:>4} gained {task['lost']:>4} lost  {task['instruction']}")
+    display.say(f"B against A, on {found['episodes']} paired episodes: {describe_change(found)}")
+    display.say(f"Report: {arguments.out / 'report.html'}")

@@ -1,0 +1,41 @@
+"""robosuite's own tasks, with LIBERO's arm and controller. They need none of LIBERO's assets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vla_rl.sim.libero.stock import import_robosuite
+from vla_rl.sim.protocol import CONTROL_HZ, Simulator, Suite, Task
+
+
+@dataclass(frozen=True)
+class RobosuiteSuite(Suite):
+    stepping: str
+    name = "robosuite"
+    tasks = (
+        Task("Lift", "pick up the red cube", 400),
+        Task("Stack", "put the red cube on the green cube", 400),
+        Task("PickPlaceCan", "put the can in its bin", 400),
+    )
+    tasks_per_worker = 2
+
+    def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
+        import_robosuite()
+        from vla_rl.sim.libero.simulator import LiberoSimulator
+
+        return LiberoSimulator(self, cameras, image_size)
+
+    def build(self, task: int) -> Any:
+        robosuite = import_robosuite()
+        return robosuite.make(
+            self.tasks[task].name,
+            robots="Panda",
+            controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
+            control_freq=CONTROL_HZ,
+            use_camera_obs=False,
+            has_offscreen_renderer=False,
+            hard_reset=False,
+            ignore_done=True,
+        )
+
+    def evaluation_states(self, task: int) -> None:
+        return None
