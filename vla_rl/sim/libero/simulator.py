@@ -3,7 +3,6 @@
 States and pixels equal those of a stock environment that is seeded, hard-reset and rendered at every step.
 """
 
-import copy
 import gc
 import math
 import weakref
@@ -39,13 +38,16 @@ class _Sensor:
         self._hand = stage.data.body(stage.robot.robot_model.eef_name)
         self.catch_up: Callable[[], None] = lambda: None  # runs the substeps that are due, where those wait
         self.scenes = {camera: stage.renderer.new_scene() for camera in cameras if stage.renderer}
+        self.lent = False  # a snapshot holds these scenes, which MuJoCo cannot copy, so the next capture needs new ones
 
     def __call__(self, _cache: dict[str, Any]) -> np.ndarray:
         self.catch_up()
         robot, data = self._robot, self._data
-        for camera, scene in self.scenes.items():
-            assert self._renderer
-            self._renderer.capture(data, _CAMERA_NAMES[camera], scene)
+        if self._renderer:
+            if self.lent:
+                self.scenes, self.lent = {camera: self._renderer.new_scene() for camera in self.scenes}, False
+            for camera, scene in self.scenes.items():
+                self._renderer.capture(data, _CAMERA_NAMES[camera], scene)
         fingers = data.qpos[robot._ref_gripper_joint_pos_indexes]
         return np.concatenate([data.site_xpos[robot.eef_site_id], axis_angle(self._hand.xquat), fingers])
 
@@ -106,13 +108,14 @@ class LiberoWorld:
 
     def snapshot(self) -> Any:
         clock = {name: getattr(self._observable, name) for name in _CLOCK}
-        return self.enter().save(), clock, copy.deepcopy(self._sensor.scenes)
+        self._sensor.lent = True
+        return self.enter().save(), clock, self._sensor.scenes
 
     def restore(self, snapshot: Any) -> None:
         physics, clock, scenes = snapshot
         self.enter().load(physics)
         vars(self._observable).update(clock)
-        self._sensor.scenes = copy.deepcopy(scenes)
+        self._sensor.scenes, self._sensor.lent = scenes, True
 
 
 class LiberoSimulator:
