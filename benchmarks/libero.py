@@ -5,12 +5,14 @@ python -m benchmarks.libero [FOLDER]
 Times are CPU time, on one thread. Every variant runs the same episode, which grasps an object and waves it about.
 """
 
+import hashlib
 import os
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 os.environ.update(LP_NUM_THREADS="0", OPENBLAS_NUM_THREADS="1")  # read when the libraries load
@@ -25,7 +27,7 @@ from vla_rl.sim.protocol import CAMERAS, Episode, View
 from vla_rl.sim.suites import find_suite
 
 TASKS = {"libero_spatial": 0, "libero_object": 0, "libero_goal": 8, "libero_10": 0}
-SIZE, CHUNK, CHUNKS, CONCURRENT = 256, 8, 20, 64
+SIZE, CHUNK, CHUNKS, RESETS, CONCURRENT = 256, 8, 20, 2, 64
 
 
 def script(world) -> tuple[np.ndarray, bool]:
@@ -45,84 +47,102 @@ def script(world) -> tuple[np.ndarray, bool]:
     return np.reshape(actions, (CHUNKS, CHUNK, 7)), bool(grasped)
 
 
-class Stock:
-    """`sparse` renders only on a chunk's last step."""
+class Clock(defaultdict):
+    def __init__(self) -> None:
+        super().__init__(float)
 
-    def __init__(self, suite, task: int, cameras: bool, sparse: bool = False) -> None:
-        options = {"use_camera_obs": cameras, "has_offscreen_renderer": cameras}
-        self.env = stock_env(suite, task, camera_heights=SIZE, camera_widths=SIZE, **options)
-        self.states, self.sparse, self.wanted = suite.evaluation_states(task), sparse, True
-        self.env.seed(0)
+    @contextmanager
+    def __call__(self, key: str):
+        started = time.process_time()
+        yield
+        self[key] += time.process_time() - started
 
-    def reset(self, index: int) -> None:
-        self.env.reset()
-        self.observation = self.env.set_init_state(self.states[index])
-        for key in IMAGE_KEYS.values() if self.sparse else ():  # disabling an observable would reset its clock
-            observable = self.env.env._observables[key]
-            observable._sensor = partial(self._gate, observable._sensor, observable.obs)
 
-    def _gate(self, sensor, blank: np.ndarray, cache: dict) -> np.ndarray:
-        return sensor(cache) if self.wanted else blank
+def digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
-    def run(self, chunk: np.ndarray) -> None:
-        if self.env.env.has_offscreen_renderer:
-            self.env.sim._render_context_offscreen.gl_ctx.make_current()
-        for step, action in enumerate(chunk, start=1):
-            self.wanted = step == len(chunk)
-            self.observation = self.env.step(action)[0]
 
-    def equals(self, world, images: dict[str, np.ndarray]) -> bool:
-        pairs = [(self.env.get_sim_state(), physics_state(world)), (stock_state(self.observation), world.state())]
-        pairs += [(self.observation[IMAGE_KEYS[camera]][::-1, ::-1], image) for camera, image in images.items()]
-        return all(np.array_equal(*pair) for pair in pairs)
+def stock_with_cameras(name: str, actions: np.ndarray, every_step: bool) -> tuple[dict[str, float], list[str]]:
+    """Times, and digests after each reset and chunk. Two stock renderers in one process spoil each other's pixels."""
+    suite, clock, seen, wanted = find_suite(name), Clock(), [], True
+    env, key = stock_env(suite, TASKS[name], camera_heights=SIZE, camera_widths=SIZE), "every" if every_step else "ends"
+
+    def note(observation: dict) -> None:
+        images = [observation[IMAGE_KEYS[camera]][::-1, ::-1] for camera in CAMERAS]
+        seen.append(digest(env.get_sim_state(), stock_state(observation), *images))
+
+    def gate(sensor, blank: np.ndarray):  # disabling the observable would reset its clock
+        return wraps(sensor)(lambda cache: sensor(cache) if wanted else blank)
+
+    env.step(actions[0, 0])  # compiles robosuite's kernels
+    env.seed(0)
+    for state in suite.evaluation_states(TASKS[name])[:RESETS]:
+        with clock(f"stock reset {key}"):
+            env.reset()
+            observation = env.set_init_state(state)
+        note(observation)
+    for observable in (env.env._observables[image] for image in IMAGE_KEYS.values()):
+        observable._sensor = gate(observable._sensor, observable.obs)
+    for chunk in actions:
+        with clock(f"stock {key}"):
+            for step, action in enumerate(chunk, start=1):
+                wanted = every_step or step == len(chunk)
+                observation = env.step(action)[0]
+        note(observation)
+    env.close()
+    return dict(clock), seen
+
+
+def ours_with_cameras(name: str, actions: np.ndarray) -> tuple[dict[str, float], list[str]]:
+    clock, seen = Clock(), []
+
+    def note(world, key: str) -> None:
+        with clock(key):
+            images = [world.image(camera) for camera in CAMERAS]
+        seen.append(digest(physics_state(world), world.state(), *images))
+
+    with closing(find_suite(name).open(CAMERAS, SIZE)) as simulator:
+        simulator.start(episode(name, 0)).image("scene")  # builds the scene
+        for index in range(RESETS):
+            with clock("our reset"):
+                world = simulator.start(episode(name, index))
+            note(world, "first frames")
+        for chunk in actions:
+            with clock("our chunks"):
+                for action in chunk:
+                    world.step(action)
+            note(world, "our chunks")
+    return dict(clock), seen
+
+
+def episode(name: str, index: int) -> Episode:
+    return Episode(TASKS[name], 0, CHUNKS * CHUNK, init_state=index, reset_index=index)
 
 
 def measure(name: str) -> dict[str, float | bool]:
-    suite, task, seconds = find_suite(name), TASKS[name], defaultdict(float)
-
-    @contextmanager
-    def clock(key: str):
-        started = time.process_time()
-        yield
-        seconds[key] += time.process_time() - started
-
-    def look(world) -> dict[str, np.ndarray]:
-        return {camera: world.image(camera) for camera in CAMERAS}
-
-    stocks = {
-        "blind": Stock(suite, task, False),
-        "every": Stock(suite, task, True),
-        "ends": Stock(suite, task, True, True),
-    }
-    with closing(suite.open((), SIZE)) as blind, closing(suite.open(CAMERAS, SIZE)) as seeing:
-        episodes = [Episode(task, 0, CHUNKS * CHUNK, init_state=index, reset_index=index) for index in range(2)]
-        actions, grasped = script(blind.start(episodes[1]))  # also compiles, and builds the scene
-        look(seeing.start(episodes[0]))
-        identical = True
-        for index, episode in enumerate(episodes):
-            for key, stock in stocks.items():
-                with clock(f"stock reset {key}"):
-                    stock.reset(index)
-            with clock("our reset"):
-                sighted = seeing.start(episode)
-            with clock("first frames"):
-                images = look(sighted)
-            identical &= stocks["every"].equals(sighted, images)
-        unsighted = blind.start(episodes[1])
-        for chunk in actions:  # the variants take turns, so that a busy machine slows them alike
-            for key, stock in stocks.items():
-                with clock(f"stock {key}"):
-                    stock.run(chunk)
-            with clock("our physics"):
-                for action in chunk:
-                    unsighted.step(action)
-            with clock("our chunks"):
-                for action in chunk:
-                    sighted.step(action)
-                images = look(sighted)
-            identical &= stocks["blind"].equals(unsighted, {})
-            identical &= stocks["every"].equals(sighted, images) and stocks["ends"].equals(sighted, images)
-    return {"identical": identical, "grasped": grasped, **seconds}
+    suite, clock, identical = find_suite(name), Clock(), True
+    stock = stock_env(suite, TASKS[name], use_camera_obs=False, has_offscreen_renderer=False)
+    with closing(suite.open((), SIZE)) as simulator:
+        actions, grasped = script(simulator.start(episode(name, RESETS - 1)))
+        stock.step(actions[0, 0])
+        stock.seed(0)
+        for state in suite.evaluation_states(TASKS[name])[:RESETS]:
+            with clock("stock reset blind"):
+                stock.reset()
+                stock.set_init_state(state)
+        world = simulator.start(episode(name, RESETS - 1))
+        for chunk in actions:  # the two take turns, so that a busy machine slows them alike
+            for key, env in (("stock blind", stock), ("our physics", world)):
+                with clock(key):
+                    for action in chunk:
+                        env.step(action)
+            identical &= np.array_equal(stock.get_sim_state(), physics_state(world))
+    seconds, seen = ours_with_cameras(name, actions)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        for theirs, digests in processes.map(partial(stock_with_cameras, name, actions), (True, False)):
+            seconds |= theirs
+            identical &= digests == seen
+    return {"identical": identical, "grasped": grasped, **clock, **seconds}
 
 
 def memory(name: str) -> dict[str, float]:
@@ -131,7 +151,7 @@ def memory(name: str) -> dict[str, float]:
         for commands in (starts, [np.zeros((2, 7))] * CONCURRENT):
             pool.submit(enumerate(commands))
             assert len(pool.ready()) == CONCURRENT
-        (worker,) = psutil.Process().children()
+        (worker,) = (child for child in psutil.Process().children() if "vla_rl.sim.worker" in str(child.cmdline()))
         return {"pss_gib": worker.memory_full_info().pss / 2**30}
 
 

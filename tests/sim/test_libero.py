@@ -90,13 +90,22 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping)
 
 
 def test_success_is_flagged_on_the_same_step_as_stock():
-    suite, actions = find_suite("libero_object"), []
+    suite, actions, touches = find_suite("libero_object"), [], []
     with closing(suite.open((), 64)) as simulator:
         play = Playthrough(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10))
         while not play.ending:
             actions.append(suite.expert()(play.world))
             play.step(actions[-1])
+            env = play.world.stage.env
+            for pair in [
+                env.objects[:1],
+                env.objects[:2],
+                (env.robots[0].gripper.important_geoms["left_fingerpad"], env.objects[0]),
+            ]:
+                touches.append(env.check_contact(*pair))
+                assert touches[-1] == type(env).check_contact(env, *pair)
         assert play.success
+        assert all(any(touches[kind::3]) and not all(touches[kind::3]) for kind in (1, 2))
         final = physics_state(play.world)
 
     stock = stock_env(suite, 0, use_camera_obs=False, has_offscreen_renderer=False)

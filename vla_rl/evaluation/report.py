@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from vla_rl.evaluation.statistics import describe, describe_change
+from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
 from vla_rl.files import write_text
 
 
@@ -14,16 +14,21 @@ def write_report(
     folder: Path, title: str, evaluations: dict[str, dict[str, Any]], metrics: Sequence[dict[str, Any]] = ()
 ) -> None:
     """`evaluations` maps each one's folder, relative to `folder`, to its results."""
-    _write(folder, "evaluation.html", title=title, evaluations=evaluations, metrics=metrics)
+    write_text(folder / "report.html", render("evaluation.html", title=title, evaluations=evaluations, metrics=metrics))
 
 
 def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:
-    _write(folder, "comparison.html", title="Comparison", comparison=comparison)
+    write_text(folder / "report.html", render("comparison.html", title="Comparison", comparison=comparison))
 
 
-def _write(folder: Path, template: str, **values: Any) -> None:
+def render(template: str, **values: Any) -> str:
     pages = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("pages")), autoescape=True, undefined=StrictUndefined
     )
-    page = pages.get_template(template).render(describe=describe, describe_change=describe_change, **values)
-    write_text(folder / "report.html", page)
+    return pages.get_template(template).render(
+        describe=describe, describe_change=describe_change, interval=_interval, **values
+    )
+
+
+def _interval(line: dict[str, Any]) -> tuple[float, float]:
+    return wilson_interval(round(line["success_rate"] * line["episodes"]), line["episodes"])

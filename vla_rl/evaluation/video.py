@@ -17,7 +17,7 @@ from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import CONTROL_HZ, Episode, Playthrough, Simulator, Suite, View
 
 _VIEW = View(("scene",), 256)
-_CAPTION_HEIGHT = 64
+_CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cover it
 _HOLD_FRAMES = CONTROL_HZ // 2  # the last frame stays, so that the outcome can be seen
 
 
@@ -73,14 +73,14 @@ def _replay(simulator: Simulator, film: Film, take: Take) -> Iterator[np.ndarray
     """The last picture repeats without end."""
     play, caption = Playthrough(simulator, film.episode), _caption(film.instruction, take)
     for action in take.actions:
-        yield np.vstack([play.world.image("scene"), caption])
+        yield np.vstack([caption, play.world.image("scene")])
         play.step(action)
     if play.success != take.success:
         raise UserError(
             f"Replaying {film.path.stem} gave another outcome than running it did. The simulator or its version has "
             "changed, or it does not take all its randomness from the seed. Set eval.videos=0 to do without videos."
         )
-    yield from repeat(np.vstack([play.world.image("scene"), caption]))
+    yield from repeat(np.vstack([caption, play.world.image("scene")]))
 
 
 def _caption(instruction: str, take: Take) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import mujoco
 import numpy as np
 
+from vla_rl.sim.libero.contacts import ContactCheck
 from vla_rl.sim.rendering import Renderer
 
 _MODEL_STATE = ("body_pos", "body_quat", "site_rgba")  # resets move fixtures, and a stove glows, in the model itself
@@ -63,6 +64,7 @@ class Stage:
             from vla_rl.sim.libero.control import CompiledLoop
 
             self.loop = CompiledLoop(self.env)
+            self.env.check_contact = ContactCheck(self.model, self.data)
         self.renderer = None
         if image_size:
             # From 3.3.3 MuJoCo reads some textures as sRGB, which darkens the frames that policies were trained on.
