@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial, wraps
 from pathlib import Path
+from typing import Any
 
 os.environ.update(LP_NUM_THREADS="0", OPENBLAS_NUM_THREADS="1")  # read when the libraries load
 
@@ -119,7 +120,8 @@ def episode(name: str, index: int) -> Episode:
     return Episode(TASKS[name], 0, CHUNKS * CHUNK, init_state=index, reset_index=index)
 
 
-def measure(name: str) -> dict[str, float | bool]:
+def physics(name: str) -> dict[str, Any]:
+    """Without cameras."""
     suite, clock, identical = find_suite(name), Clock(), True
     stock = stock_env(suite, TASKS[name], use_camera_obs=False, has_offscreen_renderer=False)
     with closing(suite.open((), SIZE)) as simulator:
@@ -131,18 +133,22 @@ def measure(name: str) -> dict[str, float | bool]:
                 stock.reset()
                 stock.set_init_state(state)
         world = simulator.start(episode(name, RESETS - 1))
-        for chunk in actions:  # the two take turns, so that a busy machine slows them alike
+        for chunk in actions:  # they take turns, so that a busy machine slows them alike
             for key, env in (("stock blind", stock), ("our physics", world)):
                 with clock(key):
                     for action in chunk:
                         env.step(action)
             identical &= np.array_equal(stock.get_sim_state(), physics_state(world))
-    seconds, seen = ours_with_cameras(name, actions)
+    return {"same states": identical, "grasped": grasped, "actions": actions.tolist(), **clock}
+
+
+def cameras(name: str, actions: np.ndarray) -> dict[str, Any]:
+    (seconds, seen), identical = ours_with_cameras(name, actions), True
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
         for theirs, digests in processes.map(partial(stock_with_cameras, name, actions), (True, False)):
             seconds |= theirs
             identical &= digests == seen
-    return {"identical": identical, "grasped": grasped, **clock, **seconds}
+    return {"identical": identical, **seconds}
 
 
 def memory(name: str) -> dict[str, float]:
@@ -168,7 +174,10 @@ def main(folder: Path) -> None:
     ]
     print(f"| {' | '.join(titles)} | Same, stock without renderer | {CONCURRENT} episodes |\n{'|---' * 9}|")
     for name in TASKS:
-        row = results.get(name, partial(measure, name)) | results.get(f"{name} memory", partial(memory, name))
+        blind = results.get(f"{name} physics", partial(physics, name))
+        row = results.get(name, partial(cameras, name, np.array(blind["actions"]))) | blind
+        row |= results.get(f"{name} memory", partial(memory, name))
+        row["identical"] &= row["same states"]
         ratios = [
             row["stock blind"] / row["our physics"],
             row["stock every"] / row["our chunks"],

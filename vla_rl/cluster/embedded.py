@@ -26,6 +26,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
     if "ray" in sys.modules and any(os.environ.get(key) != value for key, value in _SETTINGS.items()):
         raise UserError("Ray was imported before vla-rl could confine it to loopback. Train before importing ray.")
     os.environ.update(_SETTINGS)
+    os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # else Ray writes one to the home folder
     import ray
     from ray._private.node import Node

@@ -122,6 +122,7 @@ class CompiledLoop:
             model.site(robot.controller.eef_name).id,
             [model.actuator(name).id for name in robot.gripper.actuators],
         )
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_SENSOR  # nothing here reads the wrist's force sensors
         self.substeps = int(env.control_timestep / env.model_timestep)
         self._arm = _Arm(
             model._address,
