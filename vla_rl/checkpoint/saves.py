@@ -80,9 +80,10 @@ class Saves:
             check_base(self._run, self._exporter.fingerprint)
             try:
                 self._optimizer.restore(SafetensorsFile(latest / "state.safetensors"))
-                self._buffer.restore(
-                    [load_file(file) for file in sorted(latest.glob("buffer-*.safetensors"))], self._ranks
-                )
+                # With as many ranks as before, each gets its own rows back, and so the same order of sums.
+                files = {int(file.stem.removeprefix("buffer-")): file for file in latest.glob("buffer-*.safetensors")}
+                mine = [file for rank, file in files.items() if rank % self._ranks.size == self._ranks.rank]
+                self._buffer.restore([load_file(file) for file in mine])
             except (OSError, SafetensorError, UserError) as error:
                 raise UserError(
                     f"Cannot resume: {error}\nTo use an older save, point the link {self._run}/latest at it."

@@ -31,7 +31,8 @@ class Agent(nn.Module):
         """With `value_only`, no gradient can reach the policy, not even through the features that it shares."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not value_only):
             decision = self.policy.score(inputs, choice, temperature)
-        return decision, self._value(decision.features)
+        # Copies, because FSDP cannot safely put its hooks on views.
+        return Decision(*(part.clone() for part in decision)), self._value(decision.features).clone()
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> tuple[Decision, Tensor]:
         decision = self.policy.act(inputs, temperature, rngs)

@@ -125,17 +125,13 @@ class ReplayBuffer:
             tensors |= {f"{iteration}/{key}": column for key, column in self.read(rows).items()}
         return tensors
 
-    def restore(self, exports: list[dict[str, Tensor]], ranks: Ranks) -> None:
-        """Take this rank's share of what any number of ranks exported."""
+    def restore(self, exports: list[dict[str, Tensor]]) -> None:
+        """Take over what any number of ranks exported."""
         for iteration in sorted({int(key.split("/")[0]) for export in exports for key in export}):
             prefix = f"{iteration}/"
-            parts = [
-                {k.removeprefix(prefix): v for k, v in export.items() if k.startswith(prefix)} for export in exports
-            ]
+            parts = [{k.removeprefix(prefix): v for k, v in one.items() if k.startswith(prefix)} for one in exports]
             rows = TensorDict.cat([TensorDict(part, batch_size=len(part["place"])) for part in parts if part])
-            rows = rows[rows["place"][:, 0] % ranks.size == ranks.rank]
-            if len(rows):
-                place = rows.pop("place")
-                episodes, local = place[:, 0].unique(return_inverse=True)
-                steps = self.begin(iteration, episodes.tolist(), int(place[:, 1].max()) + 1)
-                steps.write(list(zip(local.tolist(), place[:, 1].tolist(), strict=True)), dict(rows.items()))
+            place = rows.pop("place")
+            episodes, local = place[:, 0].unique(return_inverse=True)
+            steps = self.begin(iteration, episodes.tolist(), int(place[:, 1].max()) + 1)
+            steps.write(list(zip(local.tolist(), place[:, 1].tolist(), strict=True)), dict(rows.items()))
