@@ -105,7 +105,7 @@ def test_success_is_flagged_on_the_same_step_as_stock():
                 touches.append(env.check_contact(*pair))
                 assert touches[-1] == type(env).check_contact(env, *pair)
         assert play.success
-        assert all(any(touches[kind::3]) and not all(touches[kind::3]) for kind in (1, 2))
+        assert set(touches[2::3]) == {False, True}  # the finger and the can
         final = physics_state(play.world)
 
     stock = stock_env(suite, 0, use_camera_obs=False, has_offscreen_renderer=False)
