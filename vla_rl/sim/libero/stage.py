@@ -58,6 +58,8 @@ class Stage:
         self._evaluation_states = suite.evaluation_states(task)
         self._is_libero = hasattr(self.env, "object_property_initializers")
         self._samplers = list(self.env.object_property_initializers) if self._is_libero else []
+        # PickPlace switches some of its own observables when it resets, so they must be there then.
+        self._reset_observables = {} if self._is_libero else self.env._observables
         self._as_built = self.save().model
         self.loop = None
         if suite.stepping == "compiled":
@@ -90,11 +92,13 @@ class Stage:
             getattr(self.model, name)[:] = values
 
     def begin(self, seed: int, reset_index: int, init_state: int | None) -> None:
-        stored, sim = self._evaluation_states, self.env.sim
+        stored, sim, observables = self._evaluation_states, self.env.sim, self.env._observables
+        self.env._observables = self._reset_observables | observables
         if init_state is not None and stored is None:
             self._reset([init_state, 2], 0)  # seeded by a list, a stream that no whole-number seed gives
         else:
             self._reset(seed, reset_index)
+        self.env._observables = observables
         if self._is_libero:
             # LIBERO's `set_init_state`. A drawn start goes through it too, since it also moves the observation clock.
             sim.set_state_from_flattened(
