@@ -15,8 +15,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/train-vla quickstart
 
-assets: install
+assets: install .venv/var/openpi-client
 	$(BIN)/python tests/support/fetch_libero_assets.py
+
+# The server's tests use openpi's own client. It pins NumPy below 2, so it gets a folder of its own.
+.venv/var/openpi-client: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ openpi-client==0.1.2
 
 test: assets
 	$(BIN)/pytest -m 'not slow'

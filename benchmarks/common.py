@@ -4,12 +4,15 @@ import json
 import os
 import platform
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from vla_rl.files import write_json
+
+TRAIN_VLA = Path(sys.executable).with_name("train-vla")
 
 
 class Results:
@@ -36,3 +39,13 @@ def timed(command: Sequence[object]) -> dict[str, float]:
     if status:
         raise SystemExit(f"{command} failed with status {os.waitstatus_to_exitcode(status)}")
     return {"seconds": time.monotonic() - started, "peak_gib": usage.ru_maxrss / 2**20}
+
+
+def imitation_start(folder: Path) -> Path:
+    """The quickstart's starting policy, for seed 0."""
+    command = TRAIN_VLA.with_name("vla-rl")
+    if not (folder / "demos").exists():
+        timed([command, "collect", "quickstart", "--out", folder / "demos"])
+    if not (folder / "base").exists():
+        timed([command, "sft", folder / "demos", "quickstart", "--out", folder / "base"])
+    return folder / "base"

@@ -12,6 +12,10 @@ class WorkerError(RuntimeError):
     """A simulator worker or a rank failed. The message holds that process's traceback; commands exit with status 1."""
 
 
+class OutOfMemory(WorkerError):
+    """A rank ran out of memory in a pass that the other ranks were part of. A smaller micro-batch may fit."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them when none is near."""
     known = list(choices)

@@ -101,11 +101,15 @@ def new_folder(folder: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
-        for path in [*partial.rglob("*"), partial]:
-            flush(path)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
+    commit_folder(partial, folder)
+
+
+def commit_folder(partial: Path, folder: Path) -> None:
+    for path in [*partial.rglob("*"), partial]:
+        flush(path)
     try:
         partial.replace(folder)
     except OSError as error:

@@ -2,14 +2,17 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from vla_rl.display import Display
 from vla_rl.errors import UserError
 
 T = TypeVar("T")
@@ -21,6 +24,10 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    device: str | None = None  # where a cluster has decided it
+    start_worker: Any = None  # a `sim.links.StartWorker`, where its simulators are not to be child processes
+    actors: tuple[Any, ...] = ()  # Ray's handles of the rollout actors
+    meeting: str = ""  # the file through which the group's processes find each other
 
     @property
     def first(self) -> bool:
@@ -34,6 +41,10 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def wait(self) -> None:
+        """Until every rank has come this far."""
+        self.gather(None)
+
     def share(self, items: list[T]) -> list[T]:
         """A consecutive run, so that a rank's episodes belong to few tasks."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
@@ -41,6 +52,28 @@ class Ranks:
     def join(self, share: list[T]) -> list[T]:
         """The inverse of `share`."""
         return [item for one in self.gather(share) for item in one]
+
+
+Job = Callable[[Ranks, Display], None]  # what every rank runs
+Launch = Callable[[Job, Display], None]
+
+
+def run_alone(job: Job, display: Display) -> None:
+    job(Ranks(), display)
+    release_memory()
+
+
+def join_group(store: dist.Store, ranks: Ranks, device: torch.device, timeout_s: float) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    timeout = timedelta(seconds=timeout_s)
+    dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout)
+
+
+def talk_through(address: str) -> None:
+    """Choose the network interface that has this address. Left alone, gloo goes by what the host's name resolves to."""
+    names = [name for name, found in psutil.net_if_addrs().items() if address in [one.address for one in found]]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if names else ():
+        os.environ.setdefault(variable, names[0])
 
 
 def choose_device(name: str) -> torch.device:

@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-import torch
-
-from vla_rl.checkpoint.export import Exporter
-from vla_rl.checkpoint.run_folder import append_metrics, claim, read_metrics
-from vla_rl.checkpoint.saves import Saves, check_base, saved_iteration
-from vla_rl.cluster.launch import check_resources, run_on_ranks
+from vla_rl.checkpoint.keeper import Keeper
+from vla_rl.checkpoint.remote import Remote
+from vla_rl.checkpoint.run_folder import claim, merged_model, read_metrics, upload
+from vla_rl.checkpoint.saves import check_base, saved_iteration
+from vla_rl.cluster.launch import Cluster, check_resources, open_rollouts
 from vla_rl.config.schema import Config
 from vla_rl.demos.collect import collect
 from vla_rl.demos.sft import fine_tune
 from vla_rl.display import Display
-from vla_rl.errors import UserError
+from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.protocols import check_settings
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import describe
-from vla_rl.learner.sharding import gathered
+from vla_rl.learner.memory import halved
+from vla_rl.learner.sharding import check_split
 from vla_rl.learner.targets import estimate
 from vla_rl.learner.update import Learner
 from vla_rl.policies.loading import Checkpoint
@@ -29,9 +29,8 @@ from vla_rl.policies.source import refuse_options
 from vla_rl.ranks import Ranks, choose_device
 from vla_rl.rewards import Reward, success_reward
 from vla_rl.rollout.buffer import ReplayBuffer
-from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.rollouts import Plan
 from vla_rl.rollout.schedule import training_episodes
-from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.rendering import choose_backend
 from vla_rl.sim.suites import configured_suite, select_tasks
@@ -42,17 +41,22 @@ def train(config: Config, run: Path, display: Display, reward: Reward = success_
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
     _check(config, suite, run)
-    with claim(run, config):
+    with Cluster(config, run) as cluster, claim(run, config):
         display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {config.algo.name.upper()}, in {run}")
         base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display))
-        before = Evaluation(config, suite, base).run(run / "eval" / "before", display, replace=True)
+        before = Evaluation(config, suite, base).run(run / "eval/before", display, replace=True, launch=cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
-        if saved_iteration(run) < config.run.iterations:
-            run_on_ranks(partial(reinforce, config, run.resolve(), base, suite, tasks, reward), config, display)
+        while saved_iteration(run) < config.run.iterations:
+            try:
+                cluster.run(partial(reinforce, config, run.resolve(), base, suite, tasks, reward), display)
+            except OutOfMemory:
+                config = config.changed("learner", micro_batch=halved(config.learner.micro_batch))
+        if config.run.remote:  # here a failure is an error: no later save will make up for it
+            upload(run, Remote(config.run.remote, config.faults.timeout_s))
 
-        merged = Checkpoint.find(run / "latest" / "merged")
-        after = Evaluation(config, suite, merged).run(run / "eval" / "after", display, replace=True)
+        merged = Checkpoint.find(merged_model(run, base.name))
+        after = Evaluation(config, suite, merged).run(run / "eval/after", display, replace=True, launch=cluster.run)
         write_report(run, run.resolve().name, {"eval/before": before, "eval/after": after}, read_metrics(run))
     display.say(
         f"\nBefore RL: {describe(before)}\nAfter RL:  {describe(after)}\n"
@@ -71,31 +75,29 @@ def reinforce(
     ranks: Ranks,
     display: Display,
 ) -> None:
-    """One rank's loop: collect, score, update, save. Each rank has its own workers and buffer."""
-    policy = base.load(config.policy, suite.name, torch.device("cpu"))
-    learner = Learner(policy, config, ranks, choose_device(config.run.device))
+    """One rank's loop: collect, score, update, save. It begins at the last save."""
+    plan = Plan(config, base, suite, tasks)
+    learner = Learner(plan.policy(), config, ranks, choose_device(ranks.device or config.run.device))
     buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * 2**30, run)
-    exporter = Exporter(base, policy, config, suite.name, tuple(suite.tasks[task].name for task in tasks))
-    saves = Saves(run, config.run.keep_saves, exporter, learner.optimizer, buffer, ranks)
-    if done := saves.resume():
-        display.say(f"Resuming after iteration {done}")
-    display.progress("Training", done, config.run.iterations)
+    keeper = Keeper(run, plan, learner, buffer, ranks, display)
+    done, last, chunk = keeper.resume(), config.run.iterations, learner.agent.policy.chunk
+    display.progress("Training", done, last)
 
-    with WorkerPool(suite, policy.view, config.env.workers, config.env.episodes_per_worker) as pool:
-        collector = Collector(pool, learner.agent, tasks, config.rollout.batch_size)
-        for iteration in range(done + 1, config.run.iterations + 1):
+    with open_rollouts(plan, learner, ranks) as rollouts:
+        for iteration in range(done + 1, last + 1):
             started = time.monotonic()
+            rollouts.publish(iteration - 1)
+            for coming in range(iteration, min(iteration + config.rollout.staleness, last) + 1):
+                rollouts.expect(training_episodes(config, suite, tasks, coming))
+
             episodes = training_episodes(config, suite, tasks, iteration)
-            chunks = math.ceil(max(episode.max_steps for episode in episodes) / policy.chunk)
+            chunks = math.ceil(max(episode.max_steps for episode in episodes) / chunk)
             steps = buffer.begin(iteration, ranks.share(list(range(len(episodes)))), chunks)
-            with gathered(learner.agent):
-                mine = collector.collect(
-                    ranks.share(episodes), config.rollout.temperature, steps, partial(display.progress, "Collecting")
-                )
+            mine = rollouts.collect(episodes, steps, partial(display.progress, "Collecting"))
             trajectories, rewards = ranks.join(mine), ranks.join([reward(trajectory) for trajectory in mine])
             collected = time.monotonic()
 
-            targets, metrics = estimate(trajectories, rewards, policy.chunk, chunks, config.algo)
+            targets, metrics = estimate(trajectories, rewards, chunk, chunks, config.algo)
             steps.data.update(targets[steps.episodes])
             metrics |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
 
@@ -106,18 +108,15 @@ def reinforce(
                 "episodes": len(trajectories),
                 "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
                 "env_steps": sum(trajectory.steps for trajectory in trajectories),
+                "staleness": iteration - 1 - min(ranks.gather(int(steps.data["version"][:, 0].min()))),
                 "critic_warmup": learner.warming_up(iteration),
                 **metrics,
                 "collect_seconds": collected - started,
                 "update_seconds": time.monotonic() - collected,
             }
-            if ranks.first:
-                append_metrics(run, line)
-            display.say(_summary(line, config.run.iterations))
-            due = iteration % config.run.save_every == 0 or iteration == config.run.iterations
-            if due and (lost := saves.save(iteration)) > 0.01:
-                display.say(f"Saved. Rounding cost the merged model {lost:.0%} of the change; the adapter has it all.")
-            display.progress("Training", iteration, config.run.iterations)
+            display.say(_summary(line, last))
+            keeper.record(line)
+            display.progress("Training", iteration, last)
 
 
 def _check(config: Config, suite: Suite, run: Path) -> None:
@@ -127,9 +126,9 @@ def _check(config: Config, suite: Suite, run: Path) -> None:
     check_settings(config, suite)
     if config.policy.path:
         base = Checkpoint.trainable(config.policy.path)
-        base.load(config.policy, suite.name, torch.device("meta")).check_fits(
-            suite.name, suite.action_size, suite.state_size
-        )
+        policy = base.outline(config.policy, suite.name)
+        policy.check_fits(suite.name, suite.action_size, suite.state_size)
+        check_split(policy, config.learner.tensor_parallel)
         check_base(run, base.fingerprint())
     elif config.policy.family not in (None, "compact"):
         raise UserError(

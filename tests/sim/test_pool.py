@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from tests.support import quiz
 from vla_rl import make_env, make_vector_env
+from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
 from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openvla.images import EvalTransform
@@ -34,13 +36,40 @@ def test_map_keeps_the_order():
         assert list(pool.map(quiz.double, range(50))) == list(range(0, 100, 2))
 
 
+@pytest.mark.filterwarnings("ignore:A simulator worker")
 @pytest.mark.parametrize(
     ("function", "argument", "message"),
-    [(quiz.fail, "oops", "in fail\n.*\nKeyError: 'oops'"), (quiz.die, 7, "status 7")],
+    [
+        (quiz.fail, "oops", "in fail\n.*\nKeyError: 'oops'"),
+        (quiz.die, 7, "status 7.*\nRestarting it 1 times did not help"),
+        (quiz.crash, None, "(?s)Segmentation fault.* in crash"),
+        (quiz.hang, None, "(?s)no answer for 3 s.* in hang"),
+    ],
 )
 def test_a_workers_failure_is_reported(function, argument, message):
-    with WorkerPool(quiz.QuizSuite(), VIEW, 2) as pool, pytest.raises(WorkerError, match=message):
+    faults = Faults(
+        simulator_timeout_s=3 if function is quiz.hang else 60, simulator_restarts=int(function is quiz.die)
+    )
+    with WorkerPool(quiz.QuizSuite(), VIEW, 2, faults=faults) as pool, pytest.raises(WorkerError, match=message):
         list(pool.map(function, [argument]))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_replaced_worker_carries_its_episodes_on(how):
+    def play(harm):
+        chunks, before = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 7)), set(psutil.Process().children())
+        with WorkerPool(find_suite("tabletop"), VIEW, 1, 3, Faults(simulator_timeout_s=4)) as pool:
+            (worker,) = set(psutil.Process().children()) - before
+            for step, commands in enumerate([[Episode(0, seed, 50) for seed in range(3)], *chunks]):
+                if harm and step == 3:
+                    worker.send_signal(how)
+                pool.submit(enumerate(commands))
+                outcomes = pool.ready()
+            return outcomes, pool.observations.states.tobytes(), pool.observations.images.tobytes()
+
+    expected = play(harm=False)
+    with pytest.warns(UserWarning, match="replaying 3 episodes"):
+        assert play(harm=True) == expected
 
 
 def test_workers_end_when_their_pools_process_is_killed():

@@ -5,7 +5,9 @@ has the sign of the colour, and its second that of the instruction: a quarter of
 """
 
 import os
+import signal
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,3 +88,20 @@ def fail(simulator, message):
 
 def die(simulator, status):
     os._exit(status)
+
+
+def whereabouts(simulator, _):
+    """Of a worker on Ray: its node's resources, its process, and whether it has loaded torch."""
+    import ray
+
+    name = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == name)
+    return resources, os.getpid(), "torch" in sys.modules
+
+
+def hang(simulator, _):
+    time.sleep(600)
+
+
+def crash(simulator, _):
+    os.kill(os.getpid(), signal.SIGSEGV)

@@ -1,19 +1,23 @@
 """Driving the learner on the quiz."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support import tiny, words
 from tests.support.quiz import QuizSuite
+from vla_rl.checkpoint.state import read_state
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
-from vla_rl.learner.sharding import gathered, like, whole
+from vla_rl.learner.sharding import local, share_of, whole
 from vla_rl.learner.targets import estimate
 from vla_rl.learner.update import Learner
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import Ranks, choose_device
+from vla_rl.ranks import Ranks, choose_device, run_alone
 from vla_rl.rewards import success_reward
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
@@ -22,6 +26,21 @@ from vla_rl.sim.pool import WorkerPool
 from vla_rl.train import reinforce
 
 ALONE = Ranks()
+# Odd counts and small micro-batches, so that the ranks have unequal shares and numbers of batches.
+UNEVEN = {
+    "rollout__episodes": 15,
+    "algo__group_size": 5,
+    "env__max_steps": 5,
+    "learner__micro_batch": 4,
+    "rollout__batch_size": 3,
+}
+GRPO = {"algo__name": "grpo", "algo__group_low": 0, "algo__group_high": 1, "algo__entropy_bonus": 0.01}
+FULL = {
+    "tune__vision": "frozen",
+    "tune__language": "full",
+    "tune__head": "full",
+    "learner__activation_checkpointing": True,
+}
 
 
 def quiz_config(checkpoints, kind, **settings):
@@ -42,9 +61,13 @@ def quiz_config(checkpoints, kind, **settings):
     return load_config(None, words(**defaults | {f"policy__{key}": value for key, value in options.items()} | settings))
 
 
-def run_quiz(config, run, reward=success_reward, ranks=ALONE):
+def run_quiz(config, run, reward=success_reward, ranks=ALONE, display=None):
     run.mkdir(exist_ok=True)
-    reinforce(config, run, Checkpoint.find(config.policy.path), QuizSuite(), [0, 1], reward, ranks, Silent())
+    reinforce(config, run, Checkpoint.find(config.policy.path), QuizSuite(), [0, 1], reward, ranks, display or Silent())
+
+
+def saved_state(run):
+    return read_state(run / "latest" / "state")
 
 
 def graded_reward(trajectory):
@@ -64,18 +87,19 @@ class Collected:
 
     def __init__(self, config, folder, ranks=ALONE):
         suite, self.ranks = QuizSuite(), ranks
-        policy = Checkpoint.find(config.policy.path).load(config.policy, suite.name, torch.device("cpu"))
+        policy = Checkpoint.find(config.policy.path).outline(config.policy, suite.name)
         self.learner = Learner(policy, config, ranks, choose_device(config.run.device))
         self.agent, generator = self.learner.agent, torch.Generator().manual_seed(1)
         with torch.no_grad():
             for parameter in self.agent.trainable().values():
-                parameter += like(0.05 * torch.randn(parameter.shape, generator=generator), parameter)
+                moved = 0.05 * torch.randn(parameter.shape, generator=generator)[share_of(parameter)]
+                local(parameter).add_(moved.to(local(parameter).device))
         self.buffer = ReplayBuffer(1, math.inf, folder)
         episodes = training_episodes(config, suite, [0, 1], 1)
         chunks = math.ceil(episodes[0].max_steps / policy.chunk)
         steps = self.buffer.begin(1, ranks.share(list(range(len(episodes)))), chunks)
-        with WorkerPool(suite, policy.view, 1, 8) as pool, gathered(self.agent):
-            collector = Collector(pool, self.agent, [0, 1], config.rollout.batch_size)
+        with WorkerPool(suite, policy.view, 1, 8) as pool, self.learner.layout.acting():
+            collector = Collector(pool, self.learner.layout.actor, [0, 1], config.rollout.batch_size)
             self.trajectories = ranks.join(collector.collect(ranks.share(episodes), config.rollout.temperature, steps))
         rewards = [graded_reward(one) for one in self.trajectories]
         steps.data.update(estimate(self.trajectories, rewards, policy.chunk, chunks, config.algo)[0][steps.episodes])
@@ -106,12 +130,37 @@ def save_gradients(configs, folder, ranks, display):
     found = []
     for config in configs:
         collected = Collected(config, folder, ranks)
-        found.append([collected.gradient(1), collected.gradient(1000)])
+        gradients = [collected.gradient(1), collected.gradient(1000)]
+        found.append((gradients, collected.learner.update(collected.buffer, 1)))
     if ranks.first:
-        torch.save(found, folder / f"{ranks.size}.pt")
+        torch.save(found, folder / "gradients.pt")
+
+
+def without_actors(jobs, ranks, display):
+    run_quizzes(jobs, replace(ranks, actors=()), display)
 
 
 def run_quizzes(jobs, ranks, display):
     """A job for `run_on_ranks`."""
     for config, run in jobs:
-        run_quiz(config, run, graded_reward, ranks)
+        run_quiz(config, run, graded_reward, ranks, display)
+
+
+def assert_one_ranks_gradient(checkpoints, folder, cluster, cases, device="cpu"):
+    """Each case is a kind of policy, other settings, and the settings that spread it over the ranks."""
+
+    def gradients(launch, spread):
+        configs = [
+            quiz_config(checkpoints, kind, run__device=device, **UNEVEN | more | (layout if spread else {}))
+            for kind, more, layout in cases
+        ]
+        launch(partial(save_gradients, configs, folder), Silent())
+        return torch.load(folder / "gradients.pt")
+
+    for (alone, update), (sharded, sharded_update) in zip(
+        gradients(run_alone, False), gradients(cluster.run, True), strict=True
+    ):
+        for (expected, metrics), (actual, sharded_metrics) in zip(alone, sharded, strict=True):
+            assert_same_gradient(actual, expected, tolerance=1e-3)
+            assert sharded_metrics == pytest.approx(metrics, abs=1e-3)
+        assert sharded_update == pytest.approx(update, rel=1e-2, abs=1e-3)

@@ -10,20 +10,24 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from vla_rl.checkpoint.saves import restore_link, saved_iteration
+from vla_rl.checkpoint.merge import merge
+from vla_rl.checkpoint.remote import Remote
+from vla_rl.checkpoint.saves import kept_saves, point_best, point_latest, restore_link, run_identity, saved_iteration
+from vla_rl.config.parsing import parse_yaml, validate
 from vla_rl.config.recipes import flatten, load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
-from vla_rl.files import check_format, make_folder, write_text
+from vla_rl.files import check_format, flush, make_folder, write_text
 
 METRICS_FORMAT = 1
 _HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
-    "run.dir", "run.iterations", "run.save_every", "run.keep_saves", "run.device", "run.threads",
+    "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.remote", "run.device", "run.threads",
     "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
-    "rollout.batch_size", "rollout.spill_gib",
-    "learner.ranks", "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "eval.",
+    "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
+    "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",
+    "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "cluster.", "faults.", "eval.",
 )  # fmt: skip
 
 
@@ -44,19 +48,51 @@ def claim(run: Path, config: Config) -> Iterator[None]:
         if any((run / name).exists() for name in ("demos", "base", "saves", "latest")):
             _refuse_conflicts(run, load_config(str(recorded)), config)
         restore_link(run)
-        done = saved_iteration(run)
         for scratch in run.glob(".*.*.partial"):  # what a killed stage left
             shutil.rmtree(scratch, ignore_errors=True)
-        if done > config.run.iterations:
+        remote = _open_remote(run, config)
+        if (done := max(saved_iteration(run), remote.iteration if remote else 0)) > config.run.iterations:
             raise UserError(f"{run} has already done {done} iterations. Set run.iterations to {done} or more.")
         write_text(
             recorded, _HEADER + yaml.safe_dump(config.model_dump(mode="json", exclude=_unset(config)), sort_keys=False)
         )
-        # Lines after the last save belong to iterations that will be run again.
-        write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in _lines(run)[:done]))
+        if remote and remote.iteration > saved_iteration(run):
+            point_latest(run, remote.download(run))
+            if config.run.keep_best:
+                point_best(run)
+        rewind_metrics(run, done)
         yield
     finally:
         lock.release()
+
+
+def _open_remote(run: Path, config: Config) -> Remote | None:
+    if config.run.remote is None:
+        return None
+    try:
+        remote = Remote(config.run.remote, config.faults.timeout_s)
+        remote.check_writable()
+        if remote.iteration:
+            source = f"{remote.url}/config.yaml"
+            _refuse_conflicts(remote.url, validate(Config, parse_yaml(remote.config(), source), source), config)
+    except OSError as error:
+        raise UserError(str(error)) from None
+    if remote.iteration and run_identity(run) not in (None, remote.identity):
+        raise UserError(f"{remote.url} holds another run than {run}. Set another run.remote, or a new run.dir.")
+    return remote
+
+
+def upload(run: Path, remote: Remote) -> None:
+    if saved_iteration(run) != remote.iteration:
+        remote.upload(run, kept_saves(run), run_identity(run) or "")
+
+
+def merged_model(run: Path, base: str) -> Path:
+    """Merges it anew for a save that came from remote storage, or that `latest` was turned back to."""
+    restore_link(run)
+    if not (merged := run / "latest" / "merged").exists():
+        merge(run / "latest" / "adapter", merged, base)
+    return merged
 
 
 def _unset(config: Config) -> dict[str, Any]:
@@ -64,7 +100,7 @@ def _unset(config: Config) -> dict[str, Any]:
     return {"policy": type(config.policy).model_fields.keys() - config.policy.model_fields_set}
 
 
-def _refuse_conflicts(run: Path, recorded: Config, config: Config) -> None:
+def _refuse_conflicts(run: Path | str, recorded: Config, config: Config) -> None:
     was, now = flatten(recorded), flatten(config)
     if was["policy.path"] and now["policy.path"]:
         del now["policy.path"]  # the base may move: saves record its fingerprint
@@ -84,9 +120,15 @@ def _lines(run: Path) -> list[str]:
     return path.read_text().splitlines() if path.exists() else []
 
 
+def rewind_metrics(run: Path, iteration: int) -> None:
+    """Lines after the last save belong to iterations that will be run again."""
+    write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in _lines(run)[:iteration]))
+
+
 def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
     with (run / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"format": METRICS_FORMAT} | metrics) + "\n")
+    flush(run / "metrics.jsonl")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

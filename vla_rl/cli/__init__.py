@@ -7,10 +7,18 @@ import warnings
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import collect, compare, evaluate, merge, sft, train
+from vla_rl.cli import collect, compare, evaluate, merge, serve, sft, train
 from vla_rl.errors import UserError, WorkerError
 
-_COMMANDS = {"train": train, "eval": evaluate, "compare": compare, "merge": merge, "collect": collect, "sft": sft}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "compare": compare,
+    "merge": merge,
+    "collect": collect,
+    "sft": sft,
+    "serve": serve,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,9 +17,11 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
+    from vla_rl.cluster.launch import Cluster
     from vla_rl.display import Terminal
     from vla_rl.errors import UserError
-    from vla_rl.evaluation.evaluate import Evaluation, run_all
+    from vla_rl.evaluation.evaluate import Evaluation
+    from vla_rl.evaluation.several import run_all
     from vla_rl.evaluation.statistics import describe
     from vla_rl.policies.loading import Checkpoint
     from vla_rl.sim.imported import PREFIX
@@ -34,11 +36,12 @@ def run(arguments: Namespace) -> None:
                 f"This checkpoint was trained on an imported environment. To import it, add env.suite={card.suite}."
             )
         trained_on = {"suite": card.suite} | ({} if "tasks" in given else {"tasks": card.tasks})
-        config = config.model_copy(update={"env": config.env.model_copy(update=trained_on)})
+        config = config.changed("env", **trained_on)
     env = config.env
     names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
     evaluations = [Evaluation(config, find_suite(name, env.assets, env.stepping), checkpoint) for name in names]
-    results = run_all(evaluations, arguments.out, display)
+    with Cluster(config.changed("rollout", actors=0, staleness=0), arguments.out.resolve().parent) as cluster:
+        results = run_all(evaluations, arguments.out, display, cluster.run)
     for suite in results["suites"]:
         for task in results["tasks"]:
             if task["suite"] == suite["suite"]:

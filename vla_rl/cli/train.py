@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> None:
     recipe = recipe or "quickstart"
     config = load_config(recipe, overrides)
     folder = config.run.dir or str(Path("checkpoints", Path(recipe).stem))
-    config = config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
+    config = config.changed("run", dir=folder)
 
     from vla_rl.display import Terminal
     from vla_rl.train import train

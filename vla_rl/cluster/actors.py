@@ -1,11 +1,8 @@
-"""Ranks as Ray actors, joined in one torch process group. Import this only once Ray is confined and running."""
+"""The ranks and rollout actors of a run, as Ray actors. Import this only once Ray is confined and running."""
 
-import os
-import queue
-import sys
-import tempfile
-import traceback
-from datetime import timedelta
+import secrets
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,71 +10,79 @@ import ray
 import torch
 import torch.distributed as dist
 
-from vla_rl.cluster.launch import Job
+from vla_rl.cluster.member import CONTROL, Lost, Member
+from vla_rl.cluster.placement import Placement
+from vla_rl.cluster.rollouts import RolloutActor
+from vla_rl.cluster.simulators import RemoteWorker
+from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
-from vla_rl.errors import UserError, WorkerError
-from vla_rl.ranks import Ranks
+from vla_rl.ranks import Job, Ranks, join_group, release_memory
 
-# Ranks wait for each other's episodes and for the merge of a save, either of which can take many minutes.
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 _POLL_S = 0.2
+_START_S = 300  # at least this long for a first sign of life: importing torch from a network disk is slow
 
 
-class _Rank:
-    """It is also its job's display: the driver fetches the messages while the job runs in another thread."""
+class _Rank(Member):
+    def run(self, job: Job, timeout_s: float) -> Exception | None:
+        def work() -> None:
+            if not dist.is_initialized():
+                store = dist.FileStore(self.ranks.meeting, -1)  # a TCP store would listen on every interface
+                join_group(store, self.ranks, torch.device(self.ranks.device or "cpu"), timeout_s)
+            job(self.ranks, self if self.ranks.first else Silent())
+            release_memory()
 
-    def __init__(self) -> None:
-        self._messages: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
-
-    def say(self, text: str) -> None:
-        self._messages.put(("say", (text,)))
-
-    def progress(self, label: str, done: int, total: int) -> None:
-        self._messages.put(("progress", (label, done, total)))
-
-    def messages(self) -> list[tuple[str, tuple[Any, ...]]]:
-        return [self._messages.get() for _ in range(self._messages.qsize())]
-
-    def run(self, job: Job, ranks: Ranks, device: torch.device, threads: int, meeting: str) -> Exception | None:
-        try:
-            torch.set_num_threads(threads)
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
-            if device.type == "cuda":
-                torch.cuda.set_device(0)  # Ray shows each actor its own GPU alone
-            store = dist.FileStore(meeting, ranks.size)  # a TCP store would listen on every interface
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_COLLECTIVE_TIMEOUT
-            )
-            job(ranks, self if ranks.first else Silent())
-            dist.destroy_process_group()
-        except (UserError, WorkerError) as error:
-            return error
-        except Exception:
-            return WorkerError(f"Rank {ranks.rank} failed.\n{traceback.format_exc()}")
-        return None
+        return self.attempt(work)
 
 
-def run_actors(job: Job, size: int, device: torch.device, threads: int, display: Display) -> None:
-    """Returns when every rank has finished, and raises as soon as one fails."""
-    actor: Any = ray.remote(_Rank)
-    actors = [
-        actor.options(num_cpus=1, num_gpus=int(device.type == "cuda"), max_concurrency=2).remote() for _ in range(size)
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        meeting = str(Path(folder, "store"))
-        pending = [one.run.remote(job, Ranks(rank, size), device, threads, meeting) for rank, one in enumerate(actors)]
-        try:
-            while pending:
-                finished, pending = ray.wait(pending, timeout=_POLL_S)
-                for method, arguments in ray.get(actors[0].messages.remote()):
-                    getattr(display, method)(*arguments)
-                for error in ray.get(finished):
-                    if error is not None:
-                        raise error
-        except ray.exceptions.RayError as error:
-            raise WorkerError(f"A rank died. The same command resumes from the last save.\n{error}") from None
-        finally:
-            for one in actors:
-                ray.kill(one)
+class Group:
+    """Runs one job after another. After a failure it is good only for closing."""
+
+    def __init__(self, config: Config, placement: Placement, device: str, threads: int | None, shared: Path) -> None:
+        self._faults, self._members = config.faults, dict[str, Any]()
+        places, meeting = iter(placement.members()), str(shared / secrets.token_hex(4))
+
+        def start(kind: type[Member], title: str, count: int, actors: tuple[Any, ...]) -> tuple[Any, ...]:
+            remote: Any = ray.remote(concurrency_groups={CONTROL: 2})(kind)
+            for number in range(count):
+                apart = placement.simulators(number)
+                ranks = Ranks(number, count, device, partial(RemoteWorker, apart) if apart else None, actors, meeting)
+                name = f"{title} {number}"
+                self._members[name] = remote.options(**next(places)).remote(name, ranks, threads, str(Path.cwd()))
+            return tuple(self._members[f"{title} {number}"] for number in range(count))
+
+        actors = start(RolloutActor, "Rollout actor", config.rollout.actors, ())
+        self._ranks = start(_Rank, "Rank", config.learner.ranks, actors)
+        self._patience = dict.fromkeys(self._members, max(_START_S, self._faults.heartbeat_timeout_s))
+
+    def run(self, job: Job, display: Display) -> None:
+        """Returns when every rank has finished, and raises as soon as one fails."""
+        pending = [rank.run.remote(job, self._faults.timeout_s) for rank in self._ranks]
+        while pending:
+            finished, pending = ray.wait(pending, num_returns=len(pending), timeout=_POLL_S)
+            self._listen(display)
+            try:
+                errors = [error for error in ray.get(finished) if error]
+            except ray.exceptions.RayError as error:
+                raise Lost(f"A rank died: {error}") from None
+            if errors:
+                raise next((error for error in errors if not isinstance(error, Lost)), errors[0])
+
+    def _listen(self, display: Display) -> None:
+        for name, asked in [(name, member.messages.remote()) for name, member in self._members.items()]:
+            # Counted in short waits, so that time for which the driver itself was suspended does not count.
+            for _ in range(round(self._patience[name] / _POLL_S) + 1):
+                if ray.wait([asked], timeout=_POLL_S)[0]:
+                    break
+            else:
+                raise Lost(f"{name} gave no sign of life for {self._patience[name]:g} s (faults.heartbeat_timeout_s).")
+            try:
+                messages = ray.get(asked)
+            except ray.exceptions.RayError as error:
+                raise Lost(f"{name} died: {error}") from None
+            self._patience[name] = self._faults.heartbeat_timeout_s
+            for method, arguments in messages:
+                (warnings.warn if method == "warn" else getattr(display, method))(*arguments)
+
+    def close(self) -> None:
+        for member in self._members.values():
+            ray.kill(member)

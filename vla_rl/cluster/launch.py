@@ -1,34 +1,136 @@
-"""Running a function on every rank. One rank runs in this process and needs no Ray."""
+"""Running jobs on every rank, and running them again when a rank is lost. One rank alone needs no Ray."""
 
-from collections.abc import Callable
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import torch
+import torch.distributed as dist
 
+from vla_rl.cluster.embedded import embedded_ray, existing_ray
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
-from vla_rl.errors import UserError
-from vla_rl.ranks import Ranks, choose_device, default_threads, release_memory
+from vla_rl.errors import UserError, WorkerError
+from vla_rl.learner.update import Learner
+from vla_rl.ranks import Job, Ranks, choose_device, default_threads, join_group, release_memory, talk_through
+from vla_rl.rollout.rollouts import OwnRollouts, Plan, Rollouts
 
-Job = Callable[[Ranks, Display], None]
+if TYPE_CHECKING:
+    from vla_rl.cluster.actors import Group
+
+# Room for rollouts on their way to the ranks. Ray spills what exceeds it to disk.
+_STORE_BYTES, _STORE_BYTES_WITH_ACTORS = 200 * 2**20, 2 * 2**30
 
 
 def check_resources(config: Config) -> None:
-    wanted, present = config.learner.ranks, torch.cuda.device_count()
+    """Those of this machine. A cluster's are checked on connecting."""
+    if config.cluster.address:
+        return
+    wanted, present = config.learner.ranks + config.rollout.actors, torch.cuda.device_count()
     if choose_device(config.run.device).type == "cuda" and wanted > present:
-        raise UserError(f"learner.ranks is {wanted}, but there are {present} GPUs. Lower it, or set run.device=cpu.")
+        raise UserError(
+            f"learner.ranks and rollout.actors need {wanted} GPUs, but there are {present}. "
+            "Lower them, or set run.device=cpu."
+        )
+    if config.cluster.simulators != "beside":
+        raise UserError("cluster.simulators=cpu_nodes needs a cluster. Set cluster.address.")
+
+
+class Cluster:
+    """`shared` is a folder that every node sees, and that exists by the time of the first job. The ranks start with
+    that job, and stay for the next."""
+
+    def __init__(self, config: Config, shared: Path | None = None) -> None:
+        self._config, self._shared, self._stack = config, shared, ExitStack()
+        self._members = config.learner.ranks + config.rollout.actors
+        self._on_ray = self._members > 1 or config.cluster.address is not None
+        self._group: Group | None = None
+        self._restarts = 0
+
+    def __enter__(self) -> Self:
+        check_resources(self._config)
+        if self._on_ray:
+            with ExitStack() as stack:
+                self._connect(stack)
+                self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _connect(self, stack: ExitStack) -> None:
+        config, self._threads = self._config, self._config.run.threads
+        if config.cluster.address:
+            stack.enter_context(existing_ray(config.cluster.address))
+        else:
+            gpus = self._members * (choose_device(config.run.device).type == "cuda")
+            store = _STORE_BYTES_WITH_ACTORS if config.rollout.actors else _STORE_BYTES
+            stack.enter_context(embedded_ray(self._members * (1 + config.env.workers), gpus, store))
+            self._threads = self._threads or default_threads(self._members)
+        from vla_rl.cluster.placement import Placement, has_gpus
+
+        self._device = config.run.device if config.run.device != "auto" else "cuda" if has_gpus() else "cpu"
+        self._placement = Placement(config, self._device == "cuda")
+        self._placement.check()
+        self._placement.reserve()
+        stack.callback(self._placement.release)
+
+    def run(self, job: Job, display: Display) -> None:
+        """Only the first rank's display is shown. A job must be able to start again from what it last stored."""
+        if not self._on_ray:
+            return self._run_here(job, display)
+        from vla_rl.cluster.actors import Group
+        from vla_rl.cluster.member import Lost
+
+        while True:
+            if self._group is None:
+                meetings = tempfile.TemporaryDirectory(".partial", ".ranks.", self._shared, ignore_cleanup_errors=True)
+                folder = Path(self._stack.enter_context(meetings)).resolve()
+                self._group = Group(self._config, self._placement, self._device, self._threads, folder)
+            try:
+                return self._group.run(job, display)
+            except BaseException as error:
+                self._group.close()
+                self._group = None
+                if not isinstance(error, Lost):
+                    raise
+                self._recover(error)
+
+    def _recover(self, cause: WorkerError) -> None:
+        self._restarts, limit = self._restarts + 1, self._config.faults.rank_restarts
+        if self._restarts > limit:
+            raise WorkerError(f"{cause}\nThe ranks were restarted {limit} times. The same command resumes.") from None
+        warnings.warn(f"{cause}\nRestarting the ranks from the last save ({self._restarts} of {limit}).", stacklevel=1)
+        self._placement.release()
+        self._placement.reserve()
+
+    def _run_here(self, job: Job, display: Display) -> None:
+        with ExitStack() as stack:
+            stack.callback(release_memory)
+            if self._config.learner.offload:  # which is FSDP's, and so needs a group even of one
+                talk_through("127.0.0.1")
+                join_group(
+                    dist.HashStore(), Ranks(), choose_device(self._config.run.device), self._config.faults.timeout_s
+                )
+                stack.callback(dist.destroy_process_group)
+            job(Ranks(), display)
 
 
 def run_on_ranks(job: Job, config: Config, display: Display) -> None:
-    """Only the first rank's display is shown."""
-    ranks = config.learner.ranks
-    if ranks == 1:
-        job(Ranks(), display)
-        release_memory()
+    with Cluster(config) as cluster:
+        cluster.run(job, display)
+
+
+@contextmanager
+def open_rollouts(plan: Plan, learner: Learner, ranks: Ranks) -> Iterator[Rollouts]:
+    if not ranks.actors:
+        with closing(OwnRollouts(plan, learner.layout.actor, learner.layout.acting, ranks)) as own:
+            yield own
         return
-    from vla_rl.cluster.embedded import embedded_ray
+    from vla_rl.cluster.rollouts import ActorRollouts
 
-    device = choose_device(config.run.device)
-    with embedded_ray(cpus=ranks, gpus=ranks if device.type == "cuda" else 0):
-        from vla_rl.cluster.actors import run_actors
-
-        run_actors(job, ranks, device, config.run.threads or default_threads(ranks), display)
+    yield (rollouts := ActorRollouts(plan, learner.agent, ranks))
+    rollouts.close()  # not after an error: that ends the actors, and they may be busy or frozen

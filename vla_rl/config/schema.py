@@ -1,6 +1,7 @@
 """Every key of a recipe, with its default. `docs/configuration.md` is generated from this file."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -24,6 +25,14 @@ def _joined(given: Any) -> Any:
     return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
 
 
+def _address(given: str) -> str:
+    """Ray takes other words too, and `local` would start an instance with its defaults."""
+    found = re.fullmatch(r"auto|[\w.-]+:(\d{1,5})", given)
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError(f"'{given}' should be `auto`, or the head node's HOST:PORT.")
+    return given
+
+
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
 
@@ -34,6 +43,8 @@ class Run(Section):
     iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
     save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
+    keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
+    remote: Location | None = Field(None, description="An fsspec URL. Saves are copied there, and resumed from there.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
     threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
 
@@ -107,7 +118,7 @@ class Env(Section):
         "tabletop", description="A built-in suite, your scene or BDDL files, or `gym:...`."
     )
     tasks: Tasks = Field(None, description="Numbers or names. Default: `all`.")
-    workers: int = Field(2, ge=1, le=1024, description="Simulator processes per rank.")
+    workers: int = Field(2, ge=1, le=1024, description="Simulator processes for each rank, or each rollout actor.")
     episodes_per_worker: int = Field(16, ge=1, le=256, description="Episodes that a worker hosts at once.")
     max_steps: int | None = Field(None, ge=1, description="Replaces each task's step limit, in evaluation too.")
     assets: Location | None = Field(None, description="LIBERO's asset folder. Default: download it.")
@@ -126,6 +137,16 @@ class Rollout(Section):
     batch_size: int = Field(16, ge=1, description="Every inference batch is padded to this size.")
     keep_iterations: int = Field(1, ge=1, description="The learner samples this many of the last iterations.")
     spill_gib: float = Field(4.0, ge=0, description="A rank's buffer moves to memory-mapped files above this size.")
+    actors: int = Field(0, ge=0, description="Separate processes that collect, each with a device. 0: the ranks do.")
+    staleness: int = Field(0, ge=0, description="How many updates the actors may lag by. 0 is synchronous.")
+    sync: Literal["store", "broadcast"] = Field("store", description="Weights go by Ray's object store, or by gloo.")
+    bucket_mib: float = Field(64.0, ge=1e-3, description="The most weights that are on their way at once.")
+
+    @model_validator(mode="after")
+    def _someone_overlaps(self) -> Self:
+        if self.staleness and not self.actors:
+            raise ValueError("collecting can overlap updating only in other processes. Set rollout.actors.")
+        return self
 
 
 class Algo(Section):
@@ -134,6 +155,7 @@ class Algo(Section):
     clip_low: float = Field(0.2, gt=0, lt=1, description="The ratio is clipped below 1 - clip_low.")
     clip_high: float = Field(0.28, gt=0, description="The ratio is clipped above 1 + clip_high.")
     dual_clip: float | None = Field(3.0, gt=1, description="Caps the ratio where the advantage is negative.")
+    stale_cap: float = Field(2.0, gt=1, description="The largest importance weight of an action from an older policy.")
     entropy_bonus: float = Field(0.0, ge=0, description="Weight of the mean entropy per token.")
     gamma: float = Field(0.99, gt=0, le=1, description="PPO: the discount per chunk.")
     gae_lambda: float = Field(0.95, ge=0, le=1, description="PPO: GAE's lambda.")
@@ -154,6 +176,9 @@ class Algo(Section):
 
 class Learner(Section):
     ranks: int = Field(1, ge=1, description="More than one shards the policy with FSDP2, on Ray.")
+    replicas: int = Field(1, ge=1, description="Hybrid sharding: groups of ranks that each hold the whole policy.")
+    tensor_parallel: int = Field(1, ge=1, description="Ranks that split each large layer between them.")
+    offload: bool = Field(False, description="Keep weights, gradients and Adam's state in host memory.")
     lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
     value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
     warmup_steps: int = Field(0, ge=0, description="Each learning rate rises linearly over its first steps.")
@@ -164,6 +189,34 @@ class Learner(Section):
     minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
     micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
+
+    @model_validator(mode="after")
+    def _ranks_divide(self) -> Self:
+        if self.ranks % (self.replicas * self.tensor_parallel):
+            raise ValueError(
+                f"ranks ({self.ranks}) should be a multiple of replicas ({self.replicas}) "
+                f"times tensor_parallel ({self.tensor_parallel})."
+            )
+        return self
+
+
+class Cluster(Section):
+    address: Annotated[str, AfterValidator(_address)] | None = Field(
+        None, description="A running Ray cluster: `HOST:PORT`, or `auto`. Default: a private one, on loopback."
+    )
+    strategy: Literal["pack", "spread"] = Field("pack", description="Put ranks and actors on few nodes, or on many.")
+    simulators: Literal["beside", "cpu_nodes"] = Field(
+        "beside", description="On the node that they serve, or on the nodes that have no GPU."
+    )
+    placement_timeout_s: float = Field(60.0, gt=0, description="The wait for busy resources, or for a lost node.")
+
+
+class Faults(Section):
+    simulator_timeout_s: float = Field(300.0, gt=0, le=1e6, description="A silent simulator is restarted after this.")
+    simulator_restarts: int = Field(3, ge=0, description="In a row, for one worker, before the run stops.")
+    heartbeat_timeout_s: float = Field(120.0, gt=0, le=1e6, description="A silent rank or actor is lost after this.")
+    timeout_s: float = Field(7200.0, gt=0, le=1e6, description="Other waits: collectives, rollouts, remote copies.")
+    rank_restarts: int = Field(5, ge=0, description="Restarts of all ranks in one command, before the run stops.")
 
 
 class Eval(Section):
@@ -196,9 +249,15 @@ class Config(Section):
     rollout: Rollout = Rollout()
     algo: Algo = Algo()
     learner: Learner = Learner()
+    cluster: Cluster = Cluster()
+    faults: Faults = Faults()
     eval: Eval = Eval()
     demos: Demos = Demos()
     sft: Sft = Sft()
+
+    def changed(self, section: str, **keys: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
     @model_validator(mode="after")
     def _batches_fit(self) -> Self:
@@ -207,6 +266,7 @@ class Config(Section):
             raise ValueError(
                 f"rollout.episodes ({episodes}) should be a multiple of algo.group_size ({self.algo.group_size})."
             )
-        if episodes < self.learner.ranks:
-            raise ValueError(f"rollout.episodes ({episodes}) should be at least learner.ranks ({self.learner.ranks}).")
+        for key, count in (("learner.ranks", self.learner.ranks), ("rollout.actors", self.rollout.actors)):
+            if episodes < count:
+                raise ValueError(f"rollout.episodes ({episodes}) should be at least {key} ({count}).")
         return self

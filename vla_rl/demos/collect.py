@@ -25,7 +25,7 @@ def collect(config: Config, out: Path, display: Display) -> None:
     tasks, wanted = select_tasks(suite, config.env.tasks), config.demos.episodes
     suite.expert()  # raises now if there is none
     view = View(config.compact.cameras, config.compact.image_size)
-    with new_folder(out) as folder, WorkerPool(suite, view, config.env.workers) as pool:
+    with new_folder(out) as folder, WorkerPool(suite, view, config.env.workers, faults=config.faults) as pool:
         for position, task in enumerate(tasks):
             jobs = [(task, config.run.seed, index) for index in range(wanted)]
             demonstrations = []

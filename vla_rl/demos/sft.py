@@ -43,7 +43,7 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
         else:
             base = Checkpoint.trainable(config.policy.path)
             suite = suite_name(config.env.suite)
-            outline = base.load(config.policy, suite, torch.device("meta"))
+            outline = base.outline(config.policy, suite)
             demonstrations = read_demonstrations(demos, outline.view.cameras)
             sizes = demonstrations[0].labels.shape[1], demonstrations[0].states.shape[1]
             outline.check_fits(str(demos), *sizes)

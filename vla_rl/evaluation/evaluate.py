@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from vla_rl.config.schema import Config
@@ -22,13 +21,13 @@ from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import summarise
 from vla_rl.evaluation.video import Film, Take, shoot
-from vla_rl.files import make_folder, read_json, require_new, safe_name, write_json
+from vla_rl.files import make_folder, read_json, require_new, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import choose_device, release_memory
+from vla_rl.ranks import Launch, Ranks, choose_device, run_alone
 from vla_rl.rollout.collector import Collector, Trajectory
 from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import Ending, Episode, Suite
+from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.suites import select_tasks
 
 FORMAT = 1
@@ -42,7 +41,7 @@ class Evaluation:
     def __init__(self, config: Config, suite: Suite, checkpoint: Checkpoint) -> None:
         self._config, self.suite, self._checkpoint = config, suite, checkpoint
         self._tasks = select_tasks(suite, config.env.tasks)
-        outline = checkpoint.load(config.policy, suite.name, torch.device("meta"))
+        outline = checkpoint.outline(config.policy, suite.name)
         outline.check_fits(suite.name, suite.action_size, suite.state_size)
         self._protocol = protocol = choose_protocol(config, suite, outline.family, outline.discrete)
         self.episodes = evaluation_episodes(config, suite, self._tasks, protocol)
@@ -50,9 +49,9 @@ class Evaluation:
         asked = (protocol.policy if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
         self._options = checkpoint.options(config.policy.model_copy(update=asked), suite.name)
 
-    def run(self, out: Path, display: Display, replace: bool = False) -> dict[str, Any]:
+    def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
         """Returns the results. If `out` holds this same evaluation, it is continued. If it holds another, that is
-        refused or, with `replace`, removed."""
+        refused or, with `replace`, removed. The ranks of `launch` share the episodes out."""
         journal, settings = Journal(out), self._settings()
         if (earlier := journal.settings()) is None:
             require_new(out)
@@ -66,10 +65,8 @@ class Evaluation:
             return results
         make_folder(out)
         journal.begin(settings)
-        done = journal.read()
-        if remaining := [episode for episode in self.episodes if episode not in done]:
-            self._play(remaining, journal, out, display)
-            release_memory()  # ranks in other processes may need the GPU next
+        if not (done := journal.read()).keys() >= set(self.episodes):
+            launch(partial(self._play, out.resolve()), display)
             done = journal.read()
         results = self._results([done[episode] for episode in self.episodes], settings, out, display)
         write_report(out, "Evaluation", {".": results})
@@ -90,16 +87,28 @@ class Evaluation:
         }
         return dict(json.loads(json.dumps(settings)))  # as they read back
 
-    def _play(self, episodes: list[Episode], journal: Journal, out: Path, display: Display) -> None:
-        config = self._config
-        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(config.run.device))
+    def _play(self, out: Path, ranks: Ranks, display: Display) -> None:
+        config, env, journal = self._config, self._config.env, Journal(out)
+        if ranks.first:
+            journal.mend()
+        ranks.wait()
+        done = journal.read()
+        ranks.wait()
+        if (
+            not (episodes := [episode for episode in ranks.share(self.episodes) if episode not in done])
+            and not ranks.first
+        ):
+            return
+        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.run.device))
         batch_size = min(config.rollout.batch_size, len(self.episodes))  # the same after an interruption
+        workers = min(env.workers, max(1, len(episodes)))
         with WorkerPool(
-            self.suite, policy.view, min(config.env.workers, len(episodes)), config.env.episodes_per_worker
+            self.suite, policy.view, workers, env.episodes_per_worker, config.faults, ranks.start_worker
         ) as pool:
-            pool.submit([(0, self.episodes[0])])
-            pool.ready()
-            Image.fromarray(np.hstack(list(pool.observations.images[0]))).save(out / _PICTURE)
+            if ranks.first:
+                pool.submit([(0, self.episodes[0])])
+                pool.ready()
+                Image.fromarray(np.hstack(list(pool.observations.images[0]))).save(out / _PICTURE)
             Collector(pool, Agent(policy), self._tasks, batch_size).collect(
                 episodes, self._temperature, progress=partial(display.progress, "Evaluating"), finished=journal.append
             )
@@ -150,32 +159,6 @@ class Evaluation:
     def _record(self, trajectory: Trajectory) -> dict[str, Any]:
         start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}
         return {"suite": self.suite.name, **start, "success": trajectory.success, "steps": trajectory.steps}
-
-
-def run_all(evaluations: list[Evaluation], out: Path, display: Display) -> dict[str, Any]:
-    """Several suites each get a folder in `out`, whose own results join theirs."""
-    if len(evaluations) == 1:
-        return evaluations[0].run(out, display)
-    folders = [safe_name(Path(evaluation.suite.name).name) for evaluation in evaluations]
-    if len(set(folders)) < len(folders):
-        raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
-    if out.is_file() or any(path.name not in (*folders, "results.json", "report.html") for path in out.glob("*")):
-        require_new(out)
-    parts = {
-        folder: evaluation.run(out / folder, display) for folder, evaluation in zip(folders, evaluations, strict=True)
-    }
-    results = parts[folders[0]] | {
-        key: [row for part in parts.values() for row in part[key]] for key in ("tasks", "faults", "records")
-    }
-    results |= summarise([record["success"] for record in results["records"]])
-    results["protocol"] = ", ".join(dict.fromkeys(part["protocol"] for part in parts.values()))
-    results["suites"] = [part["suites"][0] | {"folder": folder} for folder, part in parts.items()]
-    results["videos"] = [
-        v | {"file": f"{folder}/{v['file']}"} for folder, part in parts.items() for v in part["videos"]
-    ]
-    write_report(out, "Evaluation", {".": results})
-    write_json(out / "results.json", results)
-    return results
 
 
 def failures_first(trajectories: list[Trajectory]) -> list[Trajectory]:

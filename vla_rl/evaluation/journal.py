@@ -1,5 +1,6 @@
 """`episodes.jsonl`: an evaluation's settings, then a line for each finished episode, with its actions."""
 
+import fcntl
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -29,11 +30,14 @@ class Journal:
         return dict(header["settings"])
 
     def begin(self, settings: dict[str, Any]) -> None:
-        """Start the file, or drop the half line that an interruption may have left."""
-        text = (
-            self.path.read_text() if self.path.exists() else json.dumps({"format": FORMAT, "settings": settings}) + "\n"
-        )
-        write_text(self.path, text[: text.rindex("\n") + 1])
+        if not self.path.exists():
+            write_text(self.path, json.dumps({"format": FORMAT, "settings": settings}) + "\n")
+        self.mend()
+
+    def mend(self) -> None:
+        """Drop the half line that an interruption may have left."""
+        if not (text := self.path.read_text()).endswith("\n"):
+            write_text(self.path, text[: text.rindex("\n") + 1])
 
     def append(self, trajectory: Trajectory) -> None:
         assert trajectory.ending
@@ -43,6 +47,7 @@ class Journal:
             "actions": trajectory.actions.tolist(),
         }
         with self.path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # ranks on other nodes append too
             file.write(json.dumps(line) + "\n")
 
     def read(self) -> dict[Episode, Trajectory]:

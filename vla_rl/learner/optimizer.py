@@ -1,27 +1,30 @@
-"""AdamW with a learning rate each for the policy and the value head, and state that any number of ranks can load."""
+"""AdamW with a learning rate each for the policy and the value head, on whatever shards this rank holds."""
+
+import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from vla_rl.config import schema
-from vla_rl.errors import UserError
-from vla_rl.learner.sharding import like, whole
+from vla_rl.learner.sharding import holders, local, whole
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.tensor_files import TensorFile
+from vla_rl.ranks import Ranks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, agent: Agent, config: schema.Learner) -> None:
-        self._config, self._parameters = config, agent.trainable()
-        self.skipped_steps = 0
-        groups = [
-            {"params": [p for name, p in self._parameters.items() if name.startswith(part)], "peak_lr": lr}
-            for part, lr in (("policy.", config.lr), ("value_head.", config.value_lr))
-        ]
+    def __init__(self, agent: Agent, config: schema.Learner, ranks: Ranks | None = None) -> None:
+        self._config, self._parameters, self._ranks = config, agent.trainable(), ranks or Ranks()
+        self._skipped = torch.tensor(0)
+        # One operation cannot mix tensors of different meshes, as tensor parallelism makes them.
+        groups = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            peak = config.lr if name.startswith("policy.") else config.value_lr
+            groups[name.partition(".")[0], peak, getattr(parameter, "device_mesh", None)].append(parameter)
         self._adam = torch.optim.AdamW(
-            [g for g in groups if g["params"]],
+            [{"params": members, "peak_lr": peak} for (_, peak, _), members in groups.items()],
             betas=(0.9, config.beta2),
             weight_decay=config.weight_decay,
             foreach=True,
@@ -32,45 +35,57 @@ class Optimizer:
                 key: torch.zeros_like(parameter) for key in _MOMENTS
             }
 
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._skipped)
+
     def step(self) -> float | None:
         """Clip, step and clear. Returns the gradient's norm, or None if it was not finite and the step was skipped.
 
         A parameter without a gradient is left wholly alone: no decay, and its step count and warmup do not advance.
         """
-        norm = whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm))
-        if finite := bool(norm.isfinite()):
+        norm = self._clip()
+        if finite := math.isfinite(norm):
             for group in self._adam.param_groups:
                 taken = max(int(self._adam.state[parameter]["step"]) for parameter in group["params"])
                 group["lr"] = group["peak_lr"] * min(1, (taken + 1) / max(1, self._config.warmup_steps))
             self._adam.step()
         else:
-            self.skipped_steps += 1
+            self._skipped += 1
+        self.clear()
+        return norm if finite else None
+
+    def clear(self) -> None:
         self._adam.zero_grad(set_to_none=True)
-        return norm.item() if finite else None
 
-    def export(self, keep: bool = True) -> dict[str, Tensor]:
-        """The trainable weights and their moments, whole and on the CPU. Every rank must call it, but only one need
-        `keep` them."""
-        exported = {"skipped_steps": torch.tensor(self.skipped_steps)}
-        for key, tensor in self._tensors().items():
-            gathered = whole(tensor.detach())
-            if keep:
-                exported[key] = gathered.to("cpu", copy=True).contiguous()
-        return exported
+    def _clip(self) -> float:
+        """torch's own clipping refuses the mix of meshes."""
+        shards = defaultdict(list)
+        for parameter in self._parameters.values():
+            if parameter.grad is not None:
+                shards[holders(parameter, self._ranks.size)].append(local(parameter.grad))
+        mine = sum(torch.nn.utils.get_total_norm(part).item() ** 2 / copies for copies, part in shards.items())
+        norm = math.sqrt(sum(self._ranks.gather(mine)))
+        if norm > self._config.max_grad_norm:
+            for part in shards.values():
+                torch._foreach_mul_(part, self._config.max_grad_norm / norm)
+        return norm
 
-    @torch.no_grad()
-    def restore(self, file: TensorFile) -> None:
-        tensors = self._tensors()
-        shapes = {key: spec.shape for key, spec in file.specs.items() if key != "skipped_steps"}
-        if shapes != {key: tensor.shape for key, tensor in tensors.items()}:
-            raise UserError(f"{file.path} does not fit this policy and these adapters. Use a new run.dir.")
-        for key, tensor in tensors.items():
-            tensor.copy_(like(file.read(key), tensor))
-        self.skipped_steps = int(file.read("skipped_steps"))
-
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
+    def state(self) -> dict[str, Tensor]:
+        """The trainable weights and all that Adam knows of them. Writing into these tensors restores it."""
+        tensors = {"skipped_steps": self._skipped}
         for name, parameter in self._parameters.items():
-            tensors[f"weight/{name}"] = parameter
+            tensors[f"weight/{name}"] = parameter.detach()
             tensors |= {f"{key}/{name}": value for key, value in self._adam.state[parameter].items()}
         return tensors
+
+    def export(self, keep: bool = True, prefix: str = "") -> dict[str, Tensor]:
+        """The part of `state` under `prefix`, whole and on the CPU. Every rank must call it, but only one need `keep`
+        the result."""
+        exported = {}
+        for key, tensor in self.state().items():
+            if key.startswith(prefix):
+                gathered = whole(tensor)
+                if keep:
+                    exported[key.removeprefix(prefix)] = gathered.to("cpu", copy=True).contiguous()
+        return exported

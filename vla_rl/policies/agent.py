@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.tensor_files import Box
 
 
 class ValueHead(nn.Sequential):
@@ -45,3 +46,20 @@ class Agent(nn.Module):
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def networks(self) -> list[Policy]:
+        return [self.policy]
+
+    def blocks(self) -> list[nn.Module]:
+        """What is sharded apart from the rest."""
+        blocks = [block for network in self.networks() for block in network.blocks()]
+        return [*blocks, self.value_head] if self.value_head else blocks
+
+    def read_weight(self, name: str, box: Box) -> Tensor:
+        network, _, inner = name.partition(".")
+        return getattr(self, network).read_weight(inner, box)
+
+    def read_weights(self, device: torch.device) -> None:
+        for network in self.networks():
+            network.read_weights(device)
+        self.to(device)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from vla_rl.errors import UserError
 from vla_rl.policies.distributions import Distribution
+from vla_rl.policies.tensor_files import Box
+from vla_rl.policies.weights import Weights
 from vla_rl.sim.protocol import View
 
 Part = Literal["vision", "language", "head"]
@@ -22,8 +24,23 @@ class Inputs(NamedTuple):
     state: Tensor  # float32 [B, state size], as the simulator gives it
     prompt: Tensor  # int64 [B, length]
 
+    @classmethod
+    def of(cls, queries: Sequence["Query"]) -> "Inputs":
+        images, states = np.stack([one.images for one in queries]), np.stack([one.state for one in queries])
+        prompts = nn.utils.rnn.pad_sequence([one.prompt for one in queries], batch_first=True, padding_value=PAD)
+        return cls(torch.from_numpy(images), torch.from_numpy(states).float(), prompts)
+
     def to(self, device: torch.device) -> "Inputs":
         return Inputs(*(tensor.to(device) for tensor in self))
+
+
+class Query(NamedTuple):
+    """One checked observation, for `predict_batch`."""
+
+    images: np.ndarray
+    state: np.ndarray
+    prompt: Tensor
+    noise: np.ndarray
 
 
 class Decision(NamedTuple):
@@ -37,21 +54,30 @@ class Decision(NamedTuple):
         return cls(choice, distribution.log_prob(choice), distribution.entropy(), features)
 
 
+def set_parameter(root: nn.Module, name: str, values: Tensor, trainable: bool) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(root.get_submodule(owner), attribute, nn.Parameter(values, requires_grad=trainable))
+
+
 class Policy(nn.Module, ABC):
     """A network and its action distribution. LoRA, the value head and sharding are applied from outside."""
 
     family: ClassVar[str]
     view: View
+    weights: Weights  # the files that it is read from
     horizon: int  # actions predicted
     chunk: int  # how many of them are executed and scored: K
     action_size: int
     feature_size: int
     discrete: ClassVar[bool] = False  # whether actions are tokens
+    # For tensor parallelism: patterns of linear layers that are split by output, and of those that then sum the parts.
+    split_layers: ClassVar[tuple[str, str] | None] = None
     state_size: int = 0  # 0 when the state is not read
 
     def __init__(self) -> None:
         super().__init__()
         self.dtype = torch.float32
+        self.register_buffer("_here", torch.empty(0, device="cpu"), persistent=False)
         self.stats_key: str | None = None
         self.exploration = nn.Module()  # learned noise for RL: always trained, and no part of the published layout
         self.borrowed_files: dict[str, Path] = {}  # needed but not in the checkpoint's folder, by the name to save as
@@ -108,7 +134,22 @@ class Policy(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        """Where it computes. Its weights may be elsewhere: offloaded, or still unread."""
+        return self.get_buffer("_here").device
+
+    def split_units(self) -> list[int]:
+        """Counts, such as of attention heads, that tensor parallelism has to divide evenly."""
+        return []
+
+    def read_weight(self, name: str, box: Box = ()) -> Tensor:
+        return self.weights.read(self.stored_name(name.replace(".base_layer.", ".")), box)
+
+    def read_weights(self, device: torch.device) -> None:
+        """Read the parameters that are still on the meta device, one by one, and move the rest."""
+        for name, parameter in list(self.named_parameters()):
+            if parameter.is_meta:
+                set_parameter(self, name, self.read_weight(name).to(device, parameter.dtype), parameter.requires_grad)
+        self.to(device)
 
     def prompts(self, instructions: Sequence[str]) -> Tensor:
         rows = [torch.tensor(self.tokenize(instruction)) for instruction in instructions]
@@ -126,21 +167,40 @@ class Policy(nn.Module, ABC):
 
         Images and state that the checkpoint does not read are ignored. `noise` is for flow policies.
         """
-        inputs = self.observe(images, instruction, state)
-        choice = self.greedy(inputs.to(self.device), noise)
-        return self.decode(choice.cpu(), np.array([state if self.state_size else []], np.float64))[0]
+        return self.predict_batch([self.query(images, instruction, state, noise)])[0]
 
-    def greedy(self, inputs: Inputs, noise: np.ndarray | None) -> Tensor:
-        return self.act(inputs, 0.0, [np.random.default_rng()]).choice
+    @torch.no_grad()
+    def predict_batch(self, queries: Sequence[Query]) -> np.ndarray:
+        noise = torch.from_numpy(np.stack([one.noise for one in queries])).to(self.device)
+        choice = self.greedy(Inputs.of(queries).to(self.device), noise)
+        return self.decode(choice.cpu(), np.stack([one.state for one in queries]))
+
+    def starting_noise(self, given: np.ndarray | None) -> np.ndarray:
+        """What even a greedy choice depends on. Only flow policies have any."""
+        return np.zeros(0, np.float32)
+
+    def greedy(self, inputs: Inputs, noise: Tensor) -> Tensor:
+        return self.act(inputs, 0.0, [np.random.default_rng(0)] * len(noise)).choice
 
     def observe(self, images: Sequence[np.ndarray], instruction: str, state: np.ndarray | None = None) -> Inputs:
         """A batch of one."""
+        return Inputs.of([self.query(images, instruction, state)])
+
+    def query(
+        self,
+        images: Sequence[np.ndarray],
+        instruction: str,
+        state: np.ndarray | None = None,
+        noise: np.ndarray | None = None,
+    ) -> Query:
         cameras = self.view.cameras
         arrays = [np.asarray(image) for image in images]
-        if len(arrays) < len(cameras) or any(a.dtype != np.uint8 or a.ndim != 3 or a.shape[2] != 3 for a in arrays):
+        if len(arrays) < len(cameras) or any(a.dtype != np.uint8 or a.shape[2:] != (3,) or not a.size for a in arrays):
             raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
         if self.state_size and (state is None or np.shape(state) != (self.state_size,)):
             raise UserError(f"This policy reads the robot's state. Pass state= with {self.state_size} values.")
+        values, noise = np.array(state if self.state_size else [], np.float64), self.starting_noise(noise)
+        if not (np.isfinite(values).all() and np.isfinite(noise).all()):
+            raise UserError("The state or the noise is not finite.")
         frames = np.stack([self.view.apply(image) for image in arrays[: len(cameras)]])
-        values = np.array(state if self.state_size else [], np.float32)
-        return Inputs(torch.from_numpy(frames)[None], torch.from_numpy(values)[None], self.prompts([instruction]))
+        return Query(frames, values, self.prompts([instruction])[0], noise)

@@ -79,8 +79,11 @@ class Checkpoint:
         chosen = given.model_dump(exclude_unset=True, exclude_none=True)
         return validate(schema.Policy, recorded | chosen, str(self.folder))
 
+    def outline(self, given: schema.Policy, suite: str | None) -> Policy:
+        """The policy with its files and options checked, and its weights unread."""
+        return self.load(given, suite, torch.device("meta"))
+
     def load(self, given: schema.Policy, suite: str | None, device: torch.device) -> Policy:
-        """On the meta device this checks the files and the options, and reads no weights."""
         adapter_folder = self.adapter.home if self.adapter else None
         if self.adapter and any(self.adapter.home.glob(OFT_PARTS)) and self.adapter.home != self.folder.resolve():
             raise UserError(

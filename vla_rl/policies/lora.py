@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vla_rl.config import schema
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json
-from vla_rl.policies.base import Policy
+from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.card import read_card
 from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.policies.weights import Weights
@@ -26,9 +26,15 @@ def add_lora(policy: Policy, targets: list[str], rank: int, scale: float) -> Non
     """Add float32 adapters in place. They change nothing yet, and only they are left trainable."""
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, and a merged checkpoint does without it
 
+    # peft puts an adapter on its layer's device. Unread layers pose as being on the CPU, so that it gets real values.
+    unread = {name: p for name in targets if (p := policy.get_parameter(f"{name}.weight")).is_meta}
+    for name, weight in unread.items():
+        set_parameter(policy, f"{name}.weight", torch.zeros((), dtype=weight.dtype).expand_as(weight), False)
     # As one pattern: peft matches a list's entries against the ends of names, which can catch other modules.
     pattern = "|".join(map(re.escape, targets))
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern), policy)  # type: ignore[arg-type]
+    for name, weight in unread.items():
+        set_parameter(policy, f"{name}.base_layer.weight", weight, False)
     for name, parameter in policy.named_parameters():
         if ".lora_" in name:
             parameter.data = parameter.data.float()
@@ -125,23 +131,27 @@ class Adapter:
 
     @torch.no_grad()
     def attach(self, policy: Policy) -> None:
-        """Add it to a policy as peft layers, so that none of its effect is lost to rounding."""
-        parameters = {policy.stored_name(name): parameter for name, parameter in policy.named_parameters()}
-        layers = {
-            policy.stored_name(name): name for name, m in policy.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)
-        }
+        """Add it to a policy as peft layers, so that none of its effect is lost to rounding. It replaces an earlier
+        adapter of the same run, and changes nothing until all of it has been read."""
+
+        def stored(name: str) -> str:
+            return policy.stored_name(name.replace(".base_layer", ""))
+
+        parameters = {stored(name): parameter for name, parameter in policy.named_parameters()}
+        layers = {stored(name): name for name, m in policy.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
         if strangers := (self.modules - layers.keys()) | (self.replaced.keys() - parameters.keys()):
             raise UserError(
                 f"{self.folder} changes {name_some(strangers)}, which {policy.family} cannot adapt. Merge it first."
             )
-        for name, key in self.replaced.items():
-            values = self.weights.read(key)
+        replaced = {name: self.weights.read(key) for name, key in self.replaced.items()}
+        halves = {layers[module]: self.halves(module) for module in sorted(self.modules)}
+        for name, values in replaced.items():
             parameters[name].data = values.to(policy.device, torch.promote_types(values.dtype, parameters[name].dtype))
-        if self.modules:
-            add_lora(policy, [layers[module] for module in sorted(self.modules)], self.rank, self.scale)
-        for module in self.modules:
-            for half, values in zip("AB", self.halves(module), strict=True):
-                policy.get_parameter(f"{layers[module]}.lora_{half}.default.weight").copy_(values)
+        if new := [layer for layer in halves if not layer.endswith(".base_layer")]:
+            add_lora(policy, new, self.rank, self.scale)
+        for layer, pair in halves.items():
+            for half, values in zip("AB", pair, strict=True):
+                policy.get_parameter(f"{layer.removesuffix('.base_layer')}.lora_{half}.default.weight").copy_(values)
 
     @staticmethod
     def _keys(module: str) -> tuple[str, str]:

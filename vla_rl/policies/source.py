@@ -13,7 +13,7 @@ from torch import nn
 from vla_rl.config import schema
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json
-from vla_rl.policies.base import Policy
+from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.policies.weights import EXPLORATION_FILE, Weights
 
@@ -90,7 +90,7 @@ class Source:
 
     def fill(self, policy: Policy, ignored: Collection[str] = ()) -> None:
         """Give weights to a policy whose parameters are on the meta device. The files must match it exactly, apart
-        from tensors whose names start with one of `ignored`."""
+        from tensors whose names start with one of `ignored`. For the meta device, the weights are left unread."""
         wanted = {policy.stored_name(name): (name, tensor.shape) for name, tensor in policy.named_parameters()}
         specs = self.weights.specs
         if missing := wanted.keys() - specs.keys():
@@ -106,16 +106,12 @@ class Source:
                 raise UserError(
                     f"{self.folder}: {key} has the shape {list(specs[key].shape)}, where {list(shape)} was expected."
                 )
-        policy.dtype = getattr(torch, self.options.dtype)
-        if self.device.type == "meta":
-            return
-        for key, (name, _) in wanted.items():
-            owner, _, attribute = name.rpartition(".")
-            tensor = self.weights.read(key).to(
-                self.device, torch.float32 if policy.keeps_float32(name) else policy.dtype
-            )
-            setattr(policy.get_submodule(owner), attribute, nn.Parameter(tensor, requires_grad=False))
-        policy.to(self.device)  # the buffers, which stay float32
+        policy.dtype, policy.weights = getattr(torch, self.options.dtype), self.weights
+        for name, shape in wanted.values():
+            dtype = torch.float32 if policy.keeps_float32(name) else policy.dtype
+            set_parameter(policy, name, torch.empty(shape, dtype=dtype, device="meta"), trainable=False)
+        if self.device.type != "meta":
+            policy.read_weights(self.device)
 
     def explore_with(self, policy: Policy, module: nn.Module) -> None:
         """Give a filled policy its learned noise, as an earlier run left it if there is one of this kind."""
@@ -125,4 +121,4 @@ class Source:
                 k: t.shape for k, t in module.state_dict().items()
             }:
                 module.load_state_dict({key: file.read(key) for key in file.specs})
-        policy.exploration = module.to(self.device)
+        policy.exploration = module.to(policy.device)

@@ -20,6 +20,7 @@ _DTYPES = {
 }  # fmt: skip
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 
+Box = tuple[slice, ...]  # a part of a tensor, along its first axes; () is all of it
 Edits = Mapping[str, Callable[[], Tensor]]  # new values by name, each made only when it is written
 
 
@@ -32,7 +33,7 @@ class TensorFile(Protocol):
     path: Path
     specs: dict[str, Spec]
 
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str, box: Box = ()) -> Tensor: ...
 
     def sample(self, name: str) -> bytes:
         """Some of a tensor's bytes, from all over it."""
@@ -78,12 +79,22 @@ class SafetensorsFile:
         self._ranges = {name: [8 + length + at for at in entry["data_offsets"]] for name, entry in header.items()}
         self._header_size = 8 + length
 
-    def read(self, name: str) -> Tensor:
-        tensor = torch.empty(self.specs[name].shape, dtype=self.specs[name].dtype)
-        with self.path.open("rb") as stream:
-            stream.seek(self._ranges[name][0])
-            stream.readinto(_bytes(tensor))
-        return tensor
+    def read(self, name: str, box: Box = ()) -> Tensor:
+        """Reads no byte outside the box, if that cuts only the first two axes."""
+        whole = torch.empty(self.specs[name].shape, dtype=self.specs[name].dtype, device="meta")
+        part = whole[box[:2]]
+        tensor = torch.empty(part.shape, dtype=part.dtype)
+        runs = [tensor] if part.is_contiguous() else tensor.unbind()
+        with self.path.open("rb", buffering=0) as stream:
+            for row, run in enumerate(runs if tensor.numel() else []):
+                first = int(part.storage_offset()) + (row and row * part.stride(0))
+                stream.seek(self._ranges[name][0] + first * tensor.itemsize)
+                rest = _bytes(run)
+                while rest:  # one read gives 2 GiB at most
+                    if not (count := stream.readinto(rest)):
+                        raise UserError(f"{self.path} was cut short while it was being read.")
+                    rest = rest[count:]
+        return tensor[(slice(None),) * 2 + box[2:]] if box[2:] else tensor
 
     def sample(self, name: str) -> bytes:
         (start, end), parts = self._ranges[name], []
@@ -124,8 +135,8 @@ class TorchFile:
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "_state"}  # another process maps it anew
 
-    def read(self, name: str) -> Tensor:
-        return self._state[self._keys[name]].detach().clone()
+    def read(self, name: str, box: Box = ()) -> Tensor:
+        return self._state[self._keys[name]].detach()[box].clone()
 
     def sample(self, name: str) -> bytes:
         memory = _bytes(self._state[self._keys[name]].detach())

@@ -2,12 +2,21 @@
 
 from functools import partial
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.config.schema import Config
+from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora import add_lora
+
+
+def make_agent(policy: Policy, config: Config) -> Agent:
+    """The new weights are the same in every process."""
+    torch.manual_seed(config.run.seed)
+    make_trainable(policy, config)
+    return Agent(policy, critic=config.algo.name == "ppo").eval()
 
 
 def make_trainable(policy: Policy, config: Config) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.policies.tensor_files import Edits, SafetensorsFile, Spec, TensorFile, TorchFile
+from vla_rl.policies.tensor_files import Box, Edits, SafetensorsFile, Spec, TensorFile, TorchFile
 
 EXPLORATION_FILE = "exploration.safetensors"  # ours: learned noise scales, which no published layout has a place for
 OFT_PARTS = "*--*_checkpoint.pt"  # OpenVLA-OFT's heads and projectors, as in action_head--150000_checkpoint.pt
@@ -31,8 +31,8 @@ class Weights:
     def of_model(cls, folder: Path) -> "Weights":
         return cls([*_main_files(folder), *_oft_parts(folder)])
 
-    def read(self, name: str) -> Tensor:
-        return self._homes[name].read(name)
+    def read(self, name: str, box: Box = ()) -> Tensor:
+        return self._homes[name].read(name, box)
 
     def fingerprint(self) -> str:
         """A hash of every tensor's name and shape and of samples of its bytes. It does not depend on the sharding,
@@ -112,13 +112,13 @@ class _FilmBackbone:
         names = [f"{name.removesuffix('.weight')}.lora_{half}.default.weight" for half in "AB"]
         return names if names[0] in self._file.specs else []
 
-    def read(self, name: str) -> Tensor:
-        weight = self._file.read(name)
+    def read(self, name: str, box: Box = ()) -> Tensor:
         if not self._halves(name):
-            return weight
+            return self._file.read(name, box)
+        weight = self._file.read(name)
         down, up = (self._file.read(half).float().flatten(1) for half in self._halves(name))
         alpha = self._alpha or min(len(down), 16)  # the rule of OFT's trainer
-        return weight.float() + (alpha / len(down) * up @ down).view(weight.shape)
+        return (weight.float() + (alpha / len(down) * up @ down).view(weight.shape))[box]
 
     def sample(self, name: str) -> bytes:
         return b"".join(map(self._file.sample, [name, *self._halves(name)]))

@@ -63,8 +63,12 @@ class Collector:
         steps: Steps | None = None,
         progress: Callable[[int, int], None] = lambda done, total: None,
         finished: Callable[[Trajectory], None] = lambda trajectory: None,
+        refresh: Callable[[], int] = lambda: 0,
     ) -> list[Trajectory]:
-        """Run the episodes, recording what the learner needs in `steps`."""
+        """Run the episodes, recording what the learner needs in `steps`.
+
+        `refresh` is called before each batch. It may change the weights, and returns their version.
+        """
         trajectories = [Trajectory(episode) for episode in episodes]
         waiting = deque(_Running(index, one, one.episode.rng()) for index, one in enumerate(trajectories))
         running: dict[int, _Running] = {}
@@ -76,7 +80,7 @@ class Collector:
             while running:
                 ready += self._pool.ready(block=not ready)
                 batch, ended = self._take_batch(ready)
-                commands = self._answer(batch, running, temperature, steps) if batch else []
+                commands = self._answer(batch, running, temperature, steps, refresh()) if batch else []
                 for slot, length, ending in ended:
                     trajectory = running.pop(slot).trajectory
                     trajectory.steps, trajectory.ending = length, ending
@@ -129,7 +133,7 @@ class Collector:
         return batch, ended
 
     def _answer(
-        self, batch: list[Outcome], running: dict[int, _Running], temperature: float, steps: Steps | None
+        self, batch: list[Outcome], running: dict[int, _Running], temperature: float, steps: Steps | None, version: int
     ) -> list[tuple[int, Command]]:
         policy, shared, padding = self._agent.policy, self._pool.observations, self._batch_size - len(batch)
         runs = [running[outcome.slot] for outcome in batch]
@@ -149,6 +153,7 @@ class Collector:
         if steps is not None and acting:
             places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
             columns = inputs._asdict() | {"choice": choice, "old_logp": logp, "value": values}
+            columns["version"] = torch.full(values.shape, version)
             steps.write(places, {key: column[acting] for key, column in columns.items()})
         for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
             if outcome.ending:

@@ -1,8 +1,13 @@
-"""A simulator worker process, and the messages and memory that it shares with its pool."""
+"""A simulator worker, and the messages and memory that it shares with its pool."""
 
+import faulthandler
 import math
 import mmap
+import os
+import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -36,8 +41,18 @@ class Call(NamedTuple):
     argument: Any
 
 
+class Replay(NamedTuple):
+    """Bring a slot to where a lost worker had it. Nothing is rendered, and the answer is no outcome."""
+
+    slot: int
+    commands: list[Command]
+
+
+Message = list[tuple[int, Command]] | Call | Replay
+
+
 class Observations:
-    """Each slot's latest observation, in memory that the pool and its workers all map."""
+    """Each slot's latest observation, in memory that the pool and its workers all map. -1 is private memory."""
 
     def __init__(self, descriptor: int, setup: Setup) -> None:
         memory = mmap.mmap(descriptor, self.size(setup))
@@ -49,48 +64,72 @@ class Observations:
         return max(1, setup.slots * (setup.suite.state_size * 8 + math.prod(setup.view.shape())))
 
 
-class _Host:
-    def __init__(self, simulator: Simulator, view: View, observations: Observations) -> None:
-        self._simulator, self._view, self._observations = simulator, view, observations
+class Host:
+    """One simulator and the episodes in it."""
+
+    def __init__(self, setup: Setup, memory: int) -> None:
+        self.observations, self._view = Observations(memory, setup), setup.view
+        self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
         self._running: dict[int, Playthrough] = {}
 
-    def run(self, slot: int, command: Command) -> Outcome:
+    def answer(self, message: Message) -> Any:
+        if isinstance(message, Call):
+            return message.function(self._simulator, message.argument)
+        if isinstance(message, Replay):
+            for command in message.commands:
+                self._advance(message.slot, command)
+            return []
+        return [self._observe(slot, self._advance(slot, command)) for slot, command in message]
+
+    def _advance(self, slot: int, command: Command) -> Playthrough:
         if isinstance(command, Episode):
-            play = self._running[slot] = Playthrough(self._simulator, command)
-        else:
-            play = self._running[slot]
-            for action in command:
-                play.step(action)
-                if play.ending:
-                    del self._running[slot]
-                    break
-        self._observations.states[slot] = play.world.state()
+            self._running[slot] = Playthrough(self._simulator, command)
+            return self._running[slot]
+        play = self._running[slot]
+        for action in command:
+            play.step(action)
+            if play.ending:
+                return self._running.pop(slot)
+        return play
+
+    def _observe(self, slot: int, play: Playthrough) -> Outcome:
+        self.observations.states[slot] = play.world.state()
         for index, camera in enumerate(self._view.cameras):
-            self._observations.images[slot, index] = self._view.apply(play.world.image(camera))
+            self.observations.images[slot, index] = self._view.apply(play.world.image(camera))
         return Outcome(slot, play.steps, play.ending)
 
+    def close(self) -> None:
+        self._simulator.close()
 
-def _serve(connection: Connection, memory: int) -> None:
-    setup = connection.recv()
-    with closing(setup.suite.open(setup.view.cameras, setup.view.size)) as simulator:
-        host = _Host(simulator, setup.view, Observations(memory, setup))
-        while True:
-            message = connection.recv()
-            if isinstance(message, Call):
-                connection.send(message.function(simulator, message.argument))
-            else:
-                connection.send([host.run(slot, command) for slot, command in message])
+
+def report(error: Exception) -> Exception:
+    """What the pool should raise for the exception that is being handled."""
+    return (
+        error if isinstance(error, UserError) else WorkerError(f"A simulator worker failed.\n{traceback.format_exc()}")
+    )
+
+
+def _follow_parent() -> None:
+    """A worker that is stuck in a step would never notice that its connection has closed."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv[1]))
+    socket, memory, trace = map(int, sys.argv[1:])
+    faulthandler.enable(trace, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, trace, all_threads=False)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    connection = Connection(socket)
     # The pool's end of the connection closes when the pool does, or when its process dies. Either ends this one.
     with suppress(EOFError, ConnectionError):
         try:
-            _serve(connection, int(sys.argv[2]))
-        except UserError as error:
-            connection.send(error)
+            with closing(Host(connection.recv(), memory)) as host:
+                while True:
+                    connection.send(host.answer(connection.recv()))
         except (EOFError, ConnectionError):
             raise
-        except Exception:
-            connection.send(WorkerError(f"A simulator worker failed.\n{traceback.format_exc()}"))
+        except Exception as error:
+            connection.send(report(error))

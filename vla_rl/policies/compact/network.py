@@ -40,7 +40,7 @@ class Eye(nn.Module):
         features = relu(torch.addcmul(shift, self.patches(pixels), 1 + scale))
         heat = self.heat(relu(self.context(features)))
         axis = torch.linspace(-1, 1, heat.shape[-1], device=heat.device, dtype=heat.dtype)
-        return (heat.flatten(2).softmax(-1) @ torch.cartesian_prod(axis, axis)).flatten(1)
+        return (heat.flatten(2).softmax(-1) @ torch.cartesian_prod(axis, axis)).flatten(1).clone()  # no view, for FSDP
 
 
 class Trunk(nn.Module):

@@ -48,6 +48,7 @@ def split_words(instruction: str) -> list[str]:
 class CompactPolicy(Policy):
     family = "compact"
     discrete = True
+    split_layers = (r"trunk\.second", r"trunk\.third")
 
     def __init__(self, config: CompactConfig) -> None:
         super().__init__()

@@ -33,6 +33,7 @@ class Pi0Policy(Policy):
 
     family = "pi0"
     has_state_token = True
+    split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")  # Gemma has one key head
 
     def __init__(
         self,
@@ -76,13 +77,16 @@ class Pi0Policy(Policy):
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
         return self._denoise(inputs, standard_normal(rngs, (self.horizon, self.width), self.device), temperature, rngs)
 
-    def greedy(self, inputs: Inputs, noise: np.ndarray | None) -> Tensor:
-        if noise is None:
-            return super().greedy(inputs, noise)
-        if np.shape(noise) not in ((self.horizon, self.width), (1, self.horizon, self.width)):
-            raise UserError(f"noise should have the shape [{self.horizon}, {self.width}], not {list(np.shape(noise))}.")
-        start = torch.tensor(np.asarray(noise, np.float32), device=self.device).view(1, self.horizon, self.width)
-        return self._denoise(inputs, start, 0.0, [np.random.default_rng(0)]).choice
+    def starting_noise(self, given: np.ndarray | None) -> np.ndarray:
+        shape = (self.horizon, self.width)
+        if given is None:
+            return np.random.default_rng().standard_normal(shape, np.float32)
+        if np.shape(given) not in (shape, (1, *shape)):
+            raise UserError(f"noise should have the shape {list(shape)}, not {list(np.shape(given))}.")
+        return np.asarray(given, np.float32).reshape(shape)
+
+    def greedy(self, inputs: Inputs, noise: Tensor) -> Tensor:
+        return self._denoise(inputs, noise, 0.0, [np.random.default_rng(0)] * len(noise)).choice
 
     def _denoise(
         self, inputs: Inputs, start: Tensor, temperature: float, rngs: Sequence[np.random.Generator]

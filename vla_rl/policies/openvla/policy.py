@@ -41,6 +41,7 @@ class _OpenVla(Policy):
     padding in the middle, every row is read at the same places from the end."""
 
     causal: bool
+    split_layers = (r"language_model\..*\.([qkv]|gate|up)_proj", r"language_model\..*\.(o|down)_proj")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -123,6 +124,9 @@ class _OpenVla(Policy):
 
     def stored_name(self, name: str) -> str:
         return re.sub(r"(\.ls[12])\.gamma$", r"\1.scale_factor", name)
+
+    def split_units(self) -> list[int]:
+        return [self.language_model.config.num_key_value_heads]
 
     def blocks(self) -> list[nn.Module]:
         return [

@@ -1,0 +1,84 @@
+"""Clusters of other sizes than two."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from tests.support import words
+from tests.support.training import FULL, GRPO, assert_one_ranks_gradient, quiz_config
+from vla_rl import UserError
+from vla_rl.cluster.launch import Cluster, run_on_ranks
+from vla_rl.config.recipes import load_config
+from vla_rl.display import Silent
+from vla_rl.errors import WorkerError
+
+
+@pytest.mark.slow
+def test_four_ranks_in_two_dimensions_give_one_ranks_gradient(checkpoints, tmp_path):
+    cases = [
+        (kind, more, {"learner__ranks": 4, f"learner__{axis}": 2})
+        for axis in ("replicas", "tensor_parallel")
+        for kind, more in (("compact", {}), ("oft-tokens", {}), ("pi05", GRPO | FULL))
+    ]
+    with Cluster(load_config(None, ["learner.ranks=4", "run.device=cpu"])) as cluster:
+        assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_rank_offloads_without_ray(checkpoints, tmp_path, device):
+    offload = {"learner__offload": True}
+    with Cluster(quiz_config(checkpoints, "compact", run__device=device, **offload)) as cluster:
+        cases = [("oft-l1", {}, offload), ("pi05", GRPO | FULL, offload)]
+        assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_one_gpus_gradient(checkpoints, tmp_path):
+    layouts = ({}, {"learner__ranks": 2, "learner__tensor_parallel": 2})
+    cases = [(kind, {}, layout) for kind in ("openvla", "oft-l1", "pi05") for layout in layouts]
+    with Cluster(load_config(None, ["learner.ranks=2", "run.device=cuda"])) as cluster:
+        assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases, "cuda")
+
+
+@pytest.mark.slow
+def test_a_rank_that_keeps_dying_ends_the_run():
+    def job(ranks, display):
+        if not ranks.first:
+            os.kill(os.getpid(), signal.SIGKILL)
+        ranks.wait()
+
+    config = load_config(None, words(learner__ranks=2, run__device="cpu", faults__rank_restarts=1))
+    with pytest.warns(UserWarning, match="1 of 1"), pytest.raises(WorkerError, match="restarted 1 times"):
+        run_on_ranks(job, config, Silent())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"learner__ranks": 3, "learner__tensor_parallel": 2}, "multiple of replicas"),
+        ({"rollout__staleness": 1}, "Set rollout.actors"),
+        ({"cluster__address": "local"}, "HOST:PORT"),
+        ({"cluster__address": "127.0.0.1:1"}, "No Ray cluster answers"),
+        ({"cluster__simulators": "cpu_nodes"}, "Set cluster.address"),
+    ],
+)
+def test_impossible_settings_are_refused(settings, message):
+    with pytest.raises(UserError, match=message), Cluster(load_config(None, words(**settings))):
+        pass
+
+
+def test_a_split_that_does_not_divide_the_heads_is_refused(checkpoints, cli, tmp_path):
+    settings = {"policy__family": "openvla", "policy__stats_key": "quiz", "learner__tensor_parallel": 4}
+    printed = cli(
+        "train",
+        policy__path=checkpoints / "tokens",
+        learner__ranks=4,
+        run__dir=tmp_path,
+        run__device="cpu",
+        status=2,
+        **settings,
+    )
+    assert "has to divide 2" in printed

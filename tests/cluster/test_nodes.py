@@ -1,0 +1,82 @@
+"""A cluster by address: a head node with a pretended GPU, and a node with only CPUs."""
+
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from tests.support import quiz
+from tests.support.cluster import loopback_cluster
+from tests.support.training import graded_reward, quiz_config, run_quiz, run_quizzes, saved_state
+from vla_rl import UserError
+from vla_rl.cluster.launch import Cluster
+from vla_rl.config.recipes import load_config
+from vla_rl.display import Silent
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Episode, View
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def nodes():
+    with loopback_cluster({"num_cpus": 2, "num_gpus": 1}, {"num_cpus": 3}) as cluster:
+        yield cluster
+
+
+def on(nodes, *settings):
+    return load_config(None, [f"cluster.address={nodes.address}", "run.device=cpu", "env.workers=1", *settings])
+
+
+def test_what_cannot_be_placed_fails_fast_and_says_what_is_missing(nodes):
+    for settings, message in [
+        (["learner.ranks=2", "run.device=cuda"], "1 GPU and 2 CPU on one node for each of its 2 .* room for 1"),
+        (["env.workers=4", "cluster.simulators=cpu_nodes"], "need 4 CPU on nodes without a GPU, and there are 3"),
+    ]:
+        started = time.monotonic()
+        with pytest.raises(UserError, match=message), Cluster(on(nodes, *settings)):
+            pass
+        assert time.monotonic() - started < 30  # not the placement timeout
+
+
+def test_simulators_on_cpu_nodes_are_replaced_and_give_the_same_weights(nodes, checkpoints, tmp_path):
+    def probe(ranks, display):
+        with WorkerPool(quiz.QuizSuite(), View(("scene",), 8), 1, 2, start=ranks.start_worker) as pool:
+            ((resources, pid, has_torch),) = pool.map(quiz.whereabouts, [None])
+            assert "GPU" not in resources
+            assert not has_torch
+            pool.submit([(0, Episode(0, 1, 5))])
+            pool.ready()
+            state = pool.observations.states[0].copy()
+            psutil.Process(pid).kill()
+            pool.submit([(0, -torch.ones(2, 7).numpy())])
+            assert pool.ready()[0].steps == 2
+            assert pool.observations.states[0] == pytest.approx(state + 0.02)
+            assert pool.restarts == 1
+
+    config = quiz_config(checkpoints, "compact", env__max_steps=5)
+    with Cluster(on(nodes, "cluster.simulators=cpu_nodes", f"run.threads={torch.get_num_threads()}")) as cluster:
+        cluster.run(probe, Silent())
+        cluster.run(partial(run_quizzes, [(config, tmp_path / "apart")]), Silent())
+    run_quiz(config, tmp_path / "here", graded_reward)
+    torch.testing.assert_close(saved_state(tmp_path / "apart"), saved_state(tmp_path / "here"), atol=0, rtol=0)
+
+
+def test_a_lost_node_restarts_the_ranks_from_the_last_save(nodes, checkpoints, tmp_path):
+    class Saboteur(Silent):
+        done = False
+
+        def say(self, text):
+            if text.startswith("Iteration 3/") and not self.done:
+                self.done = True
+                nodes.tell("kill 1")
+                nodes.tell('add {"num_cpus": 3}')
+
+    config = quiz_config(checkpoints, "compact", run__iterations=40, run__save_every=2, learner__minibatches=1)
+    with Cluster(on(nodes, "learner.ranks=2", "cluster.strategy=spread", "run.threads=1"), tmp_path) as cluster:
+        cluster.run(partial(run_quizzes, [(config, tmp_path / "whole")]), Silent())
+        with pytest.warns(UserWarning, match="Restarting the ranks"):
+            cluster.run(partial(run_quizzes, [(config, tmp_path / "harmed")]), Saboteur())
+    torch.testing.assert_close(saved_state(tmp_path / "harmed"), saved_state(tmp_path / "whole"), atol=0, rtol=0)

@@ -1,0 +1,184 @@
+"""The server, against openpi's own client."""
+
+import asyncio
+import http.client
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
+from websockets.sync.client import connect
+
+from tests.support import tiny
+from tests.support.training import graded_reward, quiz_config, run_quiz
+from vla_rl import load_policy
+from vla_rl.display import Silent
+from vla_rl.serving.model import Model
+from vla_rl.serving.protocol import pack
+from vla_rl.serving.server import Server, Settings
+
+
+@pytest.fixture(scope="module")
+def client():
+    """It pins NumPy below 2, so `make assets` puts it in a folder of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(sys.prefix, "var", "openpi-client"))
+        patch.setenv("no_proxy", "127.0.0.1")
+        module = pytest.importorskip("openpi_client.websocket_client_policy", reason="run `make assets`")
+        yield lambda port, **options: module.WebsocketClientPolicy("127.0.0.1", port, **options)
+
+
+@contextmanager
+def serving(model, **settings):
+    said, loop, display = queue.Queue(), asyncio.new_event_loop(), Silent()
+    display.say = said.put
+    task = loop.create_task(Server(model, Settings(port=0, **settings), display).run())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield int(said.get(timeout=30).rpartition(":")[2])
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        loop.call_soon_threadsafe(loop.call_later, 0.1, loop.stop)
+        thread.join()
+
+
+def model(checkpoints, kind="compact"):
+    config = quiz_config(checkpoints, kind)
+    return Model(config.policy.path, config)
+
+
+def observation(seed=0, prompt="go left", **changes):
+    rng = np.random.default_rng(seed)
+    scene, wrist = rng.integers(256, size=(2, 40, 40, 3), dtype=np.uint8)
+    images = {"observation/image": scene, "observation/wrist_image": wrist}
+    rest = {"observation/state": rng.uniform(-0.5, 0.5, 8), "prompt": prompt, "noise": rng.standard_normal((4, 32))}
+    return images | rest | changes
+
+
+def predicted(policy, one):
+    images = [one["observation/image"], one["observation/wrist_image"]]
+    return policy.predict(images, one["prompt"], state=one["observation/state"], noise=one["noise"])
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_the_client_gets_what_predict_gives_alone_and_in_a_batch(checkpoints, client, kind):
+    served, (folder, options) = model(checkpoints, kind), tiny.KINDS[kind]
+    requests = [observation(seed, prompt) for seed, prompt in enumerate(["go left", "go right now", "pick up it"] * 2)]
+    policy = load_policy(checkpoints / folder, **options)
+    expected = [predicted(policy, one) for one in requests]
+    with serving(served, max_batch=4) as port, ThreadPoolExecutor(6) as pool:
+        clients = [client(port) for _ in requests]
+        assert clients[0].get_server_metadata()["family"] == policy.family
+        assert np.array_equal(clients[0].infer(requests[0])["actions"], expected[0])
+        quick = served.policy.predict_batch
+        served.policy.predict_batch = lambda queries: time.sleep(0.3) or quick(queries)
+        replies = list(pool.map(lambda one, request: one.infer(request), clients, requests))
+    assert 1 < max(reply["policy_timing"]["batch_size"] for reply in replies) <= 4
+    np.testing.assert_allclose([reply["actions"] for reply in replies], expected, atol=1e-4)
+
+
+def test_bad_requests_harm_no_other_client(checkpoints, client):
+    served, good = model(checkpoints, "pi05"), observation()
+    real = served.policy.predict_batch
+
+    def touchy(queries):
+        time.sleep(0.1)
+        if any(one.images.max() == 0 for one in queries):
+            raise RuntimeError("secret detail")
+        return real(queries)
+
+    served.policy.predict_batch, expected = touchy, predicted(served.policy, good)
+    objects = {b"__ndarray__": True, b"data": bytes(8), b"dtype": "O", b"shape": [1]}
+    black = np.zeros((40, 40, 3), np.uint8)
+    bad = [
+        ({"prompt": "go"}, "lacks 'observation/image'"),
+        (observation(prompt="go " * 400), "up to 1000 characters"),
+        (observation(noise=np.full((4, 32), np.nan)), "not finite"),
+        (observation(noise="loud"), "noise should have the shape"),
+        (observation(**{"observation/image": objects}), "not accepted"),
+        (observation(**{"observation/image": np.zeros((0, 5, 3), np.uint8)}), "uint8 images"),
+        (observation(**{"observation/image": np.full((8, 8, 3), 200.0)}), r"outside \[0, 1\]"),
+        ([1, 2], "not a map"),
+    ]
+    with serving(served, max_message_mib=1) as port, ThreadPoolExecutor(3) as pool:
+        steady = client(port)
+        for request, message in bad:
+            with pytest.raises(RuntimeError, match=message):
+                client(port).infer(request)
+        with pytest.raises(ConnectionClosedError):
+            client(port).infer(observation(**{"observation/image": np.zeros((700, 700, 3), np.uint8)}))
+        with connect(f"ws://127.0.0.1:{port}") as raw:
+            raw.recv()
+            raw.send(b"\xc1")
+            assert "not an observation" in raw.recv()
+        with connect(f"ws://127.0.0.1:{port}") as impatient:
+            impatient.send(pack(good))
+        fatal = observation(**{"observation/image": black, "observation/wrist_image": black})
+        replies = [
+            pool.submit(one.infer, it) for one, it in ((client(port), good), (client(port), fatal), (steady, good))
+        ]
+        assert "The policy failed on this request (RuntimeError)" in str(replies.pop(1).exception())
+        for reply in replies:
+            np.testing.assert_allclose(reply.result()["actions"], expected, atol=1e-4)
+
+
+def test_keys_health_and_openpis_other_spellings(checkpoints, client, cli):
+    served, plain = model(checkpoints, "openvla"), observation()
+    with serving(served, api_key="sesame", prompt="go left", simulator_actions=True) as port:
+        health = http.client.HTTPConnection("127.0.0.1", port)
+        health.request("GET", "/healthz")
+        assert health.getresponse().read() == b"OK\n"
+        for key in (None, "wrong"):
+            with pytest.raises(InvalidStatus, match="401"):
+                client(port, api_key=key)
+        with pytest.raises(InvalidStatus, match="403"):
+            connect(
+                f"ws://127.0.0.1:{port}", origin="http://page", additional_headers={"Authorization": "Api-Key sesame"}
+            )
+        floats = (plain["observation/image"].transpose(2, 0, 1) + 0.5).clip(max=255) / 255
+        actions = client(port, api_key="sesame").infer({"observation/image": floats})["actions"]
+    assert np.array_equal(actions, served.policy.to_simulator(predicted(served.policy, plain)))
+    assert "needs an API key" in cli("serve", checkpoints / "compact", "--host", "0.0.0.0", status=2)
+
+
+def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, client, tmp_path):
+    run, request = tmp_path / "run", observation()
+
+    def train(iterations):
+        config = quiz_config(checkpoints, "oft-l1", run__iterations=iterations, tune__head="full")
+        run_quiz(config, run, graded_reward)
+        return predicted(load_policy(run / "latest/adapter"), request)
+
+    first = train(1)
+    (run / "config.yaml").touch()
+    command = [Path(sys.executable).with_name("vla-rl"), "serve", run, "--port", "0", "run.device=cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            connected = client(int(next(x for x in server.stdout if x.startswith("Serving")).rpartition(":")[2]))
+            np.testing.assert_allclose(connected.infer(request)["actions"], first, atol=1e-6)
+            second = train(2)
+            assert "000002" in server.stdout.readline()
+            shutil.copytree(run / "saves/000002", run / "saves/000003")
+            os.truncate(run / "saves/000003/adapter/adapter_model.safetensors", 100)
+            (run / "next").symlink_to("saves/000003")
+            (run / "next").replace(run / "latest")
+            assert "Still serving 000002" in server.stdout.readline()
+            np.testing.assert_allclose(connected.infer(request)["actions"], second, atol=1e-6)
+            assert np.abs(second - first).max() > 1e-3
+        finally:
+            server.send_signal(signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(20)
+            server.kill()
+        assert server.stdout.read() == "Stopped.\n"

@@ -1,0 +1,133 @@
+"""Rollout actors, which collect with a copy of the policy while the ranks update, and a rank's dealings with them."""
+
+import math
+import secrets
+import tempfile
+from datetime import timedelta
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+import torch.distributed as dist
+
+from vla_rl.cluster.member import CONTROL, Member, results
+from vla_rl.cluster.weights import Inbox, buckets
+from vla_rl.learner.sharding import whole
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.tuning import make_agent
+from vla_rl.ranks import Ranks, release_memory
+from vla_rl.rollout.buffer import Steps
+from vla_rl.rollout.collector import Collector, Trajectory
+from vla_rl.rollout.rollouts import Plan, Progress
+from vla_rl.sim.protocol import Episode
+
+
+def _broadcast_group(meeting: str, member: int, members: int, timeout_s: float) -> Any:
+    """The first rank and the actors. gloo on every device, since an update is put together in host memory anyway."""
+    return dist.ProcessGroupGloo(dist.FileStore(meeting, -1), member, members, timedelta(seconds=timeout_s))
+
+
+class RolloutActor(Member):
+    def open(self, plan: Plan) -> Exception | None:
+        def work() -> None:
+            config, agent = plan.config, make_agent(plan.policy(), plan.config)
+            agent.read_weights(torch.device(self.ranks.device or "cpu"))
+            self._inbox, self._pool = Inbox(agent.trainable().values()), plan.pool(agent.policy, self.ranks)
+            self._collector = Collector(self._pool, agent, plan.tasks, config.rollout.batch_size)
+            self._settings, self._chunk = config.rollout, agent.policy.chunk
+
+        return self.attempt(work)
+
+    def join(self, meeting: str, timeout_s: float) -> None:
+        self._group = _broadcast_group(meeting, 1 + self.ranks.rank, 1 + self.ranks.size, timeout_s)
+
+    @ray.method(concurrency_group=CONTROL)
+    def receive(self, version: int, offset: int, bucket: np.ndarray | int) -> None:
+        """A number is the size of a bucket that is being broadcast."""
+        if isinstance(bucket, int):
+            self._group.broadcast(values := torch.empty(bucket), 0).wait()
+        else:
+            values = torch.tensor(bucket)
+        self._inbox.receive(version, offset, values)
+
+    def collect(self, episodes: list[Episode]) -> Any:
+        """The trajectories, and the places and columns of their rows. Ray copies NumPy much faster than torch."""
+
+        def work() -> tuple[list[Trajectory], list[tuple[int, int]], dict[str, np.ndarray]]:
+            chunks = math.ceil(max(episode.max_steps for episode in episodes) / self._chunk)
+            steps = Steps(list(range(len(episodes))), chunks, math.inf, Path(tempfile.gettempdir()))
+            played = self._collector.collect(episodes, self._settings.temperature, steps, refresh=self._inbox.refresh)
+            places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks))]
+            rows = steps.data[tuple(torch.tensor(places).T)]
+            return played, places, {key: column.numpy() for key, column in rows.items()}
+
+        return self.attempt(work)
+
+    def close(self) -> None:
+        self._pool.close()
+        del self._collector, self._inbox
+        release_memory()
+
+
+class ActorRollouts:
+    """`rollout.rollouts.Rollouts`. Frames go from an actor to the rank that trains on them, not through the driver."""
+
+    def __init__(self, plan: Plan, agent: Agent, ranks: Ranks) -> None:
+        self._parameters, self._ranks, self._actors = agent.trainable(), ranks, ranks.actors
+        self._timeout_s, self._bucket = plan.config.faults.timeout_s, int(plan.config.rollout.bucket_mib * 2**18)
+        self._pending: dict[tuple[Episode, ...], list[Any]] = {}
+        self._group = None
+        if ranks.first:
+            results([actor.open.remote(plan) for actor in self._actors], self._timeout_s)
+            if plan.config.rollout.sync == "broadcast":
+                meeting = f"{ranks.meeting}-{secrets.token_hex(4)}"
+                joined = [actor.join.remote(meeting, self._timeout_s) for actor in self._actors]
+                self._group = _broadcast_group(meeting, 0, 1 + len(self._actors), self._timeout_s)
+                results(joined, self._timeout_s)
+
+    def publish(self, version: int) -> None:
+        """Returns when every actor holds the whole update, so that none can begin another batch without it."""
+        tensors, offset = (whole(parameter) for parameter in self._parameters.values()), 0
+        for bucket in buckets(tensors, self._bucket) if self._ranks.first else ():
+            content = len(bucket) if self._group else ray.put(bucket.numpy())
+            received = [actor.receive.remote(version, offset, content) for actor in self._actors]
+            if self._group:
+                self._group.broadcast(bucket, 0).wait()
+            results(received, self._timeout_s)
+            offset += len(bucket)
+        for _ in tensors:  # the other ranks only take part in gathering them
+            pass
+        self._ranks.wait()
+
+    def expect(self, episodes: list[Episode]) -> None:
+        if tuple(episodes) not in self._pending:
+            mine = self._ranks.share(list(range(len(episodes))))
+            parts = groupby(mine, lambda index: self._actors[index * len(self._actors) // len(episodes)])
+            self._pending[tuple(episodes)] = [
+                actor.collect.remote([episodes[index] for index in part]) for actor, part in parts
+            ]
+
+    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
+        self.expect(episodes)
+        trajectories, total = list[Trajectory](), len(self._ranks.share(episodes))
+        for part in self._pending.pop(tuple(episodes)):
+            progress(len(trajectories), total)
+            ((played, places, columns),) = results([part], self._timeout_s)
+            places = [(len(trajectories) + index, chunk) for index, chunk in places]
+            steps.write(places, {key: torch.tensor(column) for key, column in columns.items()})
+            trajectories += [_owning_its_arrays(one) for one in played]
+        progress(total, total)
+        return trajectories
+
+    def close(self) -> None:
+        if self._ranks.first:
+            results([actor.close.remote() for actor in self._actors], self._timeout_s)
+
+
+def _owning_its_arrays(trajectory: Trajectory) -> Trajectory:
+    """As they arrive, they are read-only and pin the frames in the object store."""
+    trajectory.chunks = [chunk.copy() for chunk in trajectory.chunks]
+    return trajectory

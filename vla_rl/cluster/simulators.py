@@ -1,0 +1,63 @@
+"""Simulator workers as Ray actors, for other nodes than their pool's. They import this module, and never torch."""
+
+import os
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+
+from vla_rl.sim.links import ONE_THREAD
+from vla_rl.sim.worker import Host, Message, Observations, Setup, report
+
+
+class _Simulator:
+    def __init__(self, setup: Setup) -> None:
+        os.environ.update(ONE_THREAD)
+        self._setup = setup
+        self._host: Host | None = None
+
+    def answer(self, message: Message) -> tuple[Any, Any]:
+        """The answer, and the observations that go with it."""
+        try:
+            host = self._host = self._host or Host(self._setup, -1)
+            answer = host.answer(message)
+        except Exception as error:
+            return report(error), None
+        slots = [slot for slot, _ in message] if isinstance(message, list) else []
+        return answer, (slots, host.observations.states[slots], host.observations.images[slots])
+
+
+class RemoteWorker:
+    """A `sim.links.Link`. A thread plays the child process: it relays messages, and writes the observations."""
+
+    def __init__(self, places: list[dict[str, Any]], number: int, setup: Setup, memory: int) -> None:
+        self._actor: Any = ray.remote(_Simulator).options(**places[number]).remote(setup)
+        self._cause = ""
+        self.connection, theirs = Pipe()
+        self._relay = threading.Thread(target=self._serve, args=(theirs, Observations(memory, setup)), daemon=True)
+        self._relay.start()
+
+    def _serve(self, connection: Connection, observations: Observations) -> None:
+        with connection, suppress(EOFError, OSError):
+            connection.recv()  # the setup, which the actor already has
+            try:
+                while True:
+                    answer, seen = ray.get(self._actor.answer.remote(connection.recv()))  # the pool keeps the deadline
+                    if seen:
+                        slots, states, images = seen
+                        observations.states[slots], observations.images[slots] = states, images
+                    connection.send(answer)
+            except ray.exceptions.RayError as error:
+                self._cause = str(error)
+
+    def stop(self) -> None:
+        ray.kill(self._actor)
+
+    def autopsy(self) -> str:
+        cause = self._cause
+        self.stop()
+        self._relay.join(5)
+        return cause

@@ -1,0 +1,78 @@
+"""Where a rank's training episodes come from: its own simulators here, or the actors of `cluster.rollouts`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from vla_rl.config.schema import Config
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.ranks import Ranks
+from vla_rl.rollout.buffer import Steps
+from vla_rl.rollout.collector import Collector, Trajectory
+from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.protocol import Episode, Suite
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is trained, and on what."""
+
+    config: Config
+    base: Checkpoint
+    suite: Suite
+    tasks: list[int]
+
+    def policy(self) -> Policy:
+        """With its weights still unread."""
+        return self.base.outline(self.config.policy, self.suite.name)
+
+    def pool(self, policy: Policy, ranks: Ranks) -> WorkerPool:
+        env = self.config.env
+        return WorkerPool(
+            self.suite, policy.view, env.workers, env.episodes_per_worker, self.config.faults, ranks.start_worker
+        )
+
+
+class Rollouts(Protocol):
+    """Every rank makes the same calls, with all ranks' episodes."""
+
+    def publish(self, version: int) -> None:
+        """The learner's weights are now this version: the number of iterations done."""
+
+    def expect(self, episodes: list[Episode]) -> None:
+        """These will be asked for, and may be run from now on."""
+
+    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
+        """This rank's share of them."""
+
+    def close(self) -> None: ...
+
+
+class OwnRollouts:
+    """`actor` has the learner's weights inside `acting`."""
+
+    def __init__(
+        self, plan: Plan, actor: Agent, acting: Callable[[], AbstractContextManager[None]], ranks: Ranks
+    ) -> None:
+        self._acting, self._ranks, self._settings, self._version = acting, ranks, plan.config.rollout, 0
+        self._pool = plan.pool(actor.policy, ranks)
+        self._collector = Collector(self._pool, actor, plan.tasks, self._settings.batch_size)
+
+    def publish(self, version: int) -> None:
+        self._version = version
+
+    def expect(self, episodes: list[Episode]) -> None:
+        pass
+
+    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
+        with self._acting():
+            mine, temperature = self._ranks.share(episodes), self._settings.temperature
+            return self._collector.collect(mine, temperature, steps, progress, refresh=lambda: self._version)
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,50 @@
+"""The policy that is served: a fixed checkpoint, or a run's newest adapter."""
+
+import warnings
+from pathlib import Path
+
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.lora import Adapter
+from vla_rl.policies.weights import Weights
+from vla_rl.ranks import choose_device
+
+
+class Model:
+    """Use it from one thread: `refresh` changes the weights in place, so that the base is never loaded twice."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        path = Path(name).expanduser()
+        self._latest = (
+            path / "latest" if (path / "config.yaml").is_file() and (path / "metrics.jsonl").exists() else None
+        )
+        if self._latest and not self._latest.is_dir():
+            raise UserError(f"The run in {path} has no save yet.")
+        self._save = self._refused = self._latest.resolve() if self._latest else None
+        self._checkpoint = Checkpoint.find(self._save / "adapter" if self._save else name)
+        suite = config.env.suite if "suite" in config.env.model_fields_set else None
+        self.policy = self._checkpoint.load(config.policy, suite, choose_device(config.run.device))
+
+    @property
+    def version(self) -> str | None:
+        """The name of the save, which is its iteration."""
+        return self._save and self._save.name
+
+    def refresh(self) -> bool:
+        """Whether a newer save was taken over. One that cannot be read leaves the weights as they were."""
+        if self._latest is None or (save := self._latest.resolve()) in (self._save, self._refused):
+            return False
+        try:
+            adapter, current = Adapter(save / "adapter"), self._checkpoint.adapter
+            adapter.check(self._checkpoint.folder, Weights.of_model(self._checkpoint.folder))
+            assert current
+            if (adapter.weights.specs, adapter.scale) != (current.weights.specs, current.scale):
+                raise UserError("It trains other layers than the first one did. Restart the server.")
+            adapter.attach(self.policy)
+        except (UserError, OSError) as error:
+            warnings.warn(f"Still serving {self.version}: {save} cannot be used. {error}", stacklevel=1)
+            self._refused = save
+            return False
+        self._save = save
+        return True
