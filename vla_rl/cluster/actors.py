@@ -42,7 +42,7 @@ class Group:
         places, meeting = iter(placement.members()), str(shared / secrets.token_hex(4))
 
         def start(kind: type[Member], title: str, count: int, actors: tuple[Any, ...]) -> tuple[Any, ...]:
-            remote: Any = ray.remote(concurrency_groups={CONTROL: 2})(kind)
+            remote: Any = ray.remote(concurrency_groups={CONTROL: 2})(kind)  # type: ignore[call-overload]
             for number in range(count):
                 apart = placement.simulators(number)
                 ranks = Ranks(number, count, device, partial(RemoteWorker, apart) if apart else None, actors, meeting)

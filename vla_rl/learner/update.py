@@ -124,7 +124,7 @@ class Learner:
         surrogate = ppo_loss(
             log_ratio, batch["advantage"][:, None, None], algo.clip_low, algo.clip_high, algo.dual_clip
         )
-        correction = 1.0
+        correction: Tensor | float = 1.0
         if self._stale:
             drift = pool_log_ratio(batch["old_logp"] - batch["behaviour_logp"], executed, algo.ratio)[0]
             correction = drift.exp().clamp(max=algo.stale_cap)

@@ -29,7 +29,7 @@ class Model:
     @property
     def version(self) -> str | None:
         """The name of the save, which is its iteration."""
-        return self._save and self._save.name
+        return self._save.name if self._save else None
 
     def refresh(self) -> bool:
         """Whether a newer save was taken over. One that cannot be read leaves the weights as they were."""
