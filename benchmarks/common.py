@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,19 +16,25 @@ from vla_rl.files import write_json
 TRAIN_VLA = Path(sys.executable).with_name("train-vla")
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 class Results:
     """Each measurement is taken once and kept. Remove the folder to measure again."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / "results.json"
-        machine = {"cores": os.cpu_count(), "platform": platform.platform(), "python": platform.python_version()}
+        self._path, self._lock = folder / "results.json", threading.Lock()
+        machine = {"cores": cores(), "platform": platform.platform(), "python": platform.python_version()}
         self._known = json.loads(self._path.read_text()) if self._path.exists() else {"machine": machine}
 
     def get(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if name not in self._known:
-            self._known[name] = measure()
-            write_json(self._path, self._known)
+            measured = measure()
+            with self._lock:
+                self._known[name] = measured
+                write_json(self._path, self._known)
         return self._known[name]
 
 

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input or a missing prerequisite. The message names the cause and the fix; commands exit with status 2."""
 
 
+class MissingStatistics(UserError):
+    """A checkpoint has none for the suite. Fine-tuning on demonstrations can supply them."""
+
+
 class WorkerError(RuntimeError):
     """A simulator worker or a rank failed. The message holds that process's traceback; commands exit with status 1."""
 

@@ -1,38 +1,34 @@
 """A training run, top to bottom: a starting policy, an evaluation, reinforcement learning, another evaluation."""
 
-import math
 import time
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 from vla_rl.checkpoint.keeper import Keeper
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.run_folder import claim, merged_model, read_metrics, upload
-from vla_rl.checkpoint.saves import check_base, saved_iteration
-from vla_rl.cluster.launch import Cluster, check_resources, open_rollouts
+from vla_rl.checkpoint.saves import saved_iteration
+from vla_rl.cluster.launch import Cluster, open_rollouts
+from vla_rl.commentary import describe_iteration, explain_stall
 from vla_rl.config.schema import Config
 from vla_rl.demos.collect import collect
 from vla_rl.demos.sft import fine_tune
 from vla_rl.display import Display
 from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.protocols import check_settings
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import describe
 from vla_rl.learner.memory import halved
-from vla_rl.learner.sharding import check_split
-from vla_rl.learner.targets import estimate
 from vla_rl.learner.update import Learner
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.source import refuse_options
-from vla_rl.ranks import Ranks, choose_device
+from vla_rl.preflight import check_run
+from vla_rl.ranks import Launch, Ranks, choose_device
 from vla_rl.rewards import Reward, success_reward
+from vla_rl.rewards.experience import Experience
+from vla_rl.rewards.outcomes import Outcomes
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.rollouts import Plan
-from vla_rl.rollout.schedule import training_episodes
-from vla_rl.sim.protocol import Ending, Suite
-from vla_rl.sim.rendering import choose_backend
+from vla_rl.sim.protocol import Suite
 from vla_rl.sim.suites import configured_suite, select_tasks
 
 
@@ -40,10 +36,11 @@ def train(config: Config, run: Path, display: Display, reward: Reward = success_
     """Every stage leaves its result in `run`, and is skipped when that is already there."""
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
-    _check(config, suite, run)
+    check_run(config, suite, tasks, run)
     with Cluster(config, run) as cluster, claim(run, config):
-        display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {config.algo.name.upper()}, in {run}")
-        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display))
+        method = config.algo.name if ":" in config.algo.name else config.algo.name.upper()
+        display.say(f"Training on {len(tasks)} of {suite.name}'s tasks by {method}, in {run}")
+        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display, cluster.run))
         before = Evaluation(config, suite, base).run(run / "eval/before", display, replace=True, launch=cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
@@ -76,11 +73,13 @@ def reinforce(
     display: Display,
 ) -> None:
     """One rank's loop: collect, score, update, save. It begins at the last save."""
-    plan = Plan(config, base, suite, tasks)
-    learner = Learner(plan.policy(), config, ranks, choose_device(ranks.device or config.run.device))
+    plan, device = Plan(config, base, suite, tasks), choose_device(ranks.device or config.run.device)
+    learner = Learner(policy := plan.policy(), config, ranks, device, plan.critic())
+    outcomes = Outcomes(plan, policy, reward)
+    outcomes.place(ranks, device)
     buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * 2**30, run)
     keeper = Keeper(run, plan, learner, buffer, ranks, display)
-    done, last, chunk = keeper.resume(), config.run.iterations, learner.agent.policy.chunk
+    done, last, fruitless = keeper.resume(), config.run.iterations, 0
     display.progress("Training", done, last)
 
     with open_rollouts(plan, learner, ranks) as rollouts:
@@ -88,69 +87,29 @@ def reinforce(
             started = time.monotonic()
             rollouts.publish(iteration - 1)
             for coming in range(iteration, min(iteration + config.rollout.staleness, last) + 1):
-                rollouts.expect(training_episodes(config, suite, tasks, coming))
-
-            episodes = training_episodes(config, suite, tasks, iteration)
-            chunks = math.ceil(max(episode.max_steps for episode in episodes) / chunk)
-            steps = buffer.begin(iteration, ranks.share(list(range(len(episodes)))), chunks)
-            mine = rollouts.collect(episodes, steps, partial(display.progress, "Collecting"))
-            trajectories, rewards = ranks.join(mine), ranks.join([reward(trajectory) for trajectory in mine])
+                rollouts.expect(plan.episodes(coming))
+            experience = Experience(plan, iteration, policy.chunk, buffer, ranks)
+            experience.collect(rollouts, outcomes, partial(display.progress, "Collecting"))
             collected = time.monotonic()
 
-            targets, metrics = estimate(trajectories, rewards, chunk, chunks, config.algo)
-            steps.data.update(targets[steps.episodes])
-            metrics |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
+            learner.begin(iteration)
+            line = {"iteration": iteration, **experience.summary(), "critic_warmup": learner.warming_up(iteration)}
+            line |= experience.estimate(learner)
+            line |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
+            line |= {"collect_seconds": collected - started, "update_seconds": time.monotonic() - collected}
 
-            line = {
-                "iteration": iteration,
-                "success_rate": fmean(trajectory.success for trajectory in trajectories),
-                "reward": fmean(rewards),
-                "episodes": len(trajectories),
-                "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
-                "env_steps": sum(trajectory.steps for trajectory in trajectories),
-                "staleness": iteration - 1 - min(ranks.gather(int(steps.data["version"][:, 0].min()))),
-                "critic_warmup": learner.warming_up(iteration),
-                **metrics,
-                "collect_seconds": collected - started,
-                "update_seconds": time.monotonic() - collected,
-            }
-            display.say(_summary(line, last))
-            keeper.record(line)
+            fruitless = 0 if experience.informative and line["optimizer_steps"] else fruitless + 1
+            stalled = fruitless == config.run.patience and iteration < last
+            display.say(describe_iteration(line, last))
+            keeper.record(line, stopping=stalled)
+            if stalled:
+                raise UserError(explain_stall(line, fruitless, run))
             display.progress("Training", iteration, last)
 
 
-def _check(config: Config, suite: Suite, run: Path) -> None:
-    """Find what can be found in seconds, before anything is written."""
-    check_resources(config)
-    choose_backend()
-    check_settings(config, suite)
-    if config.policy.path:
-        base = Checkpoint.trainable(config.policy.path)
-        policy = base.outline(config.policy, suite.name)
-        policy.check_fits(suite.name, suite.action_size, suite.state_size)
-        check_split(policy, config.learner.tensor_parallel)
-        check_base(run, base.fingerprint())
-    elif config.policy.family not in (None, "compact"):
-        raise UserError(
-            f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
-        )
-    else:
-        refuse_options(config.policy, "a new compact policy")
-        suite.expert()
-
-
-def _imitate_expert(config: Config, run: Path, display: Display) -> str:
+def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch) -> str:
     if not (run / "base").exists():
         if not (run / "demos").exists():
             collect(config, run / "demos", display)
-        fine_tune(config, run / "demos", run / "base", display)
+        fine_tune(config, run / "demos", run / "base", display, launch)
     return str(run / "base")
-
-
-def _summary(line: dict[str, float], iterations: int) -> str:
-    text = f"Iteration {line['iteration']}/{iterations}: success {line['success_rate']:.0%}"
-    if not line["optimizer_steps"]:
-        reason = "no group had mixed outcomes" if line.get("groups_kept") == 0 else "no gradient was finite"
-        return f"{text}, no update ({reason})"
-    text += f", entropy {line['entropy']:.2f}, {line['collect_seconds'] + line['update_seconds']:.1f} s"
-    return f"{text} (critic warmup)" if line["critic_warmup"] else text

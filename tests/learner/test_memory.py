@@ -29,7 +29,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(checkpoints
         settings = {"env__max_steps": 5, "learner__minibatches": 1, "learner__micro_batch": 32, "run__device": device}
         run = Collected(quiz_config(checkpoints, "compact", **settings), tmp_path)
         run.learner.update(run.buffer, 1)
-        return run.learner.optimizer.export(prefix="exp_avg/"), run.learner.micro_batch.size
+        return run.learner.optimizer.export(prefix="exp_avg/"), run.learner.passes.micro_batch.size
 
     expected, _ = update()
     room_for(9)

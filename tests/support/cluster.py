@@ -45,6 +45,8 @@ def loopback_cluster(*nodes):
 def main():
     os.environ["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:1/"  # even "disabled" would be reported
     with confined() as folder:
+        os.environ["RAY_TMPDIR"] = folder  # where it notes its address for `auto`
+        Path(folder, "ray").mkdir()
         from ray.cluster_utils import Cluster
 
         common = {"object_store_memory": 300 * 2**20, "include_dashboard": False}

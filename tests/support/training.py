@@ -21,6 +21,7 @@ from vla_rl.ranks import Ranks, choose_device, run_alone
 from vla_rl.rewards import success_reward
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.rollouts import Plan
 from vla_rl.rollout.schedule import training_episodes
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.train import reinforce
@@ -87,8 +88,8 @@ class Collected:
 
     def __init__(self, config, folder, ranks=ALONE):
         suite, self.ranks = QuizSuite(), ranks
-        policy = Checkpoint.find(config.policy.path).outline(config.policy, suite.name)
-        self.learner = Learner(policy, config, ranks, choose_device(config.run.device))
+        plan = Plan(config, Checkpoint.find(config.policy.path), suite, [0, 1])
+        self.learner = Learner(policy := plan.policy(), config, ranks, choose_device(config.run.device), plan.critic())
         self.agent, generator = self.learner.agent, torch.Generator().manual_seed(1)
         with torch.no_grad():
             for parameter in self.agent.trainable().values():
@@ -102,7 +103,7 @@ class Collected:
             collector = Collector(pool, self.learner.layout.actor, [0, 1], config.rollout.batch_size)
             self.trajectories = ranks.join(collector.collect(ranks.share(episodes), config.rollout.temperature, steps))
         rewards = [graded_reward(one) for one in self.trajectories]
-        steps.data.update(estimate(self.trajectories, rewards, policy.chunk, chunks, config.algo)[0][steps.episodes])
+        steps.assign(estimate(self.trajectories, rewards, policy.chunk, chunks, config.algo)[0])
 
     def gradient(self, minibatches=1, value_only=False):
         """Of the first minibatch, with its metrics."""

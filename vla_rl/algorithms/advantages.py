@@ -36,10 +36,54 @@ def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, (advantages - valid.mean()) / (valid.std() + 1e-5), 0.0)
 
 
-def grpo(returns: Tensor, group_size: int) -> Tensor:
+def grpo(returns: Tensor, group_size: int, divide_by_std: bool = True) -> Tensor:
     """[N] returns, in consecutive groups, each standardised within its group. Equal returns give zero."""
     groups = returns.view(-1, group_size)
-    return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten()
+    centred = (groups - groups.mean(1, keepdim=True)) * differ(returns, group_size).view_as(groups)
+    return (centred / (groups.std(1, keepdim=True) + 1e-6) if divide_by_std else centred).flatten()
+
+
+def rloo(returns: Tensor, group_size: int) -> Tensor:
+    """Each return, less the mean of the rest of its group."""
+    return grpo(returns, group_size, divide_by_std=False) * group_size / (group_size - 1)
+
+
+def gpg(returns: Tensor, group_size: int) -> Tensor:
+    """Centred in its group, and scaled up for the share of all returns that are zero."""
+    return grpo(returns, group_size, divide_by_std=False) * len(returns) / returns.count_nonzero().clamp(min=1)
+
+
+def leave_one_out_returns(rewards: Tensor, given: Tensor, group_size: int, gamma: float) -> Tensor:
+    """PRIME's discounted rewards-to-go [N, T] from one source, which has a reward where `given` is set.
+
+    Each reward is compared with the other episodes of its group, at their mean reward per given step.
+    """
+    means = (rewards * given).sum(1) / given.sum(1).clamp(min=1)
+    totals = means.view(-1, group_size).sum(1).repeat_interleave(group_size)
+    return rewards_to_go((group_size * rewards - totals[:, None]) / (group_size - 1) * given, gamma)
+
+
+def rewards_to_go(rewards: Tensor, gamma: float) -> Tensor:
+    returns = rewards.clone()
+    for step in reversed(range(rewards.shape[1] - 1)):
+        returns[:, step] += gamma * returns[:, step + 1]
+    return returns
+
+
+def last_steps(mask: Tensor) -> Tensor:
+    """[N, T] flags of each episode's last valid step."""
+    return mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+
+
+def executed_actions(lengths: Tensor, chunk: int, chunks: int) -> Tensor:
+    """[N, chunks]: how many of each chunk's actions ran. The one that ends the episode counts."""
+    return (lengths[:, None] - chunk * torch.arange(chunks)).clamp(0, chunk)
+
+
+def differ(returns: Tensor, group_size: int) -> Tensor:
+    """[N] flags: whether the returns of the episode's group are not all equal. Their mean can be off by a rounding."""
+    groups = returns.view(-1, group_size)
+    return (groups != groups[:, :1]).any(1).repeat_interleave(group_size)
 
 
 def keep_groups(returns: Tensor, group_size: int, low: float, high: float) -> Tensor:

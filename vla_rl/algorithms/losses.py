@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 RatioLevel = Literal["token", "action", "chunk"]
+KlEstimator = Literal["k1", "abs", "k2", "k3"]
 
 
 class PolicyTerms(NamedTuple):
@@ -43,6 +44,36 @@ def ppo_loss(
     bounded = torch.where(advantages >= 0, ratio.clamp(max=1 + clip_high), ratio.clamp(1 - clip_low, ceiling))
     clipped = ((advantages > 0) & (ratio > 1 + clip_high)) | ((advantages < 0) & (ratio < 1 - clip_low))
     return PolicyTerms(-advantages * bounded, clipped, (advantages < 0) & (ratio > ceiling))
+
+
+def gpg_loss(logp: Tensor, advantages: Tensor) -> Tensor:
+    """The plain policy gradient, with no ratio."""
+    return -advantages * logp
+
+
+def sapo_loss(log_ratio: Tensor, advantages: Tensor, tau_positive: float, tau_negative: float) -> Tensor:
+    """A smooth gate in place of the clip. At a ratio of 1 its gradient is PPO's."""
+    tau = torch.where(advantages > 0, tau_positive, tau_negative)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (log_ratio.clamp(-20, 20).exp() - 1))
+
+
+def clip_cov_loss(log_ratio: Tensor, advantages: Tensor, chosen: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    """PPO without the dual clip, and without the `chosen` elements that it has not clipped anyway."""
+    terms = ppo_loss(log_ratio, advantages, clip_low, clip_high, None)
+    return terms.loss * (terms.clipped | ~chosen)
+
+
+def kl_cov_loss(log_ratio: Tensor, advantages: Tensor, chosen: Tensor, weight: float) -> Tensor:
+    """Unclipped, with a penalty on the moves of the `chosen` elements."""
+    return -advantages * log_ratio.clamp(-20, 20).exp() + weight * log_ratio.abs() * chosen
+
+
+def kl(log_ratio: Tensor, estimator: KlEstimator) -> Tensor:
+    """Estimates of KL(p || q) from log p - log q at samples of p."""
+    if estimator == "k3":
+        inverse = (-log_ratio).clamp(-20, 20)
+        return (inverse.expm1() - inverse).clamp(max=10)
+    return {"k1": log_ratio, "abs": log_ratio.abs(), "k2": log_ratio.square() / 2}[estimator]
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float, huber_delta: float) -> ValueTerms:

@@ -1,6 +1,5 @@
 """Writing a trained policy in the forms that others load: `adapter/` and `merged/`."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -30,7 +29,9 @@ class Exporter:
             mode="json", exclude=_OF_THIS_MACHINE, exclude_unset=True
         )
         self._card = Card(
-            policy=options | {"family": policy.family, "stats_key": policy.stats_key}, suite=suite, tasks=tasks
+            policy=options | {"family": options.get("family") or policy.family, "stats_key": policy.stats_key},
+            suite=suite,
+            tasks=tasks,
         )
 
     def write(self, folder: Path, trained: dict[str, Tensor]) -> float:
@@ -49,7 +50,6 @@ class Exporter:
             save_file(noise, adapter / EXPLORATION_FILE)
         for file_name, source in self._policy.borrowed_files.items():
             shutil.copyfile(source, adapter / file_name)
-        relative = os.path.relpath(name, adapter.resolve()) if Path(name).is_absolute() else None
-        base = Base(path=name, relative=relative, fingerprint=self.fingerprint)
+        base = Base.at(name, adapter, self.fingerprint)
         write_card(adapter, self._card.model_copy(update={"base": base}))
         return write_merged(Adapter(adapter), self._base.folder, folder / "merged", Silent())

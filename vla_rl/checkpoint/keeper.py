@@ -23,7 +23,10 @@ class Keeper:
         self._run, self._config, self._ranks, self._display = run, plan.config, ranks, display
         tasks, settings = tuple(plan.suite.tasks[task].name for task in plan.tasks), plan.config.run
         exporter = Exporter(plan.base, learner.agent.policy, plan.config, plan.suite.name, tasks)
-        self._saves = Saves(run, settings.keep_saves, exporter, learner.optimizer, buffer, ranks, settings.keep_best)
+        others = {owner: optimizer for owner, optimizer in learner.optimizers.items() if owner != "policy"}
+        self._saves = Saves(
+            run, settings.keep_saves, exporter, learner.optimizer, buffer, ranks, settings.keep_best, others
+        )
         self._remote: Remote | None = None
         self._rates: list[float] = []  # of success, since the last save
 
@@ -35,12 +38,12 @@ class Keeper:
             rewind_metrics(self._run, done)
         return done
 
-    def record(self, line: dict[str, Any]) -> None:
+    def record(self, line: dict[str, Any], stopping: bool = False) -> None:
         iteration, settings = line["iteration"], self._config.run
         self._rates.append(line["success_rate"])
         if self._ranks.first:
             append_metrics(self._run, line)
-        if iteration % settings.save_every and iteration < settings.iterations:
+        if iteration % settings.save_every and iteration < settings.iterations and not stopping:
             return
         lost, self._rates = self._saves.save(iteration, fmean(self._rates)), []
         if lost > 0.01:

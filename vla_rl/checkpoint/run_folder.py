@@ -23,7 +23,8 @@ METRICS_FORMAT = 1
 _HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
-    "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.remote", "run.device", "run.threads",
+    "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.patience", "run.remote", "run.device",
+    "run.threads",
     "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
     "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +103,10 @@ class Saves:
         buffer: ReplayBuffer,
         ranks: Ranks,
         keep_best: bool = False,
+        others: Mapping[str, Optimizer] | None = None,
     ) -> None:
+        """`others` are the optimizers besides the policy's. Each has a folder of its own in a save."""
+        self._states = {"state": optimizer, **(others or {})}
         self._run, self._keep, self._keep_best = run, keep, keep_best
         self._exporter, self._optimizer, self._buffer, self._ranks = exporter, optimizer, buffer, ranks
 
@@ -115,7 +119,8 @@ class Saves:
                 if _read_state(latest)["format"] == 1:
                     restore_unsharded(latest / "state.safetensors", self._optimizer.state())
                 else:
-                    restore_state(latest / "state", self._optimizer.state(), alone=self._ranks.size == 1)
+                    for name, optimizer in self._states.items():
+                        restore_state(latest / name, optimizer.state(), alone=self._ranks.size == 1)
                 # With as many ranks as before, each gets its own rows back, and so the same order of sums.
                 files = {int(file.stem.removeprefix("buffer-")): file for file in latest.glob("buffer-*.safetensors")}
                 mine = [file for rank, file in files.items() if rank % self._ranks.size == self._ranks.rank]
@@ -138,7 +143,8 @@ class Saves:
                 self._clear_unfinished()
                 scratch.mkdir(parents=True)
             ranks.wait()
-            write_state(scratch / "state", self._optimizer.state(), alone=ranks.size == 1)
+            for name, optimizer in self._states.items():
+                write_state(scratch / name, optimizer.state(), alone=ranks.size == 1)
             if rows := self._buffer.export():
                 save_file(rows, scratch / f"buffer-{ranks.rank}.safetensors")
                 flush(scratch / f"buffer-{ranks.rank}.safetensors")

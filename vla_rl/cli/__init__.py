@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import collect, compare, evaluate, merge, serve, sft, train
+from vla_rl.cli import collect, compare, evaluate, merge, serve, sft, train, train_reward
 from vla_rl.errors import UserError, WorkerError
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "merge": merge,
     "collect": collect,
     "sft": sft,
+    "train-reward": train_reward,
     "serve": serve,
 }
 

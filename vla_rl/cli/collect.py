@@ -1,4 +1,4 @@
-"""Record demonstrations from the scripted expert."""
+"""Record episodes from the scripted expert or from a policy, as LIBERO HDF5 or as a LeRobot dataset."""
 
 from argparse import ArgumentParser, Namespace
 

@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
-    from vla_rl.cluster.launch import Cluster
+    from vla_rl.cluster.launch import ranks_only
     from vla_rl.display import Terminal
     from vla_rl.errors import UserError
     from vla_rl.evaluation.evaluate import Evaluation
@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> None:
     env = config.env
     names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
     evaluations = [Evaluation(config, find_suite(name, env.assets, env.stepping), checkpoint) for name in names]
-    with Cluster(config.changed("rollout", actors=0, staleness=0), arguments.out.resolve().parent) as cluster:
+    with ranks_only(config, arguments.out) as cluster:
         results = run_all(evaluations, arguments.out, display, cluster.run)
     for suite in results["suites"]:
         for task in results["tasks"]:

@@ -8,7 +8,7 @@ from vla_rl.cli.arguments import add_out, add_settings, split_settings, use_thre
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "demos", metavar="DEMOS", type=Path, help="an HDF5 file in LIBERO's layout, or a folder of them"
+        "demos", metavar="DEMOS", type=Path, help="LIBERO's HDF5 files or a LeRobot dataset: a path or a hub name"
     )
     add_settings(parser)
     add_out(parser)
@@ -19,8 +19,10 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
+    from vla_rl.cluster.launch import ranks_only
     from vla_rl.demos.sft import fine_tune
     from vla_rl.display import Terminal
 
     use_threads(config)
-    fine_tune(config, arguments.demos.expanduser(), arguments.out, Terminal())
+    with ranks_only(config, arguments.out) as cluster:
+        fine_tune(config, arguments.demos, arguments.out, Terminal(), cluster.run)

@@ -119,6 +119,11 @@ class Cluster:
             job(Ranks(), display)
 
 
+def ranks_only(config: Config, out: Path) -> Cluster:
+    """For a command that writes to `out`, and has no use for a recipe's rollout actors."""
+    return Cluster(config.changed("rollout", actors=0, staleness=0), out.resolve().parent)
+
+
 def run_on_ranks(job: Job, config: Config, display: Display) -> None:
     with Cluster(config) as cluster:
         cluster.run(job, display)

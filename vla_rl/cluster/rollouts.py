@@ -33,9 +33,9 @@ def _broadcast_group(meeting: str, member: int, members: int, timeout_s: float) 
 class RolloutActor(Member):
     def open(self, plan: Plan) -> Exception | None:
         def work() -> None:
-            config, agent = plan.config, make_agent(plan.policy(), plan.config)
+            config, agent = plan.config, make_agent(plan.policy(), plan.config, plan.critic())
             agent.read_weights(torch.device(self.ranks.device or "cpu"))
-            self._inbox, self._pool = Inbox(agent.trainable().values()), plan.pool(agent.policy, self.ranks)
+            self._inbox, self._pool = Inbox(agent.acting_weights()), plan.pool(agent.policy, self.ranks)
             self._collector = Collector(self._pool, agent, plan.tasks, config.rollout.batch_size)
             self._settings, self._chunk = config.rollout, agent.policy.chunk
 
@@ -60,7 +60,7 @@ class RolloutActor(Member):
             chunks = math.ceil(max(episode.max_steps for episode in episodes) / self._chunk)
             steps = Steps(list(range(len(episodes))), chunks, math.inf, Path(tempfile.gettempdir()))
             played = self._collector.collect(episodes, self._settings.temperature, steps, refresh=self._inbox.refresh)
-            places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks))]
+            places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks) + 1)]
             rows = steps.data[tuple(torch.tensor(places).T)]
             return played, places, {key: column.numpy() for key, column in rows.items()}
 
@@ -76,7 +76,7 @@ class ActorRollouts:
     """`rollout.rollouts.Rollouts`. Frames go from an actor to the rank that trains on them, not through the driver."""
 
     def __init__(self, plan: Plan, agent: Agent, ranks: Ranks) -> None:
-        self._parameters, self._ranks, self._actors = agent.trainable(), ranks, ranks.actors
+        self._parameters, self._ranks, self._actors = agent.acting_weights(), ranks, ranks.actors
         self._timeout_s, self._bucket = plan.config.faults.timeout_s, int(plan.config.rollout.bucket_mib * 2**18)
         self._pending: dict[tuple[Episode, ...], list[Any]] = {}
         self._group = None
@@ -90,7 +90,7 @@ class ActorRollouts:
 
     def publish(self, version: int) -> None:
         """Returns when every actor holds the whole update, so that none can begin another batch without it."""
-        tensors, offset = (whole(parameter) for parameter in self._parameters.values()), 0
+        tensors, offset = (whole(parameter) for parameter in self._parameters), 0
         for bucket in buckets(tensors, self._bucket) if self._ranks.first else ():
             content = len(bucket) if self._group else ray.put(bucket.numpy())
             received = [actor.receive.remote(version, offset, content) for actor in self._actors]

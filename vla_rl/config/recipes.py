@@ -44,8 +44,11 @@ def _apply(content: dict[str, Any], override: str) -> None:
         raise UserError(f"'{override}' should look like section.key=value, for example run.seed=1.")
     if not isinstance(content.setdefault(section, {}), dict):
         raise UserError(f"'{override}': {section} is not a section with keys.")
-    # Only lists and null are read as YAML, so that a path with a `#` or a `:` in it stays a path.
-    content[section][name] = parse_yaml(text, key) if text.startswith("[") or text == "null" else text
+    # Only lists, maps and null are read as YAML, so that a path with a `#` or a `:` in it stays a path.
+    value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
+    name, dot, inner = name.partition(".")
+    earlier = content[section].get(name)
+    content[section][name] = (earlier if isinstance(earlier, dict) else {}) | {inner: value} if dot else value
 
 
 def flatten(config: Config) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from vla_rl.config.parsing import Section
+from vla_rl.errors import suggest
 
 FORMAT = 1
 
@@ -23,6 +24,17 @@ def _task_list(given: Any) -> Any:
 def _joined(given: Any) -> Any:
     """An evaluation takes several suites, as `a,b` or `[a, b]`."""
     return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
+
+
+def _one_of(*built_in: str) -> AfterValidator:
+    """Or a plug-in, which has a colon."""
+
+    def check(given: str) -> str:
+        if given not in built_in and ":" not in given:
+            raise ValueError(f"there is no '{given}'. {suggest(given, built_in)} Your own goes by file.py:name.")
+        return given
+
+    return AfterValidator(check)
 
 
 def _address(given: str) -> str:
@@ -45,13 +57,16 @@ class Run(Section):
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
     keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
     remote: Location | None = Field(None, description="An fsspec URL. Saves are copied there, and resumed from there.")
+    patience: int | None = Field(5, ge=1, description="Stop after so many iterations in a row with nothing to learn.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
     threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
 
 
 class Policy(Section):
     path: Location | None = Field(None, description="A folder or a hub name. Unset: imitate the expert first.")
-    family: str | None = Field(None, description="Needed only where the checkpoint's files cannot tell.")
+    family: str | None = Field(
+        None, description="Needed only where the checkpoint's files cannot tell. Your own: `file.py:name`."
+    )
     stats_key: str | None = Field(None, description="Which action statistics. Default: those of `env.suite`.")
     dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of frozen weights and matrix products.")
     attention: Literal["sdpa", "eager", "flash"] = Field("sdpa", description="`flash` is for OpenVLA and OFT.")
@@ -134,6 +149,8 @@ class Rollout(Section):
     )
     max_steps: int | None = Field(None, ge=1, description="A step limit for training episodes alone.")
     temperature: float = Field(1.0, gt=0, description="For acting and scoring in training.")
+    top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
+    top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
     batch_size: int = Field(16, ge=1, description="Every inference batch is padded to this size.")
     keep_iterations: int = Field(1, ge=1, description="The learner samples this many of the last iterations.")
     spill_gib: float = Field(4.0, ge=0, description="A rank's buffer moves to memory-mapped files above this size.")
@@ -150,28 +167,107 @@ class Rollout(Section):
 
 
 class Algo(Section):
-    name: Literal["ppo", "grpo"] = Field("ppo", description="The advantage estimator. Both use the clipped loss.")
+    name: Annotated[str, _one_of("ppo", "grpo", "rloo", "gpg", "prime")] = Field(
+        "ppo", description="The advantage estimator: `ppo` (GAE), `grpo`, `rloo`, `gpg`, `prime`, or `file.py:name`."
+    )
+    step: Literal["chunk", "action"] = Field("chunk", description="What gets one value, reward and advantage.")
+    gamma: float = Field(0.99, gt=0, le=1, description="PPO, PRIME: the discount per step.")
+    gae_lambda: float = Field(0.95, ge=0, le=1, description="PPO: GAE's lambda.")
+    critic_warmup: int = Field(2, ge=0, description="PPO: first iterations in which only the critic changes.")
+    value_weight: float = Field(1.0, gt=0, description="PPO: weight of the value loss.")
+    value_clip: float = Field(0.2, gt=0, description="PPO: clip range of the value, in units of return.")
+    huber_delta: float = Field(10.0, gt=0, description="PPO: where the value loss turns linear.")
+    group_size: int = Field(8, ge=2, description="All but PPO: attempts from one start.")
+    group_low: float = Field(0.1, description="Where success is the only reward, groups with less of it are left out.")
+    group_high: float = Field(0.9, description="So are groups with more than this.")
+    refills: int = Field(0, ge=0, le=100, description="Further rounds of collecting, to replace groups left out.")
+    divide_by_std: bool = Field(True, description="GRPO: divide by the group's deviation.")
+    loss: Annotated[str, _one_of("ppo", "gpg", "sapo", "clip_cov", "kl_cov")] = Field(
+        "ppo", description="The policy loss: `ppo`, `gpg`, `sapo`, `clip_cov`, `kl_cov`, or `file.py:name`."
+    )
     ratio: Literal["token", "action", "chunk"] = Field("token", description="What one probability ratio covers.")
     clip_low: float = Field(0.2, gt=0, lt=1, description="The ratio is clipped below 1 - clip_low.")
     clip_high: float = Field(0.28, gt=0, description="The ratio is clipped above 1 + clip_high.")
     dual_clip: float | None = Field(3.0, gt=1, description="Caps the ratio where the advantage is negative.")
+    tau_positive: float = Field(1.0, gt=0, description="SAPO: how fast the gate closes for positive advantages.")
+    tau_negative: float = Field(1.05, gt=0, description="SAPO: the same for the rest.")
+    cov_fraction: float = Field(2e-4, gt=0, le=1, description="clip_cov, kl_cov: the share of ratios singled out.")
+    cov_low: float = Field(1.0, description="clip_cov: their covariance is above this.")
+    cov_high: float = Field(5.0, description="clip_cov: and below this.")
+    cov_penalty: float = Field(0.1, gt=0, description="kl_cov: the weight of their penalty.")
+    aggregate: Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"] | None = (
+        Field(None, description="Of the policy loss. Default: `token-mean`, and for SAPO `seq-mean-token-mean`.")
+    )
+    length_normalise: bool = Field(False, description="Scale each episode's loss by the step limit over its length.")
+    stale_weights: Literal["truncate", "normalise", "drop"] = Field(
+        "truncate", description="Cap importance weights; cap them and make their mean 1; or drop those above the cap."
+    )
     stale_cap: float = Field(2.0, gt=1, description="The largest importance weight of an action from an older policy.")
     entropy_bonus: float = Field(0.0, ge=0, description="Weight of the mean entropy per token.")
-    gamma: float = Field(0.99, gt=0, le=1, description="PPO: the discount per chunk.")
-    gae_lambda: float = Field(0.95, ge=0, le=1, description="PPO: GAE's lambda.")
-    critic_warmup: int = Field(2, ge=0, description="PPO: first iterations in which only the value head changes.")
-    value_weight: float = Field(1.0, gt=0, description="PPO: weight of the value loss.")
-    value_clip: float = Field(0.2, gt=0, description="PPO: clip range of the value, in units of return.")
-    huber_delta: float = Field(10.0, gt=0, description="PPO: where the value loss turns linear.")
-    group_size: int = Field(8, ge=2, description="GRPO: attempts from one start.")
-    group_low: float = Field(0.1, description="GRPO: groups with a lower mean reward are left out.")
-    group_high: float = Field(0.9, description="GRPO: groups with a higher mean reward are left out.")
+    kl_weight: float = Field(0.0, ge=0, description="Weight of the KL from the starting policy. It needs LoRA only.")
+    kl_as: Literal["loss", "reward"] = Field("loss", description="A mean per token in the loss, or a cost per token.")
+    kl_estimator: Literal["k1", "abs", "k2", "k3"] | None = Field(
+        None, description="Default: `k3` in the loss, `k1` in the reward."
+    )
+    target_kl: float | None = Field(None, gt=0, description="An update stops once the policy has moved this far.")
+
+    @property
+    def grouped(self) -> bool:
+        return self.name != "ppo"
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _consistent(self) -> Self:
         if self.group_low > self.group_high:
             raise ValueError("group_low is above group_high, so no group would be kept.")
+        if self.cov_low >= self.cov_high:
+            raise ValueError("cov_low should be below cov_high.")
+        if self.step == "action" and self.ratio == "chunk":
+            raise ValueError("a chunk's ratio cannot have an advantage for each action. Set ratio to action or token.")
+        if self.refills and not self.grouped:
+            raise ValueError("refills replace groups, and PPO has none. Set name to grpo.")
         return self
+
+
+class Critic(Section):
+    separate: bool = Field(False, description="PPO: a second network under the value head, tuned as the policy is.")
+    path: Location | None = Field(
+        None, description="Its checkpoint, which takes the same inputs. Default: the policy's."
+    )
+    lr: float | None = Field(None, gt=0, description="Its learning rate. Default: `learner.lr`.")
+
+
+class Reward(Section):
+    success: float = Field(1.0, ge=0, description="The weight of the task's own success.")
+    function: str | None = Field(None, description="Your reward, as `file.py:name` or `module:name`.")
+    arguments: dict[str, JsonValue] = Field({}, description="Its keyword arguments, as in `reward.arguments.scale=2`.")
+    function_weight: float = Field(1.0, description="Its weight.")
+    model: Location | None = Field(None, description="A reward model from `vla-rl train-reward`.")
+    model_weight: float = Field(1.0, gt=0, description="Its weight.")
+    model_frames: int = Field(2, ge=1, le=16, description="How many last observations a new reward model reads.")
+
+    @property
+    def success_only(self) -> bool:
+        return self.function is None and self.model is None
+
+    @model_validator(mode="after")
+    def _something_rewards(self) -> Self:
+        if self.success_only and not self.success:
+            raise ValueError("success is 0, and there is no function or model, so nothing would be rewarded.")
+        if self.arguments and self.function is None:
+            raise ValueError("there are arguments, but no function to take them.")
+        return self
+
+
+class Prime(Section):
+    weight: float | None = Field(
+        None, ge=0, description="Of the process reward. Default: 1 for `algo.name=prime`, else 0."
+    )
+    loss: Literal["ce", "dpo"] = Field("ce", description="What its adapter learns from outcomes by.")
+    update: Literal["before", "after", "never"] = Field("after", description="It learns before or after it rewards.")
+    reference: Literal["base", "old"] = Field("base", description="It is compared with the start, or with the policy.")
+    granularity: Literal["step", "whole"] = Field("step", description="A reward for each step, or the sum on the last.")
+    beta: float = Field(0.05, gt=0, description="Scales its log-ratios in its loss.")
+    lr: float | None = Field(None, gt=0, description="Its learning rate. Default: `learner.lr`.")
 
 
 class Learner(Section):
@@ -182,6 +278,8 @@ class Learner(Section):
     lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
     value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
     warmup_steps: int = Field(0, ge=0, description="Each learning rate rises linearly over its first steps.")
+    schedule: Literal["constant", "cosine"] = Field("constant", description="Of the rates, over `run.iterations`.")
+    final_lr_ratio: float = Field(0.1, ge=0, le=1, description="Where the cosine ends, as a share of each rate.")
     beta2: float = Field(0.999, gt=0, lt=1, description="AdamW's decay of the second moment.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
@@ -224,18 +322,37 @@ class Eval(Section):
     seeds: int = Field(1, ge=1, description="Runs of each start, with consecutive seeds.")
     protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
+    top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
+    top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
     videos: int = Field(4, ge=0, description="Episodes to film, failures first.")
 
 
 class Demos(Section):
-    episodes: int = Field(20, ge=1, description="Successful demonstrations per task.")
+    episodes: int = Field(20, ge=1, description="Episodes to record for each task.")
+    source: Literal["expert", "policy"] = Field("expert", description="The scripted expert, or `policy.path`.")
+    keep: Literal["successes", "all"] = Field("successes", description="`all` gives a reward model its failures.")
+    format: Literal["hdf5", "lerobot"] = Field("hdf5", description="Write LIBERO's HDF5, or LeRobot v3.0.")
+    image_size: int | None = Field(None, ge=16, le=2048, description="Default: the policy's, or `compact.image_size`.")
     noise: float = Field(0.2, ge=0, description="Deviation of the noise on the expert's executed motion.")
+    orientation: Literal["upright", "rotate", "flip", "mirror"] | None = Field(
+        None, description="Reading: what the stored images need. Default: by the format."
+    )
+    image_keys: tuple[str, ...] | None = Field(
+        None, description="Reading LeRobot: the feature for each of the policy's cameras. Default: by their names."
+    )
+    gripper: Literal["signed", "one_opens", "one_closes"] | None = Field(
+        None, description="Reading: -1 opens and +1 closes, or it runs from 0 to 1. Default: from the data."
+    )
 
 
 class Sft(Section):
-    steps: int = Field(1000, ge=1, description="Optimizer steps.")
-    batch_size: int = Field(64, ge=1, description="Chunks per step.")
+    steps: int = Field(1000, ge=1, description="Optimizer steps, also of `vla-rl train-reward`.")
+    batch_size: int = Field(64, ge=1, description="Examples per step, over all ranks.")
     lr: float = Field(2e-3, gt=0, description="The peak of a warmup and cosine schedule.")
+    window_gib: float = Field(4.0, gt=0, description="Decoded frames that a rank holds, and samples from, at a time.")
+    statistics: Literal["checkpoint", "dataset"] | None = Field(
+        None, description="Which scale states and actions. Default: the checkpoint's, if it has any for `env.suite`."
+    )
 
 
 class Config(Section):
@@ -248,12 +365,38 @@ class Config(Section):
     env: Env = Env()
     rollout: Rollout = Rollout()
     algo: Algo = Algo()
+    critic: Critic = Critic()
+    reward: Reward = Reward()
+    prime: Prime = Prime()
     learner: Learner = Learner()
     cluster: Cluster = Cluster()
     faults: Faults = Faults()
     eval: Eval = Eval()
     demos: Demos = Demos()
     sft: Sft = Sft()
+
+    @property
+    def prime_weight(self) -> float:
+        return float(self.algo.name == "prime") if self.prime.weight is None else self.prime.weight
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.critic.separate and self.algo.grouped:
+            raise ValueError(f"critic.separate is for PPO. {self.algo.name} has no critic.")
+        if (self.critic.path or self.critic.lr) and not self.critic.separate:
+            raise ValueError("critic.path and critic.lr need critic.separate=true.")
+        modes = set(self.tune.model_dump().values())
+        if (self.algo.kl_weight or self.prime_weight) and "full" in modes:
+            raise ValueError("algo.kl_weight and PRIME switch adapters on one base, so no tune.* key may be full.")
+        if self.prime_weight and self.prime.loss == "dpo" and not self.algo.grouped:
+            raise ValueError("prime.loss=dpo compares within groups, and PPO has none. Use ce.")
+        if self.prime_weight and (self.prime.update, self.prime.reference) == ("never", "base"):
+            raise ValueError("with prime.update=never, it equals its reference. Set prime.reference=old.")
+        if not self.reward.success_only and (self.algo.group_low, self.algo.group_high) != (0.1, 0.9):
+            raise ValueError(
+                "algo.group_low and group_high bound success alone. Other rewards keep groups that differ."
+            )
+        return self
 
     def changed(self, section: str, **keys: Any) -> Self:
         """A copy with other values, which are not checked."""
@@ -262,7 +405,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _batches_fit(self) -> Self:
         episodes = self.rollout.episodes
-        if self.algo.name == "grpo" and episodes % self.algo.group_size:
+        if self.algo.grouped and episodes % self.algo.group_size:
             raise ValueError(
                 f"rollout.episodes ({episodes}) should be a multiple of algo.group_size ({self.algo.group_size})."
             )

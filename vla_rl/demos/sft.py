@@ -1,115 +1,139 @@
 """Supervised fine-tuning: a new compact policy from scratch, or adapters on any checkpoint."""
 
-import math
+import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
 from vla_rl.config.schema import Config
-from vla_rl.demos.hdf5 import Demonstration, read_demonstrations
+from vla_rl.demos.dataset import Dataset, Window
+from vla_rl.demos.start import Start
+from vla_rl.demos.supervised import Observer, check_batch, fit
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import new_folder
-from vla_rl.policies.base import Inputs, Policy
+from vla_rl.files import make_folder, new_folder, require_new
+from vla_rl.policies.agent import Agent
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.source import refuse_options
 from vla_rl.policies.tuning import make_trainable
-from vla_rl.ranks import choose_device
+from vla_rl.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.suites import suite_name
 
-_SMALLEST_STATE_SCALE = np.array(
-    [0.02] * 3 + [0.3] * 3 + [0.01] * 2
-)  # so that a joint that hardly moved is not magnified
+# So that a joint that hardly moved is not magnified.
+_SMALLEST_STATE_SCALE = np.array([0.02] * 3 + [0.3] * 3 + [0.01] * 2)
 
 
-def fine_tune(config: Config, demos: Path, out: Path, display: Display) -> None:
+def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
     """Without `policy.path`, `out` becomes a compact checkpoint. With it, `out` gets `adapter/` and `merged/`."""
-    device = choose_device(config.run.device)
-    torch.manual_seed(config.run.seed)
+    check_batch(config)
+    (_adapt if config.policy.path else _from_nothing)(config, demos, out, display, launch)
+    display.say(f"Model: {out / 'merged' if config.policy.path else out}")
+
+
+def _successes(demos: Path, cameras: tuple[str, ...], config: Config) -> Dataset:
+    dataset = Dataset.open(demos, cameras, config.demos)
+    if not (kept := [one for one in dataset.recordings if one.success]):
+        raise UserError(f"Every episode in {demos} is labelled a failure, so there is nothing to imitate.")
+    return replace(dataset, recordings=kept)
+
+
+def _introduce(dataset: Dataset, folder: Path, display: Display) -> None:
+    conventions = dataset.describe(folder)
+    display.say(f"Imitating {len(dataset.recordings)} demonstrations ({conventions}). preview.png shows them as read.")
+
+
+def _from_nothing(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
+    if config.policy.family not in (None, "compact"):
+        raise UserError(f"Only a compact policy can start from nothing. Set policy.path for {config.policy.family}.")
+    refuse_options(config.policy, "a new compact policy")
     with new_folder(out) as folder:
-        if config.policy.path is None:
-            if config.policy.family not in (None, "compact"):
-                raise UserError(
-                    f"Only a compact policy can start from nothing. Set policy.path for {config.policy.family}."
-                )
-            refuse_options(config.policy, "a new compact policy")
-            demonstrations = read_demonstrations(demos, config.compact.cameras)
-            compact = _new_compact(config, demonstrations)
-            loss = _imitate(compact.to(device), demonstrations, config, display)
-            compact.save(folder)
-        else:
-            base = Checkpoint.trainable(config.policy.path)
-            suite = suite_name(config.env.suite)
-            outline = base.outline(config.policy, suite)
-            demonstrations = read_demonstrations(demos, outline.view.cameras)
-            sizes = demonstrations[0].labels.shape[1], demonstrations[0].states.shape[1]
-            outline.check_fits(str(demos), *sizes)
-            policy = base.load(config.policy, suite, device)
-            make_trainable(policy, config)
-            loss = _imitate(policy, demonstrations, config, display)
-            trained = {name: p.detach().cpu() for name, p in policy.named_parameters() if p.requires_grad}
-            Exporter(base, policy, config, suite, None).write(folder, trained)
-    display.say(f"Imitated {len(demonstrations)} demonstrations (final loss {loss:.3f}) into {out}")
+        _introduce(dataset := _successes(demos, config.compact.cameras, config), folder, display)
+        launch(partial(_train_compact, config, dataset, folder), display)
 
 
-def _new_compact(config: Config, demonstrations: list[Demonstration]) -> CompactPolicy:
-    states = np.concatenate([demo.states for demo in demonstrations])
+def _train_compact(config: Config, dataset: Dataset, folder: Path, ranks: Ranks, display: Display) -> None:
+    states = np.concatenate([one.states for one in dataset.recordings])
     smallest = _SMALLEST_STATE_SCALE if states.shape[1] == len(_SMALLEST_STATE_SCALE) else 0.01
     settings = CompactConfig(
-        action_size=demonstrations[0].labels.shape[1],
-        vocabulary=tuple(sorted({word for demo in demonstrations for word in split_words(demo.instruction)})),
+        action_size=dataset.recordings[0].labels.shape[1],
+        vocabulary=tuple(sorted({word for one in dataset.recordings for word in split_words(one.instruction)})),
         state_mean=states.mean(0).tolist(),
         state_scale=np.maximum(states.std(0), smallest).tolist(),
         **config.compact.model_dump(),
     )
-    return CompactPolicy(settings)
+    torch.manual_seed(config.run.seed)
+    trained = _imitate(Agent(CompactPolicy(settings)), dataset, config, ranks, display)
+    if ranks.first:
+        (policy := CompactPolicy(settings)).load_state_dict(trained)
+        policy.save(folder)
 
 
-class _Chunks:
-    """Every step of every demonstration starts a chunk."""
+def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
+    """`out` is written in place, since the adapter records where `out/start` is."""
+    require_new(out)
+    base, suite = Checkpoint.trainable(config.policy.path or ""), suite_name(config.env.suite)
+    start = Start(base, config, suite)
+    make_folder(out)
+    try:
+        if start.needed:
+            base = start.write(out / "start", _successes(demos, (), config.changed("demos", image_keys=None)))
+            display.say(f"Computed the dataset's statistics, for env.suite={suite}.")
+        outline = base.outline(config.policy, suite)
+        dataset = _successes(demos, outline.view.cameras, config)
+        outline.check_fits(str(demos), dataset.recordings[0].labels.shape[1], dataset.recordings[0].states.shape[1])
+        _introduce(dataset, out, display)
+        launch(partial(_train_adapter, config, dataset, base, suite, start.untrained, out.resolve()), display)
+    except BaseException:
+        if not (out / "adapter" / "vla_rl.json").exists():  # a whole adapter is hours of work, and can be merged again
+            shutil.rmtree(out.resolve(), ignore_errors=True)
+        raise
 
-    def __init__(self, policy: Policy, demonstrations: list[Demonstration]) -> None:
-        self._policy, self._demonstrations = policy, demonstrations
-        self._prompts = policy.prompts([demo.instruction for demo in demonstrations])
-        self.starts = np.array([(i, step) for i, demo in enumerate(demonstrations) for step in range(len(demo.labels))])
 
-    def batch(self, starts: np.ndarray) -> tuple[Inputs, np.ndarray]:
-        """A chunk that runs past the end repeats the last action."""
-        view, images, states, actions = self._policy.view, [], [], []
-        for index, step in starts:
-            demo = self._demonstrations[index]
-            images.append([view.apply(demo.images[camera][step]) for camera in view.cameras])
-            states.append(demo.states[step])
-            actions.append(demo.labels.take(range(step, step + self._policy.horizon), axis=0, mode="clip"))
-        inputs = Inputs(
-            torch.from_numpy(np.array(images)), torch.from_numpy(np.array(states)).float(), self._prompts[starts[:, 0]]
-        )
-        return inputs, np.array(actions)
+def _train_adapter(
+    config: Config,
+    dataset: Dataset,
+    base: Checkpoint,
+    suite: str,
+    untrained: tuple[str, ...],
+    out: Path,
+    ranks: Ranks,
+    display: Display,
+) -> None:
+    torch.manual_seed(config.run.seed)
+    make_trainable(policy := base.outline(config.policy, suite), config, untrained=untrained)
+    policy.exploration.requires_grad_(False)  # imitation does not use it
+    trained = _imitate(Agent(policy).eval(), dataset, config, ranks, display)
+    if ranks.first:
+        Exporter(base, policy, config, suite, None).write(out, trained)
 
 
-def _imitate(policy: Policy, demonstrations: list[Demonstration], config: Config, display: Display) -> float:
-    """Returns the mean loss of the last steps."""
-    sft, chunks, rng = config.sft, _Chunks(policy, demonstrations), np.random.default_rng([config.run.seed, 4])
-    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, sft.lr, weight_decay=config.learner.weight_decay, foreach=True)
-    losses = []
-    for step in range(sft.steps):
-        display.progress("Imitating", step, sft.steps)
-        warmup, cosine = min(1, 20 * (step + 1) / sft.steps), (1 + math.cos(math.pi * step / sft.steps)) / 2
-        optimizer.param_groups[0]["lr"] = sft.lr * warmup * cosine
-        losses.append(0.0)
-        starts = rng.choice(chunks.starts, sft.batch_size)
-        for part in np.array_split(starts, math.ceil(sft.batch_size / config.learner.micro_batch)):
-            inputs, actions = chunks.batch(part)
-            loss = policy.imitation_loss(inputs.to(policy.device), actions).mean(1).sum() / sft.batch_size
-            loss.backward()
-            losses[-1] += loss.item()
-        if not torch.nn.utils.clip_grad_norm_(parameters, config.learner.max_grad_norm).isfinite():
-            raise UserError(f"The gradient is not finite at step {step}. Check the demonstrations, or lower sft.lr.")
-        optimizer.step()
-        optimizer.zero_grad()
-    display.progress("Imitating", sft.steps, sft.steps)
-    return float(np.mean(losses[-20:]))
+def _imitate(agent: Agent, dataset: Dataset, config: Config, ranks: Ranks, display: Display) -> dict[str, Tensor]:
+    trained, loss = fit(agent, _Imitation(agent, dataset), dataset, config, ranks, display)
+    display.say(f"Imitated them to a final loss of {loss:.3f}")
+    return {name.removeprefix("policy."): tensor for name, tensor in trained.items()}
+
+
+class _Imitation:
+    """Every step of every demonstration starts a chunk. One that runs past the end repeats the last action."""
+
+    label = "Imitating"
+
+    def __init__(self, agent: Agent, dataset: Dataset) -> None:
+        self._agent, self._observe = agent, Observer(agent.policy, dataset)
+
+    def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray:
+        firsts = np.cumsum([0, *(len(one.labels) for one, _ in window)])
+        drawn = rng.choice(firsts[-1], count)
+        places = np.searchsorted(firsts, drawn, side="right") - 1
+        return np.stack([places, drawn - firsts[places]], axis=1)
+
+    def losses(self, window: Window, examples: np.ndarray) -> Tensor:
+        ahead = np.arange(self._agent.policy.horizon)
+        actions = np.array([window[at][0].labels.take(step + ahead, axis=0, mode="clip") for at, step in examples])
+        return self._agent.imitate(self._observe(window, examples), actions).mean(1)

@@ -44,8 +44,11 @@ class Evaluation:
         outline = checkpoint.outline(config.policy, suite.name)
         outline.check_fits(suite.name, suite.action_size, suite.state_size)
         self._protocol = protocol = choose_protocol(config, suite, outline.family, outline.discrete)
+        outline.truncate(config.eval.top_k, config.eval.top_p)
         self.episodes = evaluation_episodes(config, suite, self._tasks, protocol)
         self._temperature = protocol.temperature if config.eval.temperature is None else config.eval.temperature
+        if (config.eval.top_k or config.eval.top_p) and not self._temperature:
+            raise UserError("eval.top_k and eval.top_p have no effect on greedy actions. Set eval.temperature.")
         asked = (protocol.policy if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
         self._options = checkpoint.options(config.policy.model_copy(update=asked), suite.name)
 
@@ -81,6 +84,8 @@ class Evaluation:
             "suite": self.suite.name,
             "protocol": self._protocol.name,
             "temperature": self._temperature,
+            "top_k": self._config.eval.top_k,
+            "top_p": self._config.eval.top_p,
             "episodes": self._config.eval.episodes,
             "seeds": self._config.eval.seeds,
             "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
@@ -100,6 +105,7 @@ class Evaluation:
         ):
             return
         policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.run.device))
+        policy.truncate(config.eval.top_k, config.eval.top_p)
         batch_size = min(config.rollout.batch_size, len(self.episodes))  # the same after an interruption
         workers = min(env.workers, max(1, len(episodes)))
         with WorkerPool(

@@ -1,30 +1,38 @@
-"""AdamW with a learning rate each for the policy and the value head, on whatever shards this rank holds."""
+"""AdamW with clipping and warmup, on whatever shards this rank holds."""
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from vla_rl.config import schema
 from vla_rl.learner.sharding import holders, local, whole
-from vla_rl.policies.agent import Agent
 from vla_rl.ranks import Ranks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def cosine(progress: float, final: float = 0.0) -> float:
+    """From 1 at no progress to `final` at 1."""
+    return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+
+
 class Optimizer:
-    def __init__(self, agent: Agent, config: schema.Learner, ranks: Ranks | None = None) -> None:
-        self._config, self._parameters, self._ranks = config, agent.trainable(), ranks or Ranks()
+    def __init__(
+        self, parameters: Mapping[str, Tensor], rates: Mapping[str, float], config: schema.Learner, ranks: Ranks
+    ) -> None:
+        """`rates` has the peak learning rate for each first word of a parameter's name."""
+        self._config, self._parameters, self._ranks = config, parameters, ranks
+        self.scale = 1.0  # of every rate, for a schedule to set
         self._skipped = torch.tensor(0)
         # One operation cannot mix tensors of different meshes, as tensor parallelism makes them.
         groups = defaultdict(list)
-        for name, parameter in self._parameters.items():
-            peak = config.lr if name.startswith("policy.") else config.value_lr
-            groups[name.partition(".")[0], peak, getattr(parameter, "device_mesh", None)].append(parameter)
+        for name, parameter in parameters.items():
+            groups[name.partition(".")[0], getattr(parameter, "device_mesh", None)].append(parameter)
         self._adam = torch.optim.AdamW(
-            [{"params": members, "peak_lr": peak} for (_, peak, _), members in groups.items()],
+            [{"params": members, "peak_lr": rates[part]} for (part, _), members in groups.items()],
             betas=(0.9, config.beta2),
             weight_decay=config.weight_decay,
             foreach=True,
@@ -48,7 +56,7 @@ class Optimizer:
         if finite := math.isfinite(norm):
             for group in self._adam.param_groups:
                 taken = max(int(self._adam.state[parameter]["step"]) for parameter in group["params"])
-                group["lr"] = group["peak_lr"] * min(1, (taken + 1) / max(1, self._config.warmup_steps))
+                group["lr"] = group["peak_lr"] * self.scale * min(1, (taken + 1) / max(1, self._config.warmup_steps))
             self._adam.step()
         else:
             self._skipped += 1
@@ -66,9 +74,9 @@ class Optimizer:
                 shards[holders(parameter, self._ranks.size)].append(local(parameter.grad))
         mine = sum(torch.nn.utils.get_total_norm(part).item() ** 2 / copies for copies, part in shards.items())
         norm = math.sqrt(sum(self._ranks.gather(mine)))
-        if norm > self._config.max_grad_norm:
+        if (factor := (self._config.max_grad_norm / (torch.tensor(norm) + 1e-6)).item()) < 1:
             for part in shards.values():
-                torch._foreach_mul_(part, self._config.max_grad_norm / norm)
+                torch._foreach_mul_(part, factor)
         return norm
 
     def state(self) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,6 +28,8 @@ class Layout:
     """Gives an agent its weights and its device. Each rank reads only its share of those that are still unread."""
 
     def __init__(self, agent: Agent, config: schema.Learner, ranks: int, device: torch.device) -> None:
+        for network in agent.networks():
+            check_split(network, config.tensor_parallel)
         self._agent = self.actor = agent  # `actor` is whole, and usable inside `acting`
         self._peers: DeviceMesh | None = None  # the ranks that split each layer with this one
         self.data_ranks = ranks // config.tensor_parallel  # those that FSDP averages over
@@ -64,6 +66,8 @@ class Layout:
         for module in [*self._agent.blocks(), self._agent]:
             # The root reshards too. Left whole after a pass without gradients, it would hide its shards from saving.
             fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
+        for method in Agent.ENTRIES:
+            register_fsdp_forward_method(self._agent, method)
 
     @contextmanager
     def acting(self) -> Iterator[None]:

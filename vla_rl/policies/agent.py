@@ -1,4 +1,4 @@
-"""A policy with an optional value head: the one module that is trained, sharded and asked for actions."""
+"""A policy with an optional critic: the one module that is trained, sharded and asked for actions."""
 
 from collections.abc import Sequence
 
@@ -7,48 +7,69 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.lora import PRIME
 from vla_rl.policies.tensor_files import Box
 
 
 class ValueHead(nn.Sequential):
-    def __init__(self, features: int) -> None:
-        last = nn.Linear(128, 1)
+    def __init__(self, features: int, values: int = 1) -> None:
+        last = nn.Linear(128, values)
         nn.init.normal_(last.weight, std=0.01)
         nn.init.zeros_(last.bias)
         super().__init__(nn.Linear(features, 256), nn.GELU(), nn.Linear(256, 128), nn.GELU(), last)
 
 
 class Agent(nn.Module):
-    """Both methods return the decision and the values [B], which are zero without a value head."""
+    """Values are [B], or [B, values] if there are several, and zero without a value head. The head reads the policy's
+    features, or those of a `separate` network."""
 
-    def __init__(self, policy: Policy, critic: bool = False) -> None:
+    ENTRIES = ("imitate", "appraise")  # the methods, besides `forward`, by which a sharded agent is run
+
+    def __init__(self, policy: Policy, critic: bool = False, values: int = 1, separate: Policy | None = None) -> None:
         super().__init__()
-        self.policy = policy
-        self.value_head = ValueHead(policy.feature_size).to(policy.device) if critic else None
+        self.policy, self.critic = policy, separate
+        self.value_head = ValueHead((separate or policy).feature_size, values).to(policy.device) if critic else None
 
     def forward(
-        self, inputs: Inputs, choice: Tensor, temperature: float, value_only: bool = False
+        self, inputs: Inputs, choice: Tensor, temperature: float, value_only: bool = False, valued: bool = True
     ) -> tuple[Decision, Tensor]:
         """With `value_only`, no gradient can reach the policy, not even through the features that it shares."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not value_only):
             decision = self.policy.score(inputs, choice, temperature)
         # Copies, because FSDP cannot safely put its hooks on views.
-        return Decision(*(part.clone() for part in decision)), self._value(decision.features).clone()
+        return Decision(*(part.clone() for part in decision)), self._value(inputs, decision.features, valued).clone()
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> tuple[Decision, Tensor]:
         decision = self.policy.act(inputs, temperature, rngs)
-        return decision, self._value(decision.features)
+        return decision, self._value(inputs, decision.features)
 
-    def _value(self, features: Tensor) -> Tensor:
-        if self.value_head is None:
+    def imitate(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        return self.policy.imitation_loss(inputs, actions).clone()
+
+    def appraise(self, inputs: Inputs) -> Tensor:
+        """The values alone."""
+        return self._value(inputs, self.policy.features(inputs)).clone()
+
+    def _value(self, inputs: Inputs, features: Tensor, valued: bool = True) -> Tensor:
+        if self.value_head is None or not valued:
             return torch.zeros(len(features), device=features.device)
-        return self.value_head(features.float()).squeeze(-1)
+        return self.value_head((self.critic.features(inputs) if self.critic else features).float()).squeeze(-1)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
+    def owner(self, name: str) -> str:
+        """Which optimizer a parameter belongs to: `policy`, `critic` or `prime`."""
+        if self.critic and not name.startswith("policy."):
+            return "critic"
+        return "prime" if name.endswith(f".{PRIME}.weight") else "policy"
+
+    def acting_weights(self) -> list[nn.Parameter]:
+        """What changes, of all that `act` uses."""
+        return [parameter for name, parameter in self.trainable().items() if self.owner(name) != "prime"]
+
     def networks(self) -> list[Policy]:
-        return [self.policy]
+        return [self.policy, self.critic] if self.critic else [self.policy]
 
     def blocks(self) -> list[nn.Module]:
         """What is sharded apart from the rest."""

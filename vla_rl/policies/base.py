@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.errors import UserError
-from vla_rl.policies.distributions import Distribution
+from vla_rl.policies.distributions import Distribution, Truncation
 from vla_rl.policies.tensor_files import Box
 from vla_rl.policies.weights import Weights
 from vla_rl.sim.protocol import View
@@ -78,6 +78,7 @@ class Policy(nn.Module, ABC):
         super().__init__()
         self.dtype = torch.float32
         self.register_buffer("_here", torch.empty(0, device="cpu"), persistent=False)
+        self.truncation = Truncation()  # for `Tokens`
         self.stats_key: str | None = None
         self.exploration = nn.Module()  # learned noise for RL: always trained, and no part of the published layout
         self.borrowed_files: dict[str, Path] = {}  # needed but not in the checkpoint's folder, by the name to save as
@@ -104,6 +105,15 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def part(self, name: str) -> Part | None:
         """Where a parameter or module belongs, for `tune.*`. None for those that never train."""
+
+    def features(self, inputs: Inputs) -> Tensor:
+        """Those of a `Decision`, for a network that only judges. Override it to skip the work of choosing."""
+        return self.act(inputs, 0.0, [np.random.default_rng(0)] * len(inputs.images)).features
+
+    def truncate(self, top_k: int | None, top_p: float | None) -> None:
+        if (top_k or top_p) and not self.discrete:
+            raise UserError(f"top_k and top_p choose among tokens, and this {self.family} policy has none. Unset them.")
+        self.truncation = Truncation(top_k, top_p)
 
     def keeps_float32(self, name: str) -> bool:
         """Whether a frozen parameter is exempt from `policy.dtype`."""

@@ -18,6 +18,11 @@ class Base(Section):
     relative: str | None = None  # from the adapter's folder, so that a run can be moved as a whole
     fingerprint: str
 
+    @classmethod
+    def at(cls, name: str, adapter: Path, fingerprint: str) -> "Base":
+        relative = os.path.relpath(name, adapter.resolve()) if Path(name).is_absolute() else None
+        return cls(path=name, relative=relative, fingerprint=fingerprint)
+
     def locate(self, adapter: Path) -> str:
         nearby = adapter.resolve() / self.relative if self.relative else None
         return os.path.normpath(nearby) if nearby and nearby.is_dir() else self.path

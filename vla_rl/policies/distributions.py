@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,12 +18,39 @@ class Distribution(Protocol):
     def entropy(self) -> Tensor: ...
 
 
-class Tokens:
-    """Independent choices among bins. `logits` is [B, ..., bins]; temperature 0 is greedy, and is scored as 1."""
+class Truncation(NamedTuple):
+    top_k: int | None = None
+    top_p: float | None = None
 
-    def __init__(self, logits: Tensor, temperature: float) -> None:
-        self._greedy = temperature == 0
-        self.log_probs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
+    def support(self, logits: Tensor) -> Tensor:
+        """The k likeliest bins, and of those each whose likelier ones total less than p."""
+        ranked, order = logits.sort(dim=-1, descending=True, stable=True)
+        kept = (torch.arange(logits.shape[-1], device=logits.device) < (self.top_k or math.inf)).expand_as(ranked)
+        if self.top_p is not None and self.top_p < 1:
+            shares = ranked.masked_fill(~kept, -torch.inf).softmax(-1)
+            kept = kept & (shares.cumsum(-1) - shares < self.top_p)
+        return kept.scatter(-1, order, kept)
+
+
+class Tokens:
+    """Independent choices among bins. `logits` is [B, ..., bins]; temperature 0 is greedy, and is scored as 1.
+
+    The support moves with the weights. So that an earlier choice never becomes impossible, `scored` is kept in it.
+    """
+
+    def __init__(
+        self,
+        logits: Tensor,
+        temperature: float,
+        truncation: Truncation | None = None,
+        scored: Tensor | None = None,
+    ) -> None:
+        self._greedy, logits = temperature == 0, logits.float() / (temperature or 1.0)
+        if truncation and any(truncation):
+            support = truncation.support(logits.detach())
+            support = support if scored is None else support.scatter(-1, scored[..., None], True)
+            logits = logits.masked_fill(~support, -torch.inf)
+        self.log_probs = logits.log_softmax(-1)
 
     def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
         if self._greedy:

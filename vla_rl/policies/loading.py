@@ -10,6 +10,7 @@ import torch
 from vla_rl.config import schema
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
+from vla_rl.plugins import load_plugin
 from vla_rl.policies.base import Policy
 from vla_rl.policies.card import Card, read_card
 from vla_rl.policies.lora import Adapter, is_adapter
@@ -77,29 +78,41 @@ class Checkpoint:
         if suite is not None and suite != card.suite:
             recorded.pop("stats_key", None)  # another suite's statistics are never used unasked
         chosen = given.model_dump(exclude_unset=True, exclude_none=True)
+        if ":" in str(recorded.get("family")) and "family" not in chosen:  # a checkpoint does not get to choose code
+            raise UserError(
+                f"{self.folder} holds a plug-in family. To import it, set policy.family={recorded['family']}."
+            )
         return validate(schema.Policy, recorded | chosen, str(self.folder))
+
+    def source(self, given: schema.Policy, suite: str | None, device: torch.device) -> Source:
+        home = self.adapter.home if self.adapter else None
+        return Source(self.folder, Weights.of_model(self.folder), self.options(given, suite), suite, device, home)
 
     def outline(self, given: schema.Policy, suite: str | None) -> Policy:
         """The policy with its files and options checked, and its weights unread."""
         return self.load(given, suite, torch.device("meta"))
 
     def load(self, given: schema.Policy, suite: str | None, device: torch.device) -> Policy:
-        adapter_folder = self.adapter.home if self.adapter else None
         if self.adapter and any(self.adapter.home.glob(OFT_PARTS)) and self.adapter.home != self.folder.resolve():
             raise UserError(
                 f"{self.adapter.folder} needs the heads in {self.adapter.home}. Load that folder, or merge first."
             )
-        source = Source(
-            self.folder, Weights.of_model(self.folder), self.options(given, suite), suite, device, adapter_folder
-        )
-        family = _family(source)
-        policy: Policy = import_module(FAMILIES[family]).load(source, family)
+        source = self.source(given, suite, device)
+        if (named := source.options.family) and ":" in named:
+            policy: Policy = load_plugin(named, "policy.family")(source)
+            if not isinstance(policy, Policy) or not hasattr(policy, "weights"):
+                raise UserError(
+                    f"{named} should return a vla_rl.policies.base.Policy, after calling source.fill on it."
+                )
+        else:
+            family = find_family(source)
+            policy = import_module(FAMILIES[family]).load(source, family)
         if self.adapter and device.type != "meta":
             self.adapter.attach(policy)
         return policy.requires_grad_(False).eval()
 
 
-def _family(source: Source) -> str:
+def find_family(source: Source) -> str:
     named = source.options.family
     if named is not None and named not in FAMILIES:
         raise UserError(f"There is no policy family '{named}'. {suggest(named, FAMILIES)}")

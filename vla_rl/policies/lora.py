@@ -2,6 +2,9 @@
 
 import math
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,12 +21,16 @@ from vla_rl.policies.weights import Weights
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 UPSTREAM_FOLDER = "lora_adapter"  # where OFT's trainer puts the adapter, beside the merged shards
+OWN, PRIME = "default", "prime"  # the policy's adapter, and that of the process reward
 _PREFIX = "base_model.model."
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias", "alora_invocation_tokens")
 
 
-def add_lora(policy: Policy, targets: list[str], rank: int, scale: float) -> None:
-    """Add float32 adapters in place. They change nothing yet, and only they are left trainable."""
+def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second: str | None = None) -> None:
+    """Add float32 adapters in place. They change nothing yet, and only they are left trainable.
+
+    A `second` adapter of that name goes on the same layers, and acts only inside `using`.
+    """
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, and a merged checkpoint does without it
 
     # peft puts an adapter on its layer's device. Unread layers pose as being on the CPU, so that it gets real values.
@@ -32,12 +39,35 @@ def add_lora(policy: Policy, targets: list[str], rank: int, scale: float) -> Non
         set_parameter(policy, f"{name}.weight", torch.zeros((), dtype=weight.dtype).expand_as(weight), False)
     # As one pattern: peft matches a list's entries against the ends of names, which can catch other modules.
     pattern = "|".join(map(re.escape, targets))
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern), policy)  # type: ignore[arg-type]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+        for adapter in (OWN, second) if second else (OWN,):
+            settings = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern)  # type: ignore[arg-type]
+            inject_adapter_in_model(settings, policy, adapter)
     for name, weight in unread.items():
         set_parameter(policy, f"{name}.base_layer.weight", weight, False)
     for name, parameter in policy.named_parameters():
         if ".lora_" in name:
             parameter.data = parameter.data.float()
+            parameter.requires_grad_(True)
+    _activate(policy, OWN)
+
+
+def _activate(policy: Policy, adapter: str | None) -> None:
+    """peft's own switches also change which parameters need gradients, and under FSDP that loses some silently."""
+    for module in policy.modules():
+        if hasattr(module, "lora_A"):
+            module._active_adapter = [adapter] if adapter else []  # type: ignore[assignment]
+
+
+@contextmanager
+def using(policy: Policy, adapter: str | None) -> Iterator[None]:
+    """None is the base alone. Blocks are recomputed in the backward pass, so that belongs inside too."""
+    _activate(policy, adapter)
+    try:
+        yield
+    finally:
+        _activate(policy, OWN)
 
 
 def save_adapter(folder: Path, policy: Policy, trained: dict[str, Tensor], lora: schema.Lora, base: str) -> None:

@@ -48,3 +48,14 @@ class Scaling:
 
     def restore(self, normalised: np.ndarray) -> np.ndarray:
         return normalised * self.scale + self.centre
+
+
+def statistics_of(values: np.ndarray) -> dict[str, list[float]]:
+    """Of rows [n, size], for every mode."""
+    found = {"mean": values.mean(0), "std": values.std(0), "min": values.min(0), "max": values.max(0)}
+    found |= {f"q{percent:02d}": np.percentile(values, percent, axis=0) for percent in (1, 10, 90, 99)}
+    # A value that hardly ever moves has equal quantiles, and its rare moves would be scaled up without bound.
+    for low, high in (("q01", "q99"), ("q10", "q90")):
+        flat = found[low] == found[high]
+        found[low], found[high] = np.where(flat, found["min"], found[low]), np.where(flat, found["max"], found[high])
+    return {name: one.tolist() for name, one in found.items()}

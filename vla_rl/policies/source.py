@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from vla_rl.config import schema
-from vla_rl.errors import UserError, name_some
+from vla_rl.errors import MissingStatistics, UserError, name_some
 from vla_rl.files import read_json
 from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.tensor_files import SafetensorsFile
@@ -86,7 +86,7 @@ class Source:
         if found := [key for key in wanted if key in keys]:
             return str(found[0])
         problem = f"has no action statistics for '{named}'" if named else "has several sets of action statistics"
-        raise UserError(f"{self.folder} {problem}. Set policy.stats_key to one of: {', '.join(keys)}.")
+        raise MissingStatistics(f"{self.folder} {problem}. Set policy.stats_key to one of: {', '.join(keys)}.")
 
     def fill(self, policy: Policy, ignored: Collection[str] = ()) -> None:
         """Give weights to a policy whose parameters are on the meta device. The files must match it exactly, apart
@@ -121,4 +121,4 @@ class Source:
                 k: t.shape for k, t in module.state_dict().items()
             }:
                 module.load_state_dict({key: file.read(key) for key in file.specs})
-        policy.exploration = module.to(policy.device)
+        policy.exploration = module.to(policy.device).requires_grad_(False)

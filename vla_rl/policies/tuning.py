@@ -9,24 +9,37 @@ from torch.utils.checkpoint import checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
-from vla_rl.policies.lora import add_lora
+from vla_rl.policies.lora import PRIME, add_lora
 
 
-def make_agent(policy: Policy, config: Config) -> Agent:
+def make_agent(policy: Policy, config: Config, critic: Policy | None = None) -> Agent:
     """The new weights are the same in every process."""
     torch.manual_seed(config.run.seed)
-    make_trainable(policy, config)
-    return Agent(policy, critic=config.algo.name == "ppo").eval()
+    policy.truncate(config.rollout.top_k, config.rollout.top_p)
+    make_trainable(policy, config, second=PRIME if config.prime_weight else None)
+    if critic:
+        make_trainable(critic, config, judges=True)
+    values = policy.chunk if config.algo.step == "action" else 1
+    return Agent(policy, not config.algo.grouped, values, critic).eval()
 
 
-def make_trainable(policy: Policy, config: Config) -> None:
-    """Everything that trains is float32, whatever the dtype of the rest."""
-    modes = config.tune.model_dump() | {None: "frozen"}
-    in_full = [parameter for name, parameter in policy.named_parameters() if modes[policy.part(name)] == "full"]
+def make_trainable(
+    policy: Policy, config: Config, second: str | None = None, judges: bool = False, untrained: tuple[str, ...] = ()
+) -> None:
+    """Everything that trains is float32, whatever the dtype of the rest.
+
+    A network that only `judges` has no use for its head. Parts that begin with an `untrained` name train in full.
+    """
+    parts = config.tune.model_dump() | {None: "frozen"} | ({"head": "frozen"} if judges else {})
+
+    def mode(name: str) -> str:
+        return "full" if name.startswith(untrained) else parts[policy.part(name)]
+
+    in_full = [parameter for name, parameter in policy.named_parameters() if mode(name) == "full"]
     layers = [name for name, module in policy.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    if targets := [name for name in layers if modes[policy.part(name)] == "lora"]:
-        add_lora(policy, targets, config.lora.rank, config.lora.scale)
-    for parameter in [*in_full, *policy.exploration.parameters()]:
+    if targets := [name for name in layers if mode(name) == "lora"]:
+        add_lora(policy, targets, config.lora.rank, config.lora.scale, second)
+    for parameter in [*in_full, *([] if judges else policy.exploration.parameters())]:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
     if config.learner.activation_checkpointing:

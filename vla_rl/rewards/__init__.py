@@ -1,4 +1,4 @@
-"""What an episode earns. The reward is given on its last chunk."""
+"""What episodes earn. A `Reward` passed to `train` stands in for the task's own success."""
 
 from collections.abc import Callable
 

@@ -3,7 +3,7 @@
 import math
 import mmap
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,24 +16,36 @@ from vla_rl.ranks import Ranks
 
 
 class Steps:
-    """One rank's episodes of one iteration, as a TensorDict [episodes, chunks].
+    """One rank's episodes of one iteration, as a TensorDict [episodes, chunks + 1]. The row after an episode's last
+    chunk holds its final observation.
 
     Room is reserved for episodes of full length, but pages that are never written cost neither memory nor disk.
     """
 
-    def __init__(self, episodes: list[int], chunks: int, memory_bytes: float, spill_dir: Path) -> None:
-        self.episodes = episodes  # their numbers within the iteration, over all ranks
-        self.data = TensorDict(batch_size=[len(episodes), chunks])
+    def __init__(self, episodes: list[int], chunks: int, memory_bytes: float, spill_dir: Path, room: int = 0) -> None:
+        self.episodes = list(episodes)  # their numbers within the iteration, over all ranks
+        self.chunks, self.data = chunks, TensorDict(batch_size=[max(room, len(episodes)), chunks + 1])
         self.spilled = False
-        self._memory_bytes, self._spill_dir = memory_bytes, spill_dir
+        self._memory_bytes, self._spill_dir, self._first = memory_bytes, spill_dir, 0
+
+    def extend(self, episodes: list[int]) -> None:
+        """Take more episodes into the spare `room`. `write` then counts from the first of them."""
+        self._first = len(self.episodes)
+        self.episodes += episodes
 
     def write(self, places: list[tuple[int, int]], columns: dict[str, Tensor]) -> None:
         """Put each column's rows at their (episode, chunk) places. The first write sets shapes and dtypes."""
         if new := {key: column[0] for key, column in columns.items() if key not in self.data}:
             self._reserve(new)
-        index = tuple(torch.tensor(places).T)
+        episodes, chunks = torch.tensor(places).T
         for key, column in columns.items():
-            self.data.get(key)[index] = column
+            self.data.get(key)[self._first + episodes, chunks] = column
+
+    def assign(self, columns: TensorDict) -> None:
+        """Take this rank's part of columns [episodes, chunks] that cover all ranks' episodes."""
+        for key, column in columns[self.episodes].items():
+            self.data[key] = column.new_zeros(*self.data.shape, *column.shape[2:])
+            self.data[key][: len(column), : column.shape[1]] = column
 
     def index(self, places: np.ndarray) -> tuple[Tensor, Tensor]:
         """Where in `data` some (episode number, chunk) pairs are."""
@@ -60,6 +72,8 @@ class Minibatch(NamedTuple):
     chunks: int  # over all ranks
     actions: int  # that were executed, over all ranks
     largest_share: int  # the most rows that any rank has
+    places: np.ndarray  # where this rank's rows are among all ranks'
+    lengths: np.ndarray  # [chunks, 2]: for all ranks' rows, the actions and the chunks of the row's episode
 
 
 class ReplayBuffer:
@@ -70,51 +84,56 @@ class ReplayBuffer:
         self.iterations: dict[int, Steps] = {}
         self._memory_bytes, self._spill_dir = memory_bytes, spill_dir
 
-    def begin(self, iteration: int, episodes: list[int], chunks: int) -> Steps:
+    def begin(self, iteration: int, episodes: list[int], chunks: int, room: int = 0) -> Steps:
         """Make room for an iteration, dropping those that are too old."""
         self.iterations = {number: steps for number, steps in self.iterations.items() if number > iteration - self.keep}
-        self.iterations[iteration] = Steps(episodes, chunks, self._memory_bytes / self.keep, self._spill_dir)
+        self.iterations[iteration] = Steps(episodes, chunks, self._memory_bytes / self.keep, self._spill_dir, room)
         return self.iterations[iteration]
 
-    def sample(self, minibatches: int, rng: np.random.Generator, ranks: Ranks, since: int = 0) -> Iterator[Minibatch]:
-        """One shuffled pass over every rank's rows. The minibatches are the same for any number of ranks."""
+    def sample(
+        self, minibatches: int, rng: np.random.Generator, ranks: Ranks, since: int = 0, only: np.ndarray | None = None
+    ) -> Iterator[Minibatch]:
+        """One shuffled pass over every rank's rows, or `only` those of some episodes. The minibatches are the same for
+        any number of ranks."""
         table = np.concatenate(ranks.gather(self._table(ranks.rank)))
-        table = table[table[:, 0] >= since]
+        table = table[(table[:, 0] >= since) & (only is None or np.isin(table[:, 1], only))]
         table = table[np.lexsort(table[:, 2::-1].T)]
         for part in np.array_split(rng.permutation(table), minibatches):
             if len(part):
-                executed, owner = part[:, 3], part[:, 4]
-                yield Minibatch(
-                    part[owner == ranks.rank, :3], len(part), int(executed.sum()), int(np.bincount(owner).max())
-                )
+                part = part[np.argsort(part[:, 0], kind="stable")]  # the order in which `read` gives them
+                mine, share = np.flatnonzero(part[:, 4] == ranks.rank), int(np.bincount(part[:, 4]).max())
+                yield Minibatch(part[mine, :3], len(part), int(part[:, 3].sum()), share, mine, part[:, 5:])
 
     def split(self, minibatch: Minibatch, size: int) -> list[np.ndarray]:
         """This rank's rows in micro-batches. Every rank gets equally many, since each costs collectives, so some may
         be empty."""
         return np.array_split(minibatch.rows, math.ceil(minibatch.largest_share / size))
 
-    def read(self, rows: np.ndarray, at_least: int = 1) -> TensorDict:
-        """Grouped by iteration, oldest first, and then filled up with rows of no weight."""
-        parts = []
-        for iteration in np.unique(rows[:, 0]):
-            steps = self.iterations[iteration]
-            parts.append(steps.data[steps.index(rows[rows[:, 0] == iteration, 1:])])
-        if len(rows) < at_least:
+    def read(self, rows: np.ndarray, at_least: int = 1, columns: Sequence[str] = ()) -> TensorDict:
+        """Grouped by iteration, oldest first, and then filled up with rows of no weight. By default, every column."""
+        data = {
+            number: steps.data.select(*columns) if columns else steps.data for number, steps in self.iterations.items()
+        }
+        parts = [
+            data[iteration][self.iterations[iteration].index(rows[rows[:, 0] == iteration, 1:])]
+            for iteration in np.unique(rows[:, 0])
+        ]
+        if len(rows) < at_least or not parts:
             corner = torch.zeros(at_least - len(rows), dtype=torch.long)
-            parts.append(self.iterations[max(self.iterations)].data[corner, corner])
+            parts.append(data[max(data)][corner, corner])
             parts[-1]["executed"].zero_()
         return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
 
     def _table(self, rank: int) -> np.ndarray:
-        """[n, 5]: iteration, episode, chunk, executed actions and rank."""
-        rows = [
-            (iteration, steps.episodes[episode], chunk, executed, rank)
-            for iteration, steps in self.iterations.items()
-            for episode, counts in enumerate(steps.data["executed"].tolist())
-            for chunk, executed in enumerate(counts)
-            if executed
-        ]
-        return np.array(rows, np.int64).reshape(-1, 5)
+        """[n, 7]: iteration, episode, chunk, executed actions, rank, and the episode's actions and chunks."""
+        tables = []
+        for iteration, steps in self.iterations.items():
+            executed = steps.data["executed"].numpy()
+            episode, chunk = executed.nonzero()
+            numbers, totals = np.array(steps.episodes, np.int64), (executed.sum(1), (executed > 0).sum(1))
+            columns = iteration, numbers[episode], chunk, executed[episode, chunk], rank, *(t[episode] for t in totals)
+            tables.append(np.stack(np.broadcast_arrays(*columns), axis=1))
+        return np.concatenate(tables)
 
     def export(self) -> dict[str, Tensor]:
         """The rows that the next iteration will still sample, keyed `iteration/column`."""

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ class Trajectory:
     ending: Ending | None = None
     steps: int = 0
     chunks: list[np.ndarray] = field(default_factory=list)  # as sent to the simulator
-    values: list[float] = field(default_factory=list)  # of the observation before each chunk
+    values: list[Any] = field(default_factory=list)  # before each chunk: a number, or a list with one for each action
     final_value: float = 0.0  # of the observation at which the step limit cut it off
 
     @property
@@ -81,6 +82,8 @@ class Collector:
                 ready += self._pool.ready(block=not ready)
                 batch, ended = self._take_batch(ready)
                 commands = self._answer(batch, running, temperature, steps, refresh()) if batch else []
+                if steps is not None and ended:
+                    self._keep_final([outcome.slot for outcome in ended], running, steps)
                 for slot, length, ending in ended:
                     trajectory = running.pop(slot).trajectory
                     trajectory.steps, trajectory.ending = length, ending
@@ -132,14 +135,23 @@ class Collector:
                 batch.append(outcome)
         return batch, ended
 
+    def _inputs(self, slots: list[int], running: dict[int, _Running]) -> Inputs:
+        shared = self._pool.observations
+        prompts = torch.stack([self._prompts[running[slot].trajectory.episode.task] for slot in slots])
+        return Inputs(torch.from_numpy(shared.images[slots]), torch.from_numpy(shared.states[slots]).float(), prompts)
+
+    def _keep_final(self, slots: list[int], running: dict[int, _Running], steps: Steps) -> None:
+        """Rewards look at how an episode ended."""
+        places = [(running[slot].index, len(running[slot].trajectory.chunks)) for slot in slots]
+        steps.write(places, self._inputs(slots, running)._asdict())
+
     def _answer(
         self, batch: list[Outcome], running: dict[int, _Running], temperature: float, steps: Steps | None, version: int
     ) -> list[tuple[int, Command]]:
         policy, shared, padding = self._agent.policy, self._pool.observations, self._batch_size - len(batch)
         runs = [running[outcome.slot] for outcome in batch]
         slots = [outcome.slot for outcome in batch] + [batch[0].slot] * padding
-        prompts = torch.stack([self._prompts[running[slot].trajectory.episode.task] for slot in slots])
-        inputs = Inputs(torch.from_numpy(shared.images[slots]), torch.from_numpy(shared.states[slots]).float(), prompts)
+        inputs = self._inputs(slots, running)
         rngs = [run.rng for run in runs] + [np.random.default_rng(0)] * padding
         decision, values = self._agent.act(inputs.to(policy.device), temperature, rngs)
         choice, logp, values = decision.choice.cpu(), decision.logp.cpu(), values.cpu()
@@ -153,11 +165,11 @@ class Collector:
         if steps is not None and acting:
             places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
             columns = inputs._asdict() | {"choice": choice, "old_logp": logp, "value": values}
-            columns["version"] = torch.full(values.shape, version)
+            columns["version"] = torch.full((len(values),), version)
             steps.write(places, {key: column[acting] for key, column in columns.items()})
         for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
             if outcome.ending:
-                run.trajectory.final_value = value
+                run.trajectory.final_value = value[0] if isinstance(value, list) else value
             else:
                 run.trajectory.chunks.append(chunk)
                 run.trajectory.values.append(value)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import Steps
 from vla_rl.rollout.collector import Collector, Trajectory
+from vla_rl.rollout.schedule import training_episodes
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import Episode, Suite
 
@@ -27,9 +29,32 @@ class Plan:
     suite: Suite
     tasks: list[int]
 
+    @property
+    def max_steps(self) -> int:
+        """Of any training episode."""
+        longest = max(self.suite.tasks[task].max_steps for task in self.tasks)
+        return self.config.rollout.max_steps or self.config.env.max_steps or longest
+
+    def episodes(self, iteration: int, refill: int = 0, groups: int | None = None) -> list[Episode]:
+        return training_episodes(self.config, self.suite, self.tasks, iteration, refill, groups)
+
     def policy(self) -> Policy:
         """With its weights still unread."""
         return self.base.outline(self.config.policy, self.suite.name)
+
+    def critic(self) -> Policy | None:
+        """A separate critic's network. It is given the policy's inputs, so it has to read them the same way."""
+        if not self.config.critic.separate:
+            return None
+        if self.config.critic.path is None:
+            return self.policy()
+        critic = Checkpoint.trainable(self.config.critic.path).outline(self.config.policy, self.suite.name)
+        policy, texts = self.policy(), [self.suite.tasks[task].instruction for task in self.tasks]
+        if (critic.view, critic.state_size) != (policy.view, policy.state_size) or any(
+            critic.tokenize(text) != policy.tokenize(text) for text in texts
+        ):
+            raise UserError(f"critic.path, {self.config.critic.path}, takes other images or tokens than the policy.")
+        return critic
 
     def pool(self, policy: Policy, ranks: Ranks) -> WorkerPool:
         env = self.config.env

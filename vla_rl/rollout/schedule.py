@@ -6,13 +6,15 @@ from vla_rl.config.schema import Config
 from vla_rl.sim.protocol import Episode, Suite
 
 
-def training_episodes(config: Config, suite: Suite, tasks: list[int], iteration: int) -> list[Episode]:
+def training_episodes(
+    config: Config, suite: Suite, tasks: list[int], iteration: int, refill: int = 0, groups: int | None = None
+) -> list[Episode]:
     """Tasks take turns, and a group's episodes are consecutive."""
-    group_size = config.algo.group_size if config.algo.name == "grpo" else 1
-    groups = config.rollout.episodes // group_size
-    seeds = np.random.default_rng([config.run.seed, iteration, 1]).integers(2**32, size=groups).tolist()
+    group_size = config.algo.group_size if config.algo.grouped else 1
+    groups = groups or config.rollout.episodes // group_size
+    seeds = np.random.default_rng([config.run.seed, iteration, 1, refill]).integers(2**32, size=groups).tolist()
     # Sorted by task, so that a worker has few scenes open at once.
-    turns = sorted(tasks[((iteration - 1) * groups + group) % len(tasks)] for group in range(groups))
+    turns = sorted(tasks[((iteration - 1) * groups + refill + group) % len(tasks)] for group in range(groups))
     states = (suite.init_states or config.eval.episodes) if config.rollout.starts == "evaluation" else None
     return [
         Episode(

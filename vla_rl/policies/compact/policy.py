@@ -79,12 +79,12 @@ class CompactPolicy(Policy):
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
         logits, features = self(inputs)
-        tokens = Tokens(logits, temperature)
+        tokens = Tokens(logits, temperature, self.truncation)
         return Decision.of(tokens, tokens.sample(rngs), features)
 
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
         logits, features = self(inputs)
-        return Decision.of(Tokens(logits, temperature), choice, features)
+        return Decision.of(Tokens(logits, temperature, self.truncation, choice), choice, features)
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         return np.linspace(-1, 1, self.settings.bins)[choice.numpy()]

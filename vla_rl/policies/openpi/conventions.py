@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.errors import UserError, suggest
+from vla_rl.errors import MissingStatistics, UserError, suggest
 from vla_rl.files import read_json
 from vla_rl.policies.scaling import Scaling
 from vla_rl.policies.source import STATISTICS_FILE, Source
 from vla_rl.policies.tensor_files import SafetensorsFile
 from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, STATE_SIZE
 
-_LIBERO_ASSET = "physical-intelligence/libero"
+DELTA_COLUMNS = 6  # of an action, which `delta_actions` measures from the state
+LIBERO_ASSET = "physical-intelligence/libero"
 _LEROBOT_MODES = {"MEAN_STD": "zscore", "QUANTILES": "quantile", "QUANTILE10": "decile", "MIN_MAX": "bounds"}
 _LEROBOT_UNSUPPORTED = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
 
@@ -61,6 +62,11 @@ def is_lerobot(source: Source) -> bool:
 
 
 def read_conventions(source: Source, family: str) -> tuple[Conventions, Statistics]:
+    conventions = choose_conventions(source, family)
+    return conventions, (_lerobot_statistics if is_lerobot(source) else _openpi_statistics)(source, conventions)
+
+
+def choose_conventions(source: Source, family: str) -> Conventions:
     found = _lerobot_conventions(source, family) if is_lerobot(source) else _preset(source, family)
     chosen = {name: value for name in vars(found) if (value := getattr(source.options, name)) is not None}
     conventions = replace(found, **chosen)
@@ -68,8 +74,7 @@ def read_conventions(source: Source, family: str) -> tuple[Conventions, Statisti
         raise UserError(
             f"policy.chunk is {conventions.chunk}, but the policy predicts only {conventions.horizon} actions."
         )
-    conventions = replace(conventions, chunk=min(conventions.chunk, conventions.horizon))
-    return conventions, (_lerobot_statistics if is_lerobot(source) else _openpi_statistics)(source, conventions)
+    return replace(conventions, chunk=min(conventions.chunk, conventions.horizon))
 
 
 def _preset(source: Source, family: str) -> Conventions:
@@ -97,13 +102,13 @@ def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
             for p in source.folder.rglob(STATISTICS_FILE)
         }
         if not paths:
-            raise UserError(
+            raise MissingStatistics(
                 f"{source.folder} has no {STATISTICS_FILE}. Name the one that it was trained with in policy.stats_path."
             )
         for_libero = (source.options.preset or "").endswith("_libero") and (source.suite or "libero").startswith(
             "libero"
         )
-        key = source.choose_statistics(sorted(paths), sorted(paths), [_LIBERO_ASSET] if for_libero else [])
+        key = source.choose_statistics(sorted(paths), sorted(paths), [LIBERO_ASSET] if for_libero else [])
         path = paths[key]
     statistics, mode = read_json(path)["norm_stats"], conventions.normalization
     # Lists may be padded with zeros to the network's width.
@@ -171,7 +176,7 @@ def _lerobot_statistics(source: Source, conventions: Conventions) -> Statistics:
             if key.rpartition(".")[0] == feature
         }
         if not values:
-            raise UserError(
+            raise MissingStatistics(
                 f"{path} has no statistics for {feature}. A base model needs fine-tuning before it can act."
             )
         return Scaling.of(values, _LEROBOT_MODES[name], 1e-8, str(path), size)

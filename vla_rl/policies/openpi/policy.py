@@ -11,13 +11,11 @@ from torch.nn.functional import pad
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Decision, Inputs, Part, Policy
 from vla_rl.policies.distributions import Gaussian, standard_normal
-from vla_rl.policies.openpi.conventions import Conventions, Statistics
+from vla_rl.policies.openpi.conventions import DELTA_COLUMNS, Conventions, Statistics
 from vla_rl.policies.openpi.flow import NoiseHead, sde_step
 from vla_rl.policies.openpi.network import Naming, Prefix, run_expert, run_prefix
 from vla_rl.policies.openpi.prompts import Prompter
 from vla_rl.sim.protocol import View
-
-_DELTA_COLUMNS = 6
 
 
 class Context(NamedTuple):
@@ -25,6 +23,10 @@ class Context(NamedTuple):
 
     prefix: Prefix
     state: Tensor  # normalised, and padded to the network's width
+
+    @property
+    def features(self) -> Tensor:
+        return torch.cat([self.prefix.mean, self.state], dim=1)
 
 
 class Pi0Policy(Policy):
@@ -120,7 +122,10 @@ class Pi0Policy(Policy):
             )
         terms = torch.stack([torch.stack([law.log_prob(x), law.entropy()]) for law, x in outcomes])
         logp, entropy = share * terms.sum(0)[..., : self.chunk, : self.action_size]
-        return Decision(choice, logp, entropy, torch.cat([context.prefix.mean, context.state], dim=1))
+        return Decision(choice, logp, entropy, context.features)
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return self.context(inputs).features
 
     @staticmethod
     def pack(chain: Tensor, random: Tensor) -> Tensor:
@@ -138,7 +143,7 @@ class Pi0Policy(Policy):
     def _offset(self, state: np.ndarray) -> np.ndarray:
         offset = np.zeros((len(state), 1, self.action_size))
         if self._delta:
-            offset[:, 0, :_DELTA_COLUMNS] = state[:, :_DELTA_COLUMNS]
+            offset[:, 0, :DELTA_COLUMNS] = state[:, :DELTA_COLUMNS]
         return offset
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:

@@ -105,6 +105,9 @@ class _OpenVla(Policy):
         stop = self.embed(inputs.prompt.new_full((len(inputs.prompt), int(self.settings.stop_token)), _STOP))
         return self.read_out(inputs, pad(stop, (0, 0, count, 0)), count)
 
+    def features(self, inputs: Inputs) -> Tensor:
+        return self.read_slots(inputs)[:, 0]
+
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
         """The policy's gripper runs from 0, closed, to 1, open."""
         return np.concatenate([actions[..., :-1], -np.sign(2 * actions[..., -1:] - 1)], axis=-1)
@@ -112,7 +115,9 @@ class _OpenVla(Policy):
     def targets(self, actions: np.ndarray) -> Tensor:
         """The simulator's actions, normalised as in training."""
         own = np.concatenate([actions[..., :-1], (1 - actions[..., -1:]) / 2], axis=-1)
-        return self.settings.actions.normalise(torch.from_numpy(own).to(self.device)).clamp(-1, 1)
+        return (
+            self.settings.actions.normalise(torch.from_numpy(own).to(self.device)).nan_to_num().clamp(-1, 1)
+        )  # 0/0: a constant
 
     def part(self, name: str) -> Part | None:
         if found := re.match(r"vision_backbone\.(\w+)\.(.+)", name):
@@ -147,8 +152,8 @@ class _TokenPolicy(_OpenVla):
         end = self.language_model.config.vocab_size - settings.config["pad_to_multiple_of"]
         self.ids = slice(end - self._bins, end)
 
-    def distribution(self, hidden: Tensor, temperature: float) -> Tokens:
-        return Tokens(output_rows(self.language_model.lm_head, hidden, self.ids), temperature)
+    def distribution(self, hidden: Tensor, temperature: float, scored: Tensor | None = None) -> Tokens:
+        return Tokens(output_rows(self.language_model.lm_head, hidden, self.ids), temperature, self.truncation, scored)
 
     def draw(self, hidden: Tensor, temperature: float, rngs: Sequence[np.random.Generator]) -> Tensor:
         """Token ids. As upstream, the greedy one is the best of the whole vocabulary, and may be no action."""
@@ -159,7 +164,7 @@ class _TokenPolicy(_OpenVla):
     def decide(self, hidden: Tensor, choice: Tensor, temperature: float) -> Decision:
         shape = (len(hidden), self.chunk, self.action_size)
         choice = choice.clamp(0, self._bins - 1).view(shape)
-        return Decision.of(self.distribution(hidden.view(*shape, -1), temperature), choice, hidden[:, 0])
+        return Decision.of(self.distribution(hidden.view(*shape, -1), temperature, choice), choice, hidden[:, 0])
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         interval = (self._bins - 1 - choice.numpy()).clip(max=self._bins - 2)
@@ -184,6 +189,9 @@ class AutoregressivePolicy(_TokenPolicy):
             ids.append(self.draw(states[-1], temperature, rngs))
             embeddings, mask = self.embed(ids[-1]), pad(mask, (0, 1), value=True)
         return self.decide(torch.cat(states, dim=1), torch.cat(ids, dim=1) - self.ids.start, temperature)
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return self.transform(*self.prefix(inputs))[:, -1].float()
 
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
         given = self.embed(self.ids.start + choice[:, 0, :-1])

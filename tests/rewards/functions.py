@@ -1,0 +1,26 @@
+"""Reward functions for the tests."""
+
+import numpy as np
+
+
+def each_chunk(rollout, amount, label="x"):
+    assert label == "007"
+    assert len(rollout.images) == len(rollout.states)
+    assert (rollout.images[-1] == rollout.images[0]).all()
+    return {"reward": np.full(len(rollout.states) - 1, amount), "steps": len(rollout.actions)}
+
+
+def raises(rollout):
+    return rollout.actions[99]
+
+
+def nan(rollout):
+    return float("nan")
+
+
+def misshapen(rollout):
+    return [1.0] * 50
+
+
+def constant(rollout):
+    return 0.3

@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import read_json, words
+from tests.support.training import quiz_config, run_quiz
+from vla_rl import UserError
+from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.saves import saved_iteration
+from vla_rl.checkpoint.state import read_state
+from vla_rl.policies.lora import Adapter
+
+FUNCTIONS = Path(__file__).with_name("functions.py")
+PRIME = {"algo__name": "prime", "env__max_steps": 3, "prime__beta": 1}
+
+
+@pytest.fixture
+def train(checkpoints, tmp_path):
+    def run(name="run", kind="compact", **settings):
+        run_quiz(quiz_config(checkpoints, kind, **settings), tmp_path / name)
+        return read_metrics(tmp_path / name)
+
+    return run
+
+
+@pytest.mark.parametrize("home", [FUNCTIONS, "tests.rewards.functions"])
+def test_rewards_add_up_by_weight_and_extras_are_logged(train, home):
+    settings = {"reward__arguments__amount": "-1e-1", "reward__arguments__label": "007", "env__max_steps": 4}
+    line, _ = train(reward__function=f"{home}:each_chunk", reward__success=2, reward__function_weight=3, **settings)
+    won = line["success_rate"]  # a success takes one step, and a failure two chunks of two
+    assert line["reward/function"] == pytest.approx(-0.1 * (2 - won))
+    assert line["reward/function/steps"] == pytest.approx(4 - 3 * won)
+    assert line["reward"] == pytest.approx(2 * won + 3 * line["reward/function"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("raises", r"(?s)on an episode of left .*functions\.py.*rollout\.actions\[99\].*IndexError"),
+        ("nan", "returned nan. It should return a finite number"),
+        ("misshapen", "one for each of the 1 chunks"),
+        ("each_chunk", "missing a required argument: 'amount'"),
+        ("constnt", "Did you mean 'constant'"),
+    ],
+)
+def test_a_bad_function_gets_a_clear_error(train, name, message):
+    with pytest.raises(UserError, match=message):
+        train(reward__function=f"{FUNCTIONS}:{name}")
+
+
+def test_a_run_without_a_signal_stops_saves_and_says_what_to_check(train, tmp_path):
+    settings = {"algo__name": "grpo", "reward__success": 0, "reward__function": f"{FUNCTIONS}:constant"}
+    with pytest.raises(UserError, match=r"nothing to learn from for 3 iterations\. The rewards do not tell"):
+        train(run__iterations=6, run__patience=3, **settings)
+    assert saved_iteration(tmp_path / "run") == 3
+    assert len(train(run__iterations=6, run__patience="null", **settings)) == 6
+
+
+def test_ppo_that_never_succeeds_stops_too(checkpoints, cli, tmp_path):
+    settings = words(rollout__episodes=4, env__max_steps=2, eval__episodes=1, eval__videos=0, run__dir=tmp_path)
+    assert "hardly ever succeeds" in cli("train", *settings, policy__path=checkpoints / "compact", status=2)
+
+
+@pytest.mark.parametrize("loss", ["ce", "dpo"])
+def test_primes_adapter_learns_to_tell_successes_from_failures(train, tmp_path, loss):
+    lines = train(run__iterations=15, rollout__episodes=96, prime__loss=loss, prime__lr=1e-2, learner__lr=1e-6, **PRIME)
+    assert lines[0]["prime_loss"] == pytest.approx(0.6931, abs=1e-4)
+    assert lines[-1]["prime_accuracy"] > 0.8
+    own, second = (read_state(tmp_path / "run/latest" / part) for part in ("state", "prime"))
+    assert {key.replace(".prime.", ".default.") for key in second} == set(own)  # adapters, and no second model
+    assert not any("prime" in key for key in Adapter(tmp_path / "run/latest/adapter").weights.specs)
+
+
+def test_when_prime_learns_decides_what_it_rewards(train, tmp_path):
+    def weights(name, part="state", **settings):
+        train(name, run__iterations=1, **PRIME | settings)
+        found = read_state(tmp_path / name / "latest" / part)
+        return torch.cat(
+            [it.flatten() for key, it in sorted(found.items()) if key.startswith("weight/") and "lora_B" in key]
+        )
+
+    # Until it has learnt, it equals its reference and rewards nothing.
+    without = weights("without", prime__weight=0)
+    assert torch.equal(weights("after", prime__update="after"), without)
+    assert not torch.equal(before := weights("before", prime__update="before"), without)
+    assert not torch.equal(weights("whole", prime__update="before", prime__granularity="whole"), before)
+    assert weights("after", "prime").any()
+    assert not weights("never", "prime", prime__update="never", prime__reference="old").any()
+
+
+def test_prime_resumes_to_the_same_weights(train, tmp_path):
+    settings = PRIME | {"kind": "oft-tokens", "learner__activation_checkpointing": True}
+    train("cut", run__iterations=1, **settings)
+    for name in ("cut", "whole"):
+        train(name, run__iterations=3, **settings)
+    for part in ("state", "prime"):
+        torch.testing.assert_close(
+            *(read_state(tmp_path / n / "latest" / part) for n in ("cut", "whole")), atol=0, rtol=0
+        )
+
+
+def test_a_reward_model_learns_from_rollouts_and_scores_training(quickstart, checkpoints, cli, tmp_path):
+    start, rollouts, model = f"policy.path={quickstart / 'base'}", tmp_path / "rollouts", tmp_path / "model"
+    assert "needs some of each" in cli("train-reward", quickstart / "demos", start, "--out", model, status=2)
+    cli(
+        "collect", "quickstart", start, "--out", rollouts, demos__source="policy", demos__keep="all", demos__episodes=50
+    )
+    cli("train-reward", rollouts, "quickstart", start, "--out", model, sft__steps=200, sft__lr=5e-3)
+    assert read_json(model / "reward_model.json")["validation"]["accuracy"] > 0.7
+
+    settings = words(reward__model=model, reward__success=0, run__iterations=1, eval__episodes=1, eval__videos=0)
+    cli("train", start, *settings, run__dir=tmp_path / "run")
+    (line,) = read_metrics(tmp_path / "run")
+    assert line["reward"] == pytest.approx(line["reward/model"])
+    assert line["reward"] == pytest.approx(line["success_rate"], abs=0.2)
+    other = {"policy__path": checkpoints / "compact", "run__dir": tmp_path / "other"}
+    assert "reads other images" in cli("train", *settings, status=2, **other)

@@ -1,0 +1,160 @@
+"""Demonstrations of any format in the simulators' conventions: upright images, and a gripper that +1 closes."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import pyarrow as pa
+from PIL import Image, ImageDraw
+
+from vla_rl.config import schema
+from vla_rl.demos import hdf5, lerobot
+from vla_rl.demos.recording import Recording
+from vla_rl.errors import UserError
+from vla_rl.files import write_json
+from vla_rl.policies.scaling import statistics_of
+from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE
+
+FORMAT = 1
+_TURNS = {"upright": (1, 1), "rotate": (-1, -1), "flip": (-1, 1), "mirror": (1, -1)}  # steps along rows and columns
+_GRIPPERS = {"signed": (1, 0), "one_closes": (2, -1), "one_opens": (-2, 1)}  # scale and offset
+_FINGER, _FINGER_LAG = 6, 8  # the state's first finger joint, and the steps that it takes to follow a command
+_TILE, _CAPTION = 160, 16
+
+Window = list[tuple[Recording, dict[str, np.ndarray]]]  # some episodes, with their frames by camera
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    layout: str
+    gripper: str  # as stored
+    recordings: list[Recording]  # their labels have been converted
+
+    @classmethod
+    def open(cls, name: str | Path, cameras: tuple[str, ...], settings: schema.Demos) -> "Dataset":
+        path = _find(name)
+        if (path / lerobot.INFO).is_file():
+            layout, found = "lerobot", lerobot.open_recordings(path, cameras, settings.image_keys)
+        else:
+            layout, found = "hdf5", hdf5.open_recordings(path, cameras)
+        _check(path, found)
+        gripper = settings.gripper or _infer_gripper(path, found)
+        scale, offset = _GRIPPERS[gripper]
+        converted = [
+            replace(
+                one,
+                labels=np.hstack([one.labels[:, :-1], one.labels[:, -1:] * scale + offset]),
+                orientation=settings.orientation or one.orientation,
+            )
+            for one in found
+        ]
+        return cls(path, layout, gripper, converted)
+
+    def frames(self, recording: Recording) -> dict[str, np.ndarray]:
+        down, across = _TURNS[recording.orientation]
+        try:
+            stored = {camera: read() for camera, read in recording.frames.items()}
+        except (OSError, ValueError, TypeError, av.FFmpegError, pa.ArrowException) as error:
+            raise UserError(f"{self.path}: frames of '{recording.instruction}' cannot be read: {error}") from None
+        for frames in stored.values():
+            if (frames.dtype, frames.shape[::3]) != (np.uint8, (len(recording.labels), 3)):
+                raise UserError(
+                    f"{self.path}: an episode of '{recording.instruction}' has {len(recording.labels)} actions, "
+                    f"but its frames are {frames.dtype} {list(frames.shape)}."
+                )
+        return {camera: frames[:, ::down, ::across] for camera, frames in stored.items()}
+
+    def windows(self, gib: float, rng: np.random.Generator | None) -> Iterator[Window]:
+        """Shuffled passes without end or, without `rng`, one in order. A window is emptied when the next is asked for,
+        unless it holds the whole dataset."""
+        step_bytes = sum(frames[0].nbytes for frames in self.frames(self.recordings[0]).values())
+        parts = math.ceil(step_bytes * sum(len(one.labels) for one in self.recordings) / (gib * 2**30))
+        window: Window = []
+        while True:
+            order = rng.permutation(len(self.recordings)) if rng and parts > 1 else np.arange(len(self.recordings))
+            for part in np.array_split(order, min(parts, len(order))):
+                if parts > 1 or not window:
+                    window.clear()
+                    window += [(self.recordings[index], self.frames(self.recordings[index])) for index in part]
+                yield window
+            if rng is None:
+                return
+
+    def describe(self, folder: Path) -> str:
+        """Write `dataset.json` and `preview.png`, and return the conventions in words."""
+        turns = sorted({one.orientation for one in self.recordings})
+        about: dict[str, Any] = {"format": FORMAT, "path": str(self.path), "layout": self.layout}
+        about |= {"orientation": turns, "gripper": self.gripper, "episodes": len(self.recordings)}
+        for key, name in (("states", "state"), ("labels", "action")):
+            about[name] = statistics_of(np.concatenate([getattr(one, key) for one in self.recordings]))
+        write_json(folder / "dataset.json", about)
+        words = f"{self.layout}, orientation {' and '.join(turns)}, gripper {self.gripper}"
+        self._preview(words).save(folder / "preview.png")
+        return words
+
+    def _preview(self, title: str) -> Image.Image:
+        """A row for each of a few episodes: its start, middle and end from each camera, with the gripper's command."""
+        shown = self.recordings[:: math.ceil(len(self.recordings) / 4)]
+        size = (3 * len(shown[0].frames) * _TILE, _CAPTION + len(shown) * (_TILE + _CAPTION))
+        picture = Image.new("RGB", size, "white")
+        draw = ImageDraw.Draw(picture)
+        draw.text((4, 2), title, "black")
+        for row, one in enumerate(shown):
+            top, steps = 2 * _CAPTION + row * (_TILE + _CAPTION), (0, len(one.labels) // 2, -1)
+            draw.text((4, top - _CAPTION + 2), " ".join(one.instruction.split()), "black")
+            tiles = [(frames[step], one.labels[step, -1]) for frames in self.frames(one).values() for step in steps]
+            for column, (frame, command) in enumerate(tiles):
+                picture.paste(Image.fromarray(frame).resize((_TILE, _TILE)), (column * _TILE, top))
+                text = "close" if command > 0 else "open"
+                draw.text((column * _TILE + 4, top + 2), text, "white", stroke_width=2, stroke_fill="black")
+        return picture
+
+
+def _find(name: str | Path) -> Path:
+    if (path := Path(name).expanduser()).exists():
+        return path.resolve()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
+        raise UserError(f"There is no file or folder {path}. `vla-rl collect` records some demonstrations.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), repo_type="dataset"))
+    except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
+        raise UserError(f"There is no folder {name}, nor could the hub supply it ({type(error).__name__}).") from None
+
+
+def _check(path: Path, recordings: list[Recording]) -> None:
+    widths = recordings[0].states.shape[1:], recordings[0].labels.shape[1:]
+    for number, one in enumerate(recordings):
+        fits = (one.states.shape[1:], one.labels.shape[1:]) == widths and 0 < len(one.labels) == len(one.states)
+        if not (fits and one.labels.ndim == 2 and np.isfinite(one.labels).all() and np.isfinite(one.states).all()):
+            raise UserError(
+                f"{path}: episode {number} ('{one.instruction}') is empty, holds NaN, or has other sizes than the "
+                f"first: states {list(one.states.shape)}, actions {list(one.labels.shape)}."
+            )
+
+
+def _infer_gripper(path: Path, recordings: list[Recording]) -> str:
+    """Commands from 0 to 1 can go either way. How the fingers follow them tells which."""
+    commands = np.concatenate([one.labels[:, -1] for one in recordings])
+    if recordings[0].labels.shape[1] != ACTION_SIZE or not -0.1 < commands.min() < 0.5 < commands.max():
+        return "signed"
+    if recordings[0].states.shape[1] == STATE_SIZE:
+        steps = [np.arange(len(one.labels)) + _FINGER_LAG for one in recordings]
+        gaps = np.abs(
+            np.concatenate(
+                [one.states[:, _FINGER].take(at, mode="clip") for one, at in zip(recordings, steps, strict=True)]
+            )
+        )
+        if gaps.std() > 0 and abs(agreement := np.corrcoef(commands, gaps)[0, 1]) > 0.3:
+            return "one_opens" if agreement > 0 else "one_closes"
+    raise UserError(
+        f"The gripper commands in {path} run from 0 to 1, and the states do not show which end is open. "
+        "Set demos.gripper to one_opens or one_closes."
+    )

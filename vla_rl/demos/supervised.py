@@ -1,0 +1,86 @@
+"""The supervised loop, for imitation and for reward models: streamed, and sharded as in RL."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.config.schema import Config
+from vla_rl.demos.dataset import Dataset, Window
+from vla_rl.display import Display
+from vla_rl.errors import UserError
+from vla_rl.learner.optimizer import Optimizer, cosine
+from vla_rl.learner.sharding import Layout
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Inputs, Policy
+from vla_rl.ranks import Ranks, choose_device
+
+
+class Lesson(Protocol):
+    """An example is a pair: an episode's place in the window, and a step."""
+
+    label: str
+
+    def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    def losses(self, window: Window, examples: np.ndarray) -> Tensor:
+        """One for each example."""
+
+
+class Observer:
+    """Makes a policy's inputs from recorded moments."""
+
+    def __init__(self, policy: Policy, dataset: Dataset) -> None:
+        instructions = sorted({one.instruction for one in dataset.recordings})
+        self._policy, self._prompts = policy, dict(zip(instructions, policy.prompts(instructions), strict=True))
+
+    def __call__(self, window: Window, moments: Sequence[tuple[int, int]] | np.ndarray) -> Inputs:
+        view = self._policy.view
+        images = np.array(
+            [[view.apply(window[at][1][camera][step]) for camera in view.cameras] for at, step in moments]
+        )
+        states = np.array([window[at][0].states[step] for at, step in moments], np.float32)
+        prompts = torch.stack([self._prompts[window[at][0].instruction] for at, _ in moments])
+        return Inputs(torch.from_numpy(images), torch.from_numpy(states), prompts).to(self._policy.device)
+
+
+def check_batch(config: Config) -> None:
+    if config.sft.batch_size % (parts := config.learner.ranks // config.learner.tensor_parallel):
+        raise UserError(
+            f"sft.batch_size ({config.sft.batch_size}) should be a multiple of the {parts} ranks sharing it."
+        )
+
+
+def fit(
+    agent: Agent, lesson: Lesson, dataset: Dataset, config: Config, ranks: Ranks, display: Display
+) -> tuple[dict[str, Tensor], float]:
+    """Returns the trained tensors, on the first rank, and the mean loss of the last steps."""
+    sft, rng = config.sft, np.random.default_rng([config.run.seed, 4])
+    layout = Layout(agent, config.learner, ranks.size, choose_device(ranks.device or config.run.device))
+    sharing = Ranks(ranks.rank // layout.peers, layout.data_ranks)
+    torch.manual_seed(config.run.seed + sharing.rank)  # flow matching draws noise
+    settings = config.learner.model_copy(update={"warmup_steps": 0})
+    optimizer = Optimizer(agent.trainable(), {"policy": sft.lr, "value_head": sft.lr}, settings, ranks)
+
+    def batches() -> Iterator[tuple[Window, np.ndarray]]:
+        """From each window, as many examples as it has steps."""
+        for window in dataset.windows(sft.window_gib, rng):
+            for _ in range(math.ceil(sum(len(one.labels) for one, _ in window) / sft.batch_size)):
+                yield window, np.array(sharing.share(list(lesson.draw(window, sft.batch_size, rng))))
+
+    losses = []
+    for step, (window, examples) in zip(range(sft.steps), batches(), strict=False):
+        display.progress(lesson.label, step, sft.steps)
+        optimizer.scale = min(1, 20 * (step + 1) / sft.steps) * cosine(step / sft.steps)
+        losses.append(0.0)
+        for part in np.array_split(examples, math.ceil(len(examples) / config.learner.micro_batch)):
+            loss = lesson.losses(window, part).sum() / len(examples)
+            loss.backward()
+            losses[-1] += loss.item()
+        if optimizer.step() is None:
+            raise UserError(f"The gradient is not finite at step {step}. Check the demonstrations, or lower sft.lr.")
+    display.progress(lesson.label, sft.steps, sft.steps)
+    return optimizer.export(keep=ranks.first, prefix="weight/"), float(np.mean(ranks.gather(losses[-20:])))
