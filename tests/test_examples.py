@@ -14,8 +14,10 @@ from vla_rl.checkpoint.run_folder import read_metrics
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SETTINGS = {
-    "run__iterations": 25,
-    "run__save_every": 25,
+    "run__iterations": 40,
+    "run__save_every": 40,
+    "learner__lr": 2e-3,
+    "algo__group_size": 8,
     "env__episodes_per_worker": 128,
     "rollout__episodes": 256,
     "rollout__batch_size": 128,

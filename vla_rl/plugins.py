@@ -25,7 +25,7 @@ def load_plugin(name: str, key: str) -> Callable[..., Any]:
     if not callable(found := getattr(module, attribute, None)):
         own = [name for name, it in vars(module).items() if getattr(it, "__module__", None) == module.__name__]
         raise UserError(f"{key}: {home} has no function '{attribute}'. {suggest(attribute, own)}")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def describe_failure(error: Exception) -> str:

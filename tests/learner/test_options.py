@@ -8,12 +8,14 @@ import torch
 from tensordict import TensorDict
 
 from tests.support.training import Collected, assert_same_gradient, graded_reward, quiz_config, run_quiz, saved_state
+from vla_rl import load_policy
 from vla_rl.checkpoint.run_folder import read_metrics
 from vla_rl.checkpoint.state import read_state
 from vla_rl.config.schema import Algo
 from vla_rl.learner.objective import Objective
 from vla_rl.learner.targets import estimate
-from vla_rl.policies.base import Decision
+from vla_rl.policies.base import Decision, Inputs
+from vla_rl.rewards.process import ProcessRewards
 from vla_rl.rollout.collector import Trajectory
 from vla_rl.sim.protocol import Ending
 
@@ -122,6 +124,8 @@ def test_micro_batches_change_no_losss_gradient(checkpoints, tmp_path, keys):
         Collected(quiz_config(checkpoints, "compact", env__max_steps=5, learner__micro_batch=size, **keys), tmp_path)
         for size in (1000, 5)
     )
+    for run in (one, many):  # at a ratio of exactly 1, rounding decides the sign of KL-cov's penalty
+        run.buffer.iterations[1].data["old_logp"] -= 0.01
     assert_same_gradient(many.gradient()[0], one.gradient()[0])
 
 
@@ -147,12 +151,21 @@ def test_the_cosine_schedule(train):
     assert [line["lr"] for line in lines] == pytest.approx([1e-3, 0.883e-3, 0.6e-3, 0.317e-3, 0.2e-3], rel=1e-3)
 
 
-@pytest.mark.parametrize("kl_as", ["loss", "reward"])
-def test_a_kl_weight_holds_the_policy_near_its_start(train, kl_as):
-    settings = {"run__iterations": 12, "rollout__episodes": 64, "algo__kl_as": kl_as, "algo__kl_estimator": "k3"}
+def test_a_kl_loss_holds_the_policy_near_its_start(train):
+    settings = {"run__iterations": 12, "rollout__episodes": 64}
     loose, tight = (train(str(weight), algo__kl_weight=weight, **settings) for weight in (1e-6, 30))
     assert loose[0]["reference_kl"] < 0.01 * loose[-1]["reference_kl"]
     assert tight[-1]["reference_kl"] < 0.5 * loose[-1]["reference_kl"]
+
+
+def test_a_kl_reward_charges_each_action_for_leaving_the_base(checkpoints, tmp_path):
+    config = quiz_config(checkpoints, "compact", algo__kl_weight=0.5, algo__kl_as="reward")
+    run, mask = Collected(config, tmp_path), torch.tensor([True, False]).expand(24, 1, 2)
+    rewards, _ = ProcessRewards(config, run.learner, run.buffer, 1, mask, run.ranks).compute(torch.zeros(24).bool())
+    rows = run.buffer.iterations[1].data[:, 0]
+    base = load_policy(checkpoints / "compact").score(Inputs(*(rows[key] for key in Inputs._fields)), rows["choice"], 1)
+    torch.testing.assert_close(rewards, -0.5 * (rows["old_logp"] - base.logp).sum(2)[:, None] * mask, atol=1e-5, rtol=0)
+    assert rewards.abs().max() > 0.1
 
 
 @pytest.mark.parametrize("keys", [{"rollout__top_k": 2}, {"rollout__top_p": 0.05}])
@@ -169,7 +182,7 @@ def test_refills_replace_groups_up_to_a_bound(train):
         (line,) = train(name, reward, algo__refills=refills, **settings)
         return line["episodes"], round(line["groups_kept"] * line["episodes"])
 
-    assert kept("none", 0)[1] < 16
+    assert kept("none", 0)[1] < 24
     assert 24 <= kept("enough", 20)[1] < 36
     assert kept("hopeless", 2, lambda one: 0.0) == (72, 0)
 

@@ -100,6 +100,7 @@ def test_prime_resumes_to_the_same_weights(train, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_reward_model_learns_from_rollouts_and_scores_training(quickstart, checkpoints, cli, tmp_path):
     start, rollouts, model = f"policy.path={quickstart / 'base'}", tmp_path / "rollouts", tmp_path / "model"
     assert "needs some of each" in cli("train-reward", quickstart / "demos", start, "--out", model, status=2)

@@ -23,7 +23,7 @@ from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE
 FORMAT = 1
 _TURNS = {"upright": (1, 1), "rotate": (-1, -1), "flip": (-1, 1), "mirror": (1, -1)}  # steps along rows and columns
 _GRIPPERS = {"signed": (1, 0), "one_closes": (2, -1), "one_opens": (-2, 1)}  # scale and offset
-_FINGER, _FINGER_LAG = 6, 8  # the state's first finger joint, and the steps that it takes to follow a command
+_FINGER, _FINGER_LAGS = 6, (2, 4, 8)  # the state's first finger joint, and the steps it may take to follow a command
 _TILE, _CAPTION = 160, 16
 
 Window = list[tuple[Recording, dict[str, np.ndarray]]]  # some episodes, with their frames by camera
@@ -140,19 +140,19 @@ def _check(path: Path, recordings: list[Recording]) -> None:
             )
 
 
+def _later_gaps(recording: Recording, lag: int) -> np.ndarray:
+    return np.abs(recording.states[:, _FINGER].take(np.arange(len(recording.labels)) + lag, mode="clip"))
+
+
 def _infer_gripper(path: Path, recordings: list[Recording]) -> str:
     """Commands from 0 to 1 can go either way. How the fingers follow them tells which."""
     commands = np.concatenate([one.labels[:, -1] for one in recordings])
     if recordings[0].labels.shape[1] != ACTION_SIZE or not -0.1 < commands.min() < 0.5 < commands.max():
         return "signed"
     if recordings[0].states.shape[1] == STATE_SIZE:
-        steps = [np.arange(len(one.labels)) + _FINGER_LAG for one in recordings]
-        gaps = np.abs(
-            np.concatenate(
-                [one.states[:, _FINGER].take(at, mode="clip") for one, at in zip(recordings, steps, strict=True)]
-            )
-        )
-        if gaps.std() > 0 and abs(agreement := np.corrcoef(commands, gaps)[0, 1]) > 0.3:
+        gaps = [np.concatenate([_later_gaps(one, lag) for one in recordings]) for lag in _FINGER_LAGS]
+        agreement = max((np.corrcoef(commands, gap)[0, 1] for gap in gaps if gap.std()), key=abs, default=0)
+        if abs(agreement) > 0.3:
             return "one_opens" if agreement > 0 else "one_closes"
     raise UserError(
         f"The gripper commands in {path} run from 0 to 1, and the states do not show which end is open. "

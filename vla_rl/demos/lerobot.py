@@ -76,10 +76,12 @@ class _Reader:
                     raise UserError(f"{file} has the rows of episode {number} in several places.")
                 rows, count = table.slice(first, length).to_pydict(), count + 1
                 where = (file, int(number), int(first), int(length))
+                states, labels = (np.array(rows[key], float).reshape(length, -1) for key in (self._state, self._action))
                 yield Recording(
                     str(self._tasks[rows["task_index"][0]]),
                     {camera: self._frames(key, *where) for camera, key in self._images.items()},
-                    *(np.array(rows[key], np.float64).reshape(length, -1) for key in (self._state, self._action)),
+                    states,
+                    labels,
                     success=bool(np.any(rows.get(SUCCESS, True))),
                     orientation="upright",
                 )

@@ -66,7 +66,8 @@ class Learner:
         minibatches = [
             one for _ in range(settings.epochs) for one in buffer.sample(settings.minibatches, rng, self._ranks)
         ]
-        summary, taken = self._rescore(buffer, iteration) if self.passes.coarse or self._stale else {}, []
+        summary = self._rescore(buffer, iteration) if self.passes.coarse or self._stale else {}
+        taken: list[dict[str, float]] = []
         for index, minibatch in enumerate(minibatches):
             progress(index, len(minibatches))
             attempt = partial(self.accumulate, buffer, minibatch, self.warming_up(iteration), int(rng.integers(2**32)))

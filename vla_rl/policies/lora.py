@@ -33,6 +33,8 @@ def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second
     """
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, and a merged checkpoint does without it
 
+    from vla_rl.policies import lora_layers
+
     # peft puts an adapter on its layer's device. Unread layers pose as being on the CPU, so that it gets real values.
     unread = {name: p for name in targets if (p := policy.get_parameter(f"{name}.weight")).is_meta}
     for name, weight in unread.items():
@@ -43,6 +45,7 @@ def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second
         warnings.filterwarnings("ignore", message="Already found a `peft_config`")
         for adapter in (OWN, second) if second else (OWN,):
             settings = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern)  # type: ignore[arg-type]
+            settings._register_custom_module({nn.Linear: lora_layers.Linear, nn.Conv2d: lora_layers.Conv2d})
             inject_adapter_in_model(settings, policy, adapter)
     for name, weight in unread.items():
         set_parameter(policy, f"{name}.base_layer.weight", weight, False)

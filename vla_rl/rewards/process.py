@@ -32,7 +32,7 @@ class ProcessRewards:
     def compute(self, success: Tensor) -> tuple[Tensor, dict[str, float]]:
         """The weighted rewards, in the mask's shape, and their metrics. Leaves `reference_logp` in the buffer."""
         config, algo, data = self._config, self._config.algo, self._steps.data
-        rewards, metrics = torch.zeros(self._mask.shape), {}
+        rewards, metrics = torch.zeros(self._mask.shape), dict[str, float]()
         if algo.kl_weight or (config.prime_weight and config.prime.reference == "base"):
             data["reference_logp"] = self._learner.passes.log_probs(self._buffer, self._iteration, adapter=None)
         if not self._kept.any():
