@@ -57,7 +57,7 @@ def main(folder: Path) -> None:
     for name, how, settings in [
         ("one rank", learn, []),
         ("asynchronous", learn, asynchronous),
-        ("two nodes", learn_on_two_nodes, ["run.threads=1"]),
+        ("two nodes, 20 iterations", learn_on_two_nodes, ["run.threads=1", "run.iterations=20"]),
     ]:
         row = results.get(name, partial(how, folder / name, start + settings))
         print(f"| {name} | {row['before']:.1%} | {row['after']:.1%} | {row['staleness']:.2f} |", flush=True)
@@ -68,7 +68,7 @@ def main(folder: Path) -> None:
     for first in (35, 315, 630):
         print(f"Iterations {first} to {first + 70}: {max(s for done, s in long if first <= done < first + 70):.0f} MiB")
     few, many = (
-        results.get(name, partial(watch, folder / name, [*start, "run.iterations=3", f"rollout.episodes={name}"]))
+        results.get(name, partial(watch, folder / name, [*start, "run.iterations=2", f"rollout.episodes={name}"]))
         for name in ("192", "1920")
     )
     sizes = [max(size for _, size in one["mib"]) for one in (few, many)]

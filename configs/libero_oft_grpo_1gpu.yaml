@@ -20,6 +20,7 @@ algo:
   name: grpo
   dual_clip: null
 learner:
+  reuse_vision: true
   lr: 5e-5
   epochs: 1
   minibatches: 4

@@ -18,6 +18,7 @@ rollout:
 algo:
   name: grpo
 learner:
+  reuse_vision: true
   ranks: 4
   lr: 2e-5
   epochs: 1

@@ -23,6 +23,7 @@ algo:
   ratio: chunk
   clip_high: 0.2
 learner:
+  reuse_vision: true
   ranks: 8
   lr: 5e-6
   value_lr: 1e-4

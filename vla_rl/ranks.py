@@ -97,9 +97,10 @@ def default_threads(ranks: int) -> int:
 
 
 @contextmanager
-def threads(count: int) -> Iterator[None]:
+def threads(count: int | None) -> Iterator[None]:
+    """None is one for each core."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count or default_threads(1))
     try:
         yield
     finally:

@@ -7,10 +7,11 @@ from typing import Any
 
 from vla_rl.checkpoint.export import Exporter
 from vla_rl.checkpoint.remote import Remote
-from vla_rl.checkpoint.run_folder import append_metrics, rewind_metrics, upload
+from vla_rl.checkpoint.run_folder import amend_metrics, append_metrics, rewind_metrics, upload
 from vla_rl.checkpoint.saves import Saves
 from vla_rl.display import Display
 from vla_rl.learner.update import Learner
+from vla_rl.meter import Meter
 from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.rollouts import Plan
@@ -38,13 +39,23 @@ class Keeper:
             rewind_metrics(self._run, done)
         return done
 
-    def record(self, line: dict[str, Any], stopping: bool = False) -> None:
+    def record(self, line: dict[str, Any], meter: Meter, stopping: bool = False) -> dict[str, Any]:
+        """Returns the line as it was stored: with what the iteration and its save have cost."""
         iteration, settings = line["iteration"], self._config.run
+        line = line | meter.read() | {"save_seconds": 0.0}
         self._rates.append(line["success_rate"])
         if self._ranks.first:
             append_metrics(self._run, line)
-        if iteration % settings.save_every and iteration < settings.iterations and not stopping:
-            return
+        if iteration % settings.save_every == 0 or iteration == settings.iterations or stopping:
+            with meter("save"):
+                self._save(iteration)
+            line |= meter.read()
+            if self._ranks.first:
+                amend_metrics(self._run, line)
+        return line
+
+    def _save(self, iteration: int) -> None:
+        settings = self._config.run
         lost, self._rates = self._saves.save(iteration, fmean(self._rates)), []
         if lost > 0.01:
             self._display.say(

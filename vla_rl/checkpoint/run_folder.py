@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from vla_rl.checkpoint.merge import merge
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.saves import kept_saves, point_best, point_latest, restore_link, run_identity, saved_iteration
 from vla_rl.config.parsing import parse_yaml, validate
-from vla_rl.config.recipes import flatten, load_config
+from vla_rl.config.recipes import as_yaml, flatten, load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, flush, make_folder, write_text
@@ -28,7 +27,8 @@ _MAY_CHANGE = (
     "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
     "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",
-    "learner.micro_batch", "learner.activation_checkpointing", "policy.attention", "cluster.", "faults.", "eval.",
+    "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "policy.attention",
+    "cluster.", "faults.", "log.", "eval.",
 )  # fmt: skip
 
 
@@ -54,9 +54,7 @@ def claim(run: Path, config: Config) -> Iterator[None]:
         remote = _open_remote(run, config)
         if (done := max(saved_iteration(run), remote.iteration if remote else 0)) > config.run.iterations:
             raise UserError(f"{run} has already done {done} iterations. Set run.iterations to {done} or more.")
-        write_text(
-            recorded, _HEADER + yaml.safe_dump(config.model_dump(mode="json", exclude=_unset(config)), sort_keys=False)
-        )
+        write_text(recorded, _HEADER + as_yaml(config))
         if remote and remote.iteration > saved_iteration(run):
             point_latest(run, remote.download(run))
             if config.run.keep_best:
@@ -96,11 +94,6 @@ def merged_model(run: Path, base: str) -> Path:
     return merged
 
 
-def _unset(config: Config) -> dict[str, Any]:
-    """Policy keys that were left to the checkpoint stay out of the file, so that it reads back as the same config."""
-    return {"policy": type(config.policy).model_fields.keys() - config.policy.model_fields_set}
-
-
 def _refuse_conflicts(run: Path | str, recorded: Config, config: Config) -> None:
     was, now = flatten(recorded), flatten(config)
     if was["policy.path"] and now["policy.path"]:
@@ -130,6 +123,14 @@ def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
     with (run / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"format": METRICS_FORMAT} | metrics) + "\n")
     flush(run / "metrics.jsonl")
+
+
+def amend_metrics(run: Path, metrics: dict[str, Any]) -> None:
+    """Add to the last line. It has to be on the disk before a save, and so before that save's cost is known."""
+    *earlier, last = _lines(run)
+    write_text(
+        run / "metrics.jsonl", "".join(f"{line}\n" for line in [*earlier, json.dumps(json.loads(last) | metrics)])
+    )
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import collect, compare, evaluate, merge, serve, sft, train, train_reward
+from vla_rl.cli import collect, compare, config, doctor, evaluate, listing, merge, serve, sft, train, train_reward
 from vla_rl.errors import UserError, WorkerError
 
 _COMMANDS = {
     "train": train,
+    "doctor": doctor,
     "eval": evaluate,
     "compare": compare,
     "merge": merge,
@@ -19,6 +20,8 @@ _COMMANDS = {
     "sft": sft,
     "train-reward": train_reward,
     "serve": serve,
+    "list": listing,
+    "config": config,
 }
 
 

@@ -1,11 +1,14 @@
 """Arguments that several commands share."""
 
+import os
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vla_rl.config.schema import Config
+
+DEFAULT_RECIPE = "a shipped recipe's name (default: quickstart) or a YAML file"
 
 
 def add_settings(parser: ArgumentParser, recipe: str = "a shipped recipe's name or a YAML file") -> None:
@@ -22,7 +25,7 @@ def add_out(parser: ArgumentParser) -> None:
 
 def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
     """The recipe, if the first word is one, and the overrides."""
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+    if words and ("=" not in words[0] or os.path.isfile(os.path.expanduser(words[0]))):  # noqa: PTH111, PTH113  (these never raise)
         return words[0], words[1:]
     return None, words
 

@@ -14,16 +14,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import load_config
-
-    config = load_config(*split_settings(arguments.settings))
-
+    from vla_rl import api
     from vla_rl.display import Terminal
-    from vla_rl.evaluation.compare import compare
     from vla_rl.evaluation.statistics import describe_change
 
-    display = Terminal()
-    found = compare(arguments.first.expanduser(), arguments.second.expanduser(), arguments.out, config, display)
+    (recipe, overrides), display = split_settings(arguments.settings), Terminal()
+    found = api.compare(arguments.first, arguments.second, arguments.out, overrides, recipe=recipe, display=display)
     for task in found["tasks"]:
         display.say(f"{task['gained']:>4} gained {task['lost']:>4} lost  {task['instruction']}")
     display.say(f"B against A, on {found['episodes']} paired episodes: {describe_change(found)}")

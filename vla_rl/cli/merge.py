@@ -15,9 +15,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.checkpoint.merge import merge
+    from vla_rl import api
     from vla_rl.display import Terminal
 
     display = Terminal()
-    lost = merge(arguments.adapter, arguments.out, arguments.base, arguments.force, display)
+    lost = api.merge(arguments.adapter, arguments.out, arguments.base, force=arguments.force, display=display)
     display.say(f"Merged into {arguments.out}. Rounding to the base's dtype lost {lost:.1%} of the adapter's effect.")

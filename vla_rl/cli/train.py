@@ -1,26 +1,16 @@
 """Train a policy by RL. Run again, it resumes."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from vla_rl.cli.arguments import add_settings, split_settings, use_threads
+from vla_rl.cli.arguments import DEFAULT_RECIPE, add_settings, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
-    add_settings(parser, "a shipped recipe's name (default: quickstart) or a YAML file")
+    add_settings(parser, DEFAULT_RECIPE)
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import load_config
+    from vla_rl import api
 
     recipe, overrides = split_settings(arguments.settings)
-    recipe = recipe or "quickstart"
-    config = load_config(recipe, overrides)
-    folder = config.run.dir or str(Path("checkpoints", Path(recipe).stem))
-    config = config.changed("run", dir=folder)
-
-    from vla_rl.display import Terminal
-    from vla_rl.train import train
-
-    use_threads(config)
-    train(config, Path(folder), Terminal())
+    api.train(recipe or "quickstart", overrides)

@@ -6,7 +6,7 @@ import tempfile
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -16,11 +16,12 @@ import torch.distributed as dist
 from vla_rl.cluster.member import CONTROL, Member, results
 from vla_rl.cluster.weights import Inbox, buckets
 from vla_rl.learner.sharding import whole
+from vla_rl.meter import Seconds, timing
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.tuning import make_agent
 from vla_rl.ranks import Ranks, release_memory
 from vla_rl.rollout.buffer import Steps
-from vla_rl.rollout.collector import Collector, Trajectory
+from vla_rl.rollout.collector import Collector, Trajectory, Usage
 from vla_rl.rollout.rollouts import Plan, Progress
 from vla_rl.sim.protocol import Episode
 
@@ -28,6 +29,21 @@ from vla_rl.sim.protocol import Episode
 def _broadcast_group(meeting: str, member: int, members: int, timeout_s: float) -> Any:
     """The first rank and the actors. gloo on every device, since an update is put together in host memory anyway."""
     return dist.ProcessGroupGloo(dist.FileStore(meeting, -1), member, members, timedelta(seconds=timeout_s))
+
+
+class _Packed(NamedTuple):
+    """A tensor as bytes. Ray copies NumPy much faster than torch, and NumPy has no bfloat16."""
+
+    content: np.ndarray
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Packed":
+        return cls(tensor.flatten().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
+
+    def unpack(self) -> torch.Tensor:
+        return torch.tensor(self.content).view(self.dtype).view(self.shape)
 
 
 class RolloutActor(Member):
@@ -54,15 +70,15 @@ class RolloutActor(Member):
         self._inbox.receive(version, offset, values)
 
     def collect(self, episodes: list[Episode]) -> Any:
-        """The trajectories, and the places and columns of their rows. Ray copies NumPy much faster than torch."""
+        """The trajectories, the places and columns of their rows, and their cost."""
 
-        def work() -> tuple[list[Trajectory], list[tuple[int, int]], dict[str, np.ndarray]]:
+        def work() -> tuple[list[Trajectory], list[tuple[int, int]], dict[str, _Packed], Usage]:
             chunks = math.ceil(max(episode.max_steps for episode in episodes) / self._chunk)
             steps = Steps(list(range(len(episodes))), chunks, math.inf, Path(tempfile.gettempdir()))
             played = self._collector.collect(episodes, self._settings.temperature, steps, refresh=self._inbox.refresh)
             places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks) + 1)]
             rows = steps.data[tuple(torch.tensor(places).T)]
-            return played, places, {key: column.numpy() for key, column in rows.items()}
+            return played, places, {key: _Packed.of(column) for key, column in rows.items()}, self._collector.usage()
 
         return self.attempt(work)
 
@@ -79,7 +95,7 @@ class ActorRollouts:
         self._parameters, self._ranks, self._actors = agent.acting_weights(), ranks, ranks.actors
         self._timeout_s, self._bucket = plan.config.faults.timeout_s, int(plan.config.rollout.bucket_mib * 2**18)
         self._pending: dict[tuple[Episode, ...], list[Any]] = {}
-        self._group = None
+        self._group, self._seconds, self._usages = None, Seconds(float), list[Usage]()
         if ranks.first:
             results([actor.open.remote(plan) for actor in self._actors], self._timeout_s)
             if plan.config.rollout.sync == "broadcast":
@@ -115,12 +131,23 @@ class ActorRollouts:
         trajectories, total = list[Trajectory](), len(self._ranks.share(episodes))
         for part in self._pending.pop(tuple(episodes)):
             progress(len(trajectories), total)
-            ((played, places, columns),) = results([part], self._timeout_s)
+            with timing(self._seconds, "idle"):
+                ((played, places, columns, usage),) = results([part], self._timeout_s)
+            self._usages.append(usage)
             places = [(len(trajectories) + index, chunk) for index, chunk in places]
-            steps.write(places, {key: torch.tensor(column) for key, column in columns.items()})
+            steps.write(places, {key: column.unpack() for key, column in columns.items()})
             trajectories += [_owning_its_arrays(one) for one in played]
         progress(total, total)
         return trajectories
+
+    def rest(self) -> Usage:
+        """Times are the actors' mean, except that `idle` is this rank's wait for them."""
+        usages, serving = self._usages, max(1, len(self._actors) / self._ranks.size)
+        seconds = {
+            name: sum(one.seconds[name] for one in usages) / serving for name in usages[0].seconds
+        } | self._seconds
+        self._seconds, self._usages = Seconds(float), []
+        return Usage(seconds, max(one.simulator_bytes for one in usages))
 
     def close(self) -> None:
         if self._ranks.first:

@@ -27,7 +27,7 @@ class _Simulator:
         except Exception as error:
             return report(error), None
         slots = [slot for slot, _ in message] if isinstance(message, list) else []
-        return answer, (slots, host.observations.states[slots], host.observations.images[slots])
+        return answer, (slots, [array[slots] for array in host.observations.arrays])
 
 
 class RemoteWorker:
@@ -47,11 +47,15 @@ class RemoteWorker:
                 while True:
                     answer, seen = ray.get(self._actor.answer.remote(connection.recv()))  # the pool keeps the deadline
                     if seen:
-                        slots, states, images = seen
-                        observations.states[slots], observations.images[slots] = states, images
+                        slots, rows = seen
+                        for array, values in zip(observations.arrays, rows, strict=True):
+                            array[slots] = values
                     connection.send(answer)
             except ray.exceptions.RayError as error:
                 self._cause = str(error)
+
+    def memory_bytes(self) -> int:
+        return 0  # none of this machine's
 
     def stop(self) -> None:
         ray.kill(self._actor)

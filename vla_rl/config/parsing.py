@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from vla_rl.errors import UserError, suggest
 
-MAX_BYTES = 2**20
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 20, 20_000
 
 
 class Section(BaseModel):
@@ -25,10 +25,20 @@ S = TypeVar("S", bound=Section)
 class _Loader(yaml.SafeLoader):
     """Refuses duplicate keys, which YAML drops silently, and aliases, which can make a small file enormous."""
 
+    _depth = _values = 0
+
     def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.MarkedYAMLError(problem="aliases (*name) are not supported", problem_mark=self.get_mark())
-        return super().compose_node(parent, index)
+        self._depth, self._values = self._depth + 1, self._values + 1
+        problems = {
+            "aliases (*name) are not supported": self.check_event(yaml.AliasEvent),
+            f"it cannot be read as YAML beyond {MAX_DEPTH} levels of nesting": self._depth > MAX_DEPTH,
+            f"it cannot be read as YAML beyond {MAX_VALUES} keys and values": self._values > MAX_VALUES,
+        }
+        for problem in filter(problems.__getitem__, problems):
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -53,10 +63,11 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}.") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise UserError(f"{source}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError:
         raise UserError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # deep nesting; `!!int x` and its kin
+    except (ValueError, LookupError, AttributeError, OverflowError) as error:  # `!!int x` and its kin
         raise UserError(f"{source} cannot be read as YAML: {error}.") from None
 
 
@@ -85,7 +96,7 @@ def validate(model: type[S], content: dict[str, Any], source: str) -> S:
 def _explain(model: type[Section], problem: dict[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return f"unknown key '{key}'. {suggest(str(problem['loc'][-1]), _siblings(model, problem['loc']))}"
+        return f"unknown key '{key}'. {_advise(model, problem['loc'])}"
     if key == "format" and problem["type"] == "less_than_equal":
         return f"its format is {problem['input']}, which is newer than this release. Upgrade vla-rl."
     if problem["type"] == "missing":
@@ -96,6 +107,20 @@ def _explain(model: type[Section], problem: dict[str, Any]) -> str:
     if problem["type"] == "model_type":
         return f"{key} is a section: it takes keys, not the value {problem['input']!r:.60}."
     return f"{key} is {problem['input']!r:.60}. {problem['msg']}."
+
+
+def _advise(model: type[Section], location: tuple[Any, ...]) -> str:
+    """For an unknown key, which may also be one of another section."""
+    key, sections = str(location[-1]), {name: _siblings(model, (name, "")) for name in _sections(model)}
+    if len(location) == 1 and key.partition(".")[0] in sections and "." in key:
+        return "In a file, write `{0}:` and, indented below it, `{2}:`.".format(*key.partition("."))
+    if homes := [f"'{name}.{key}'" for name, keys in sections.items() if key in keys]:
+        return f"Did you mean {' or '.join(homes)}?"
+    return suggest(key, _siblings(model, location))
+
+
+def _sections(model: type[Section]) -> list[str]:
+    return [name for name, field in model.model_fields.items() if isinstance(field.default, Section)]
 
 
 def _siblings(model: type[Section], location: tuple[Any, ...]) -> list[str]:

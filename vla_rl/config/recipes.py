@@ -1,13 +1,18 @@
 """From a recipe's name and `key=value` words to a checked config."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from vla_rl.config.parsing import parse_yaml, read_yaml, validate
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
+
+Overrides = Iterable[str] | Mapping[str, Any]  # `key=value` words, or the keys with their values
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -23,18 +28,29 @@ def find_recipe(recipe: str) -> Path:
     raise UserError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(recipe, recipes)}")
 
 
-def load_config(recipe: str | None = None, overrides: Iterable[str] = ()) -> Config:
+def load_config(recipe: str | Path | None = None, overrides: Overrides = ()) -> Config:
     """Overrides win over the recipe, and the recipe over the defaults."""
     content: dict[str, Any] = {}
     if recipe is not None:
-        path = find_recipe(recipe)
         # A section whose keys are all commented out reads as null.
-        content = {key: value for key, value in read_yaml(path).items() if value is not None}
-    overrides = list(overrides)
-    for override in overrides:
-        _apply(content, override)
-    sources = [*([recipe] if recipe else []), *(["the command line"] if overrides else [])]
+        content = {key: value for key, value in read_yaml(find_recipe(str(recipe))).items() if value is not None}
+    words = [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else list(overrides)
+    for word in words:
+        _apply(content, word)
+    sources = [*([str(recipe)] if recipe else []), *(["the command line"] if words else [])]
     return validate(Config, content, " with ".join(sources))
+
+
+def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:
+    """For training, which has a default recipe and a folder."""
+    config = load_config(recipe := recipe or "quickstart", overrides)
+    folder = config.run.dir or str(Path("checkpoints", Path(recipe).stem))
+    return config.changed("run", dir=folder), Path(folder)
+
+
+def _word(key: str, value: Any) -> str:
+    structured = value is None or isinstance(value, list | tuple | dict)
+    return f"{key}={json.dumps(value, ensure_ascii=False, default=str) if structured else value}"
 
 
 def _apply(content: dict[str, Any], override: str) -> None:
@@ -54,3 +70,9 @@ def _apply(content: dict[str, Any], override: str) -> None:
 def flatten(config: Config) -> dict[str, Any]:
     sections = config.model_dump(mode="json", exclude={"format"})
     return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+
+
+def as_yaml(config: Config) -> str:
+    """Policy keys that were left to the checkpoint stay out, so that it reads back as the same config."""
+    unset = {"policy": type(config.policy).model_fields.keys() - config.policy.model_fields_set}
+    return yaml.safe_dump(config.model_dump(mode="json", exclude=unset), sort_keys=False, allow_unicode=True)

@@ -287,6 +287,8 @@ class Learner(Section):
     minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
     micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
+    reuse_vision: bool = Field(False, description="Store frozen vision towers' output while acting: 1 MiB a chunk.")
+    compile: bool = Field(False, description="Run each block through `torch.compile`.")
 
     @model_validator(mode="after")
     def _ranks_divide(self) -> Self:
@@ -315,6 +317,16 @@ class Faults(Section):
     heartbeat_timeout_s: float = Field(120.0, gt=0, le=1e6, description="A silent rank or actor is lost after this.")
     timeout_s: float = Field(7200.0, gt=0, le=1e6, description="Other waits: collectives, rollouts, remote copies.")
     rank_restarts: int = Field(5, ge=0, description="Restarts of all ranks in one command, before the run stops.")
+
+
+class Log(Section):
+    tensorboard: bool = Field(True, description="Write the metrics to `tensorboard/` in the run's folder too.")
+    wandb: str | None = Field(
+        None, description="A Weights & Biases project to send them to. It needs the `wandb` extra."
+    )
+    profile: int | None = Field(
+        None, ge=1, description="The iteration to write a profiler trace and a CUDA memory snapshot of."
+    )
 
 
 class Eval(Section):
@@ -371,6 +383,7 @@ class Config(Section):
     learner: Learner = Learner()
     cluster: Cluster = Cluster()
     faults: Faults = Faults()
+    log: Log = Log()
     eval: Eval = Eval()
     demos: Demos = Demos()
     sft: Sft = Sft()
@@ -385,6 +398,8 @@ class Config(Section):
             raise ValueError(f"critic.separate is for PPO. {self.algo.name} has no critic.")
         if (self.critic.path or self.critic.lr) and not self.critic.separate:
             raise ValueError("critic.path and critic.lr need critic.separate=true.")
+        if self.learner.reuse_vision and (self.tune.vision != "frozen" or self.critic.path):
+            raise ValueError("learner.reuse_vision needs tune.vision=frozen, and no critic.path. Else set it to false.")
         modes = set(self.tune.model_dump().values())
         if (self.algo.kl_weight or self.prime_weight) and "full" in modes:
             raise ValueError("algo.kl_weight and PRIME switch adapters on one base, so no tune.* key may be full.")

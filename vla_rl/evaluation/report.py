@@ -1,5 +1,6 @@
 """`report.html`, for an evaluation, a comparison or a run. It needs no network and no scripts."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,40 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
 from vla_rl.files import write_text
 
+_PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "save")
+_CHARTED = (
+    "entropy",
+    "step_kl",
+    "clip_fraction",
+    "grad_norm",
+    "explained_variance",
+    "groups_kept",
+    "reference_kl",
+    "prime_accuracy",
+)
+
 
 def write_report(
     folder: Path, title: str, evaluations: dict[str, dict[str, Any]], metrics: Sequence[dict[str, Any]] = ()
 ) -> None:
     """`evaluations` maps each one's folder, relative to `folder`, to its results."""
-    write_text(folder / "report.html", render("evaluation.html", title=title, evaluations=evaluations, metrics=metrics))
+    split = {name: sum(line.get(f"{name}_seconds", 0) for line in metrics) for name in _PHASES}
+    keys = sorted({key for line in metrics for key in line})
+    charts = {key: _series(metrics, key) for key in keys if key in _CHARTED or key.startswith("reward/")}
+    names = {task["name"]: task["instruction"] for results in evaluations.values() for task in results["tasks"]}
+    tasks = {key.removeprefix("success/"): _series(metrics, key) for key in keys if key.startswith("success/")}
+    peaks = {
+        key.removesuffix("_gib"): max(line.get(key, 0) for line in metrics) for key in keys if key.endswith("_gib")
+    }
+    course = {"charts": charts, "tasks": tasks, "instructions": names, "split": split, "peaks": peaks}
+    write_text(
+        folder / "report.html",
+        render("evaluation.html", title=title, evaluations=evaluations, metrics=metrics, **course),
+    )
+
+
+def _series(metrics: Sequence[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    return [(line["iteration"], line[key]) for line in metrics if math.isfinite(line.get(key, math.nan))]
 
 
 def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ class Passes:
         size, first = max(1, self.micro_batch.size // self._layout.peers), 0
         for rows in buffer.split(minibatch, size):
             batch = buffer.read(rows, at_least=size if self.coarse or self._layout.peers > 1 else 1)
+            batch["images"] = batch.pop("seen", batch["images"])
             places, first = torch.from_numpy(minibatch.places[first : first + len(rows)]), first + len(rows)
             for key, column in extra.items() if extra is not None else ():
                 batch[key] = torch.cat([column[places], column.new_zeros(len(batch) - len(rows), *column.shape[1:])])

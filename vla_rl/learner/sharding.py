@@ -35,7 +35,13 @@ class Layout:
         self.data_ranks = ranks // config.tensor_parallel  # those that FSDP averages over
         if ranks == 1 and not config.offload:
             agent.read_weights(device)
-            return
+        else:
+            self._spread(config, ranks, device)
+        for block in agent.blocks() if config.compile else ():
+            block.compile()
+
+    def _spread(self, config: schema.Learner, ranks: int, device: torch.device) -> None:
+        agent = self._agent
         given = {name: parameter.detach() for name, parameter in agent.named_parameters() if not parameter.is_meta}
         buffers = dict(agent.named_buffers())
         _empty(agent)

@@ -28,6 +28,7 @@ class Agent(nn.Module):
     def __init__(self, policy: Policy, critic: bool = False, values: int = 1, separate: Policy | None = None) -> None:
         super().__init__()
         self.policy, self.critic = policy, separate
+        self.reuses_vision = False  # whether what the frozen towers saw while acting is stored for the update
         self.value_head = ValueHead((separate or policy).feature_size, values).to(policy.device) if critic else None
 
     def forward(

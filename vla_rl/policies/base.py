@@ -20,7 +20,7 @@ PAD = -1  # fills prompts on the right, whatever the family's own padding token 
 
 
 class Inputs(NamedTuple):
-    images: Tensor  # uint8 [B, cameras, height, width, 3], after the policy's view
+    images: Tensor  # uint8 [B, cameras, height, width, 3] after the policy's view, or what `perceive` made of them
     state: Tensor  # float32 [B, state size], as the simulator gives it
     prompt: Tensor  # int64 [B, length]
 
@@ -72,6 +72,7 @@ class Policy(nn.Module, ABC):
     discrete: ClassVar[bool] = False  # whether actions are tokens
     # For tensor parallelism: patterns of linear layers that are split by output, and of those that then sum the parts.
     split_layers: ClassVar[tuple[str, str] | None] = None
+    perceives: bool = False  # whether the towers read nothing but the images, so that it has `perceive`
     state_size: int = 0  # 0 when the state is not read
 
     def __init__(self) -> None:
@@ -109,6 +110,10 @@ class Policy(nn.Module, ABC):
     def features(self, inputs: Inputs) -> Tensor:
         """Those of a `Decision`, for a network that only judges. Override it to skip the work of choosing."""
         return self.act(inputs, 0.0, [np.random.default_rng(0)] * len(inputs.images)).features
+
+    def perceive(self, images: Tensor) -> Tensor:
+        """The vision towers' output, in floating point. `act` and `score` take it in place of the images."""
+        raise NotImplementedError
 
     def truncate(self, top_k: int | None, top_p: float | None) -> None:
         if (top_k or top_p) and not self.discrete:

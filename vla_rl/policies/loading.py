@@ -112,6 +112,16 @@ class Checkpoint:
         return policy.requires_grad_(False).eval()
 
 
+def published_outline(options: schema.Policy, depths: tuple[int, int] | None = None) -> Policy:
+    """The network of `policy.family` at its published size, or with other depths, for measuring."""
+    if options.family not in (families := [family for family in FAMILIES if family != "compact"]):
+        raise UserError(
+            f"Without policy.path, policy.family is '{options.family}'. {suggest(str(options.family), families)}"
+        )
+    module = import_module(FAMILIES[str(options.family)].replace(".loading", ".published"))
+    return module.outline(options, depths).requires_grad_(False).eval()
+
+
 def find_family(source: Source) -> str:
     named = source.options.family
     if named is not None and named not in FAMILIES:

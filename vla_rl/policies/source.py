@@ -50,6 +50,14 @@ def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
             raise UserError(f"policy.{name} does not apply to {what}. Remove it.")
 
 
+def leave_unread(policy: Policy, dtype: str) -> None:
+    """Make every parameter a frozen one on the meta device, of the dtype that it will be read as."""
+    policy.dtype = getattr(torch, dtype)
+    for name, parameter in list(policy.named_parameters()):
+        own = torch.float32 if policy.keeps_float32(name) else policy.dtype
+        set_parameter(policy, name, torch.empty(parameter.shape, dtype=own, device="meta"), trainable=False)
+
+
 @dataclass(frozen=True)
 class Source:
     """All that a family's loader is given."""
@@ -106,10 +114,8 @@ class Source:
                 raise UserError(
                     f"{self.folder}: {key} has the shape {list(specs[key].shape)}, where {list(shape)} was expected."
                 )
-        policy.dtype, policy.weights = getattr(torch, self.options.dtype), self.weights
-        for name, shape in wanted.values():
-            dtype = torch.float32 if policy.keeps_float32(name) else policy.dtype
-            set_parameter(policy, name, torch.empty(shape, dtype=dtype, device="meta"), trainable=False)
+        policy.weights = self.weights
+        leave_unread(policy, self.options.dtype)
         if self.device.type != "meta":
             policy.read_weights(self.device)
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora import PRIME, add_lora
@@ -16,11 +17,15 @@ def make_agent(policy: Policy, config: Config, critic: Policy | None = None) -> 
     """The new weights are the same in every process."""
     torch.manual_seed(config.run.seed)
     policy.truncate(config.rollout.top_k, config.rollout.top_p)
+    if config.learner.reuse_vision and not policy.perceives:
+        raise UserError("This policy's vision depends on its instruction. Set learner.reuse_vision=false.")
     make_trainable(policy, config, second=PRIME if config.prime_weight else None)
     if critic:
         make_trainable(critic, config, judges=True)
     values = policy.chunk if config.algo.step == "action" else 1
-    return Agent(policy, not config.algo.grouped, values, critic).eval()
+    agent = Agent(policy, not config.algo.grouped, values, critic).eval()
+    agent.reuses_vision = config.learner.reuse_vision
+    return agent
 
 
 def make_trainable(

@@ -73,11 +73,15 @@ class Experience:
         for one in self._earned if not self._plan.config.reward.success_only else ():
             for key, value in one.parts.items():
                 parts[f"reward/{key}"].append(value)
+        by_task = defaultdict(list)
+        for trajectory in played:
+            by_task[trajectory.episode.task].append(trajectory.success)
         oldest = self._steps.data["version"][: len(self._steps.episodes), 0].min()
         return {
             "success_rate": fmean(one.success for one in played),
             "reward": fmean(one.total for one in self._earned),
             **{key: fmean(values) for key, values in parts.items()},
+            **{f"success/{self._plan.suite.tasks[task].name}": fmean(won) for task, won in by_task.items()},
             "episodes": len(played),
             "faults": sum(one.ending is Ending.FAULT for one in played),
             "env_steps": sum(one.steps for one in played),

@@ -46,8 +46,7 @@ class Outcomes:
             i: self._rollout(it, steps, first + i) for i, it in enumerate(trajectories) if it.ending is not Ending.FAULT
         }
         if self._model:
-            instructions = [self._plan.suite.tasks[task].instruction for task in self._plan.tasks]
-            scores = self._model.score(list(sound.values()), instructions)
+            scores = self._model.score(list(sound.values()), self._plan.instructions)
         judged = dict(zip(sound, scores, strict=False))
         return [self._add_up(one, sound.get(index), judged.get(index)) for index, one in enumerate(trajectories)]
 

@@ -25,7 +25,7 @@ class Steps:
     def __init__(self, episodes: list[int], chunks: int, memory_bytes: float, spill_dir: Path, room: int = 0) -> None:
         self.episodes = list(episodes)  # their numbers within the iteration, over all ranks
         self.chunks, self.data = chunks, TensorDict(batch_size=[max(room, len(episodes)), chunks + 1])
-        self.spilled = False
+        self.spilled, self.used_bytes = False, 0
         self._memory_bytes, self._spill_dir, self._first = memory_bytes, spill_dir, 0
 
     def extend(self, episodes: list[int]) -> None:
@@ -40,6 +40,7 @@ class Steps:
         episodes, chunks = torch.tensor(places).T
         for key, column in columns.items():
             self.data.get(key)[self._first + episodes, chunks] = column
+            self.used_bytes += column.nbytes
 
     def assign(self, columns: TensorDict) -> None:
         """Take this rank's part of columns [episodes, chunks] that cover all ranks' episodes."""
@@ -123,6 +124,10 @@ class ReplayBuffer:
             parts.append(data[max(data)][corner, corner])
             parts[-1]["executed"].zero_()
         return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
+
+    def used_bytes(self) -> int:
+        """Of the rows that have been written, in memory or spilled."""
+        return sum(steps.used_bytes for steps in self.iterations.values())
 
     def _table(self, rank: int) -> np.ndarray:
         """[n, 7]: iteration, episode, chunk, executed actions, rank, and the episode's actions and chunks."""

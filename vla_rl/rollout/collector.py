@@ -4,12 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from vla_rl.errors import UserError
+from vla_rl.meter import Seconds, timing
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
 from vla_rl.ranks import threads
@@ -40,6 +41,13 @@ class Trajectory:
         return np.concatenate(self.chunks)[: self.steps]
 
 
+class Usage(NamedTuple):
+    """What collecting cost. `simulate` and `render` are a worker's mean, and overlap `infer` and `idle`."""
+
+    seconds: dict[str, float]
+    simulator_bytes: int
+
+
 @dataclass
 class _Running:
     index: int
@@ -55,6 +63,12 @@ class Collector:
         self._pool, self._agent, self._batch_size = pool, agent, batch_size
         prompts = agent.policy.prompts([pool.suite.tasks[task].instruction for task in tasks])
         self._prompts = dict(zip(tasks, prompts, strict=True))
+        self._seconds = Seconds(float)
+
+    def usage(self) -> Usage:
+        """Since it was last asked for."""
+        seconds, self._seconds = dict(self._seconds), Seconds(float)
+        return Usage(seconds, self._pool.memory_bytes())
 
     @torch.no_grad()
     def collect(
@@ -79,7 +93,7 @@ class Collector:
         progress(done, len(episodes))
         with threads(max(1, torch.get_num_threads() // 2)):  # the workers need cores too
             while running:
-                ready += self._pool.ready(block=not ready)
+                ready += self._receive(block=not ready)
                 batch, ended = self._take_batch(ready)
                 commands = self._answer(batch, running, temperature, steps, refresh()) if batch else []
                 if steps is not None and ended:
@@ -92,6 +106,14 @@ class Collector:
                     progress(done, len(episodes))
                 self._pool.submit(commands + self._start(waiting, running) if ended and waiting else commands)
         return trajectories
+
+    def _receive(self, block: bool) -> list[Outcome]:
+        with timing(self._seconds, "idle"):
+            outcomes = self._pool.ready(block)
+        costs = self._pool.observations.seconds[[outcome.slot for outcome in outcomes]].sum(0) / self._pool.workers
+        for name, cost in zip(("simulate", "render"), costs.tolist(), strict=True):
+            self._seconds[name] += cost
+        return outcomes
 
     def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
         """Move episodes into free slots, in order. Workers get equal shares, and each keeps to few tasks."""
@@ -153,8 +175,11 @@ class Collector:
         slots = [outcome.slot for outcome in batch] + [batch[0].slot] * padding
         inputs = self._inputs(slots, running)
         rngs = [run.rng for run in runs] + [np.random.default_rng(0)] * padding
-        decision, values = self._agent.act(inputs.to(policy.device), temperature, rngs)
-        choice, logp, values = decision.choice.cpu(), decision.logp.cpu(), values.cpu()
+        with timing(self._seconds, "infer"):
+            given = inputs.to(policy.device)
+            seen = {"seen": policy.perceive(given.images)} if self._agent.reuses_vision else {}
+            decision, values = self._agent.act(given._replace(images=seen.get("seen", given.images)), temperature, rngs)
+            choice, logp, values = decision.choice.cpu(), decision.logp.cpu(), values.cpu()
         if not logp.isfinite().all():
             raise UserError(
                 "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
@@ -164,9 +189,9 @@ class Collector:
         acting = [row for row, outcome in enumerate(batch) if not outcome.ending]
         if steps is not None and acting:
             places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
-            columns = inputs._asdict() | {"choice": choice, "old_logp": logp, "value": values}
+            columns = inputs._asdict() | seen | {"choice": choice, "old_logp": logp, "value": values}
             columns["version"] = torch.full((len(values),), version)
-            steps.write(places, {key: column[acting] for key, column in columns.items()})
+            steps.write(places, {key: column[acting].cpu() for key, column in columns.items()})
         for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
             if outcome.ending:
                 run.trajectory.final_value = value[0] if isinstance(value, list) else value

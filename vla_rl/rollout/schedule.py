@@ -20,7 +20,7 @@ def training_episodes(
         Episode(
             task,
             seed,
-            config.rollout.max_steps or config.env.max_steps or suite.tasks[task].max_steps,
+            step_limit(config, suite, [task]),
             init_state=seed % states if states else None,
             sample=sample,
             settle_steps=suite.settle_steps,
@@ -28,3 +28,8 @@ def training_episodes(
         for task, seed in zip(turns, seeds, strict=True)
         for sample in range(group_size)
     ]
+
+
+def step_limit(config: Config, suite: Suite, tasks: list[int]) -> int:
+    """Of any training episode of these tasks."""
+    return config.rollout.max_steps or config.env.max_steps or max(suite.tasks[task].max_steps for task in tasks)

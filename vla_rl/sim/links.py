@@ -12,6 +12,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Protocol
 
+import psutil
+
 from vla_rl.sim.rendering import worker_environment
 from vla_rl.sim.worker import Setup
 
@@ -22,6 +24,8 @@ _EXIT_WAIT_S = 2
 
 class Link(Protocol):
     connection: Connection  # takes a `Setup`, then gives one answer to each message
+
+    def memory_bytes(self) -> int: ...
 
     def stop(self) -> None:
         """End the worker, whose connection has been closed."""
@@ -50,6 +54,11 @@ class ChildProcess:
                 stdin=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C goes to the pool's process alone, which then closes the pool
             )
+
+    def memory_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss
+        return 0
 
     def stop(self) -> None:
         with suppress(subprocess.TimeoutExpired):

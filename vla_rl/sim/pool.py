@@ -145,6 +145,9 @@ class WorkerPool:
     def restarts(self) -> int:
         return sum(worker.restarts for worker in self._workers)
 
+    def memory_bytes(self) -> int:
+        return sum(worker.link.memory_bytes() for worker in self._workers)
+
     def worker_of(self, slot: int) -> int:
         return slot % self.workers
 

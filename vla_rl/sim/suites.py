@@ -12,7 +12,7 @@ from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.tabletop import suite as tabletop
 
-_BUILT_IN = ("tabletop", "robosuite", *libero.STEP_LIMITS)
+BUILT_IN = ("tabletop", "robosuite", *libero.STEP_LIMITS)
 
 
 def suite_name(typed: str) -> str:
@@ -20,11 +20,11 @@ def suite_name(typed: str) -> str:
     if typed.startswith(imported.PREFIX):
         return imported.full_name(typed)
     plain, path = typed.lower().replace("-", "_").replace("libero_long", "libero_10"), Path(typed).expanduser()
-    if plain in _BUILT_IN:
+    if plain in BUILT_IN:
         return plain
     if path.exists():
         return str(path.resolve())
-    raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, _BUILT_IN)}")
+    raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, BUILT_IN)}")
 
 
 def configured_suite(env: schema.Env) -> Suite:

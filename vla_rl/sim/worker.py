@@ -57,11 +57,16 @@ class Observations:
     def __init__(self, descriptor: int, setup: Setup) -> None:
         memory = mmap.mmap(descriptor, self.size(setup))
         self.states = np.ndarray((setup.slots, setup.suite.state_size), np.float64, memory)
-        self.images = np.ndarray((setup.slots, *setup.view.shape()), np.uint8, memory, offset=self.states.nbytes)
+        # What it cost: the seconds of simulating and of rendering.
+        self.seconds = np.ndarray((setup.slots, 2), np.float64, memory, self.states.nbytes)
+        self.images = np.ndarray(
+            (setup.slots, *setup.view.shape()), np.uint8, memory, self.states.nbytes + self.seconds.nbytes
+        )
+        self.arrays = self.states, self.seconds, self.images
 
     @staticmethod
     def size(setup: Setup) -> int:
-        return max(1, setup.slots * (setup.suite.state_size * 8 + math.prod(setup.view.shape())))
+        return setup.slots * ((setup.suite.state_size + 2) * 8 + math.prod(setup.view.shape()))
 
 
 class Host:
@@ -79,7 +84,7 @@ class Host:
             for command in message.commands:
                 self._advance(message.slot, command)
             return []
-        return [self._observe(slot, self._advance(slot, command)) for slot, command in message]
+        return [self._carry_out(slot, command) for slot, command in message]
 
     def _advance(self, slot: int, command: Command) -> Playthrough:
         if isinstance(command, Episode):
@@ -92,10 +97,13 @@ class Host:
                 return self._running.pop(slot)
         return play
 
-    def _observe(self, slot: int, play: Playthrough) -> Outcome:
-        self.observations.states[slot] = play.world.state()
+    def _carry_out(self, slot: int, command: Command) -> Outcome:
+        started = time.perf_counter()
+        play = self._advance(slot, command)
+        self.observations.states[slot], simulated = play.world.state(), time.perf_counter()
         for index, camera in enumerate(self._view.cameras):
             self.observations.images[slot, index] = self._view.apply(play.world.image(camera))
+        self.observations.seconds[slot] = simulated - started, time.perf_counter() - simulated
         return Outcome(slot, play.steps, play.ending)
 
     def close(self) -> None:

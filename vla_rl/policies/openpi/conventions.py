@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl.config import schema
 from vla_rl.errors import MissingStatistics, UserError, suggest
 from vla_rl.files import read_json
 from vla_rl.policies.scaling import Scaling
@@ -68,9 +69,13 @@ def read_conventions(source: Source, family: str) -> tuple[Conventions, Statisti
 
 def choose_conventions(source: Source, family: str) -> Conventions:
     found = _lerobot_conventions(source, family) if is_lerobot(source) else _preset(source, family)
-    chosen = {name: value for name in vars(found) if (value := getattr(source.options, name)) is not None}
+    return overridden(found, source.options)
+
+
+def overridden(found: Conventions, options: schema.Policy) -> Conventions:
+    chosen = {name: value for name in vars(found) if (value := getattr(options, name)) is not None}
     conventions = replace(found, **chosen)
-    if source.options.chunk and conventions.chunk > conventions.horizon:
+    if options.chunk and conventions.chunk > conventions.horizon:
         raise UserError(
             f"policy.chunk is {conventions.chunk}, but the policy predicts only {conventions.horizon} actions."
         )

@@ -125,11 +125,16 @@ class Prefix(NamedTuple):
     mean: Tensor  # float32 [B, width]: the VLM's output, averaged over those
 
 
+def run_tower(network: Any, images: Tensor) -> Tensor:
+    """uint8 [B, cameras, height, width, 3] to [B, cameras * patches, width]."""
+    pixels = images.flatten(0, 1).permute(0, 3, 1, 2).float() / 255 * 2 - 1
+    return network.model.vlm.vision_tower(pixels).last_hidden_state.unflatten(0, images.shape[:2]).flatten(1, 2)
+
+
 def run_prefix(network: Any, images: Tensor, prompt: Tensor) -> Prefix:
     """Images and prompt all see each other. A camera that is absent is left out, which equals masking it."""
     vlm = network.model.vlm
-    pixels = images.flatten(0, 1).permute(0, 3, 1, 2).float() / 255 * 2 - 1
-    seen = vlm.get_image_features(pixels).pooler_output.unflatten(0, images.shape[:2]).flatten(1, 2)
+    seen = vlm.multi_modal_projector(images if images.is_floating_point() else run_tower(network, images))
     embeddings = torch.cat([seen, vlm.language_model.embed_tokens(prompt.clamp(min=0))], dim=1)
     mask, cache = pad(prompt >= 0, (seen.shape[1], 0), value=True), _Recording()
     hidden = vlm.language_model(

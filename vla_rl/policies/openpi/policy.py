@@ -13,7 +13,7 @@ from vla_rl.policies.base import Decision, Inputs, Part, Policy
 from vla_rl.policies.distributions import Gaussian, standard_normal
 from vla_rl.policies.openpi.conventions import DELTA_COLUMNS, Conventions, Statistics
 from vla_rl.policies.openpi.flow import NoiseHead, sde_step
-from vla_rl.policies.openpi.network import Naming, Prefix, run_expert, run_prefix
+from vla_rl.policies.openpi.network import Naming, Prefix, run_expert, run_prefix, run_tower
 from vla_rl.policies.openpi.prompts import Prompter
 from vla_rl.sim.protocol import View
 
@@ -34,7 +34,7 @@ class Pi0Policy(Policy):
     flow-noise, in which all are. The temperature multiplies the noise."""
 
     family = "pi0"
-    has_state_token = True
+    has_state_token = perceives = True
     split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")  # Gemma has one key head
 
     def __init__(
@@ -58,6 +58,10 @@ class Pi0Policy(Policy):
 
     def tokenize(self, instruction: str) -> list[int]:
         return self.prompter.start(instruction)
+
+    def perceive(self, images: Tensor) -> Tensor:
+        with self.autocast():
+            return run_tower(self.network, images).to(self.dtype)
 
     def context(self, inputs: Inputs) -> Context:
         state = self._statistics.state.normalise(inputs.state) if self.state_size else inputs.state[:, :0]

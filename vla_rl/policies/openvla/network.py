@@ -5,8 +5,9 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, relu
+from torch.nn.functional import gelu, linear, pad, relu
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 
 class FilmBlock(nn.Module):
@@ -91,6 +92,18 @@ class L1Head(nn.Module):
         for block in self.mlp_resnet_blocks:
             x = x + block.get_submodule("ffn")(x)
         return self.fc2(self.layer_norm2(x))
+
+
+class TailMlp(LlamaMLP):
+    """Computes the last `positions` alone, and gives zeros for the rest."""
+
+    def __init__(self, config: LlamaConfig, positions: int) -> None:
+        super().__init__(config)
+        self._positions = positions
+
+    def forward(self, x: Tensor) -> Tensor:
+        tail = super().forward(x[:, -self._positions :])
+        return pad(tail, (0, 0, x.shape[1] - tail.shape[1], 0))
 
 
 def language_model(text_config: dict[str, Any], causal: bool) -> LlamaForCausalLM:

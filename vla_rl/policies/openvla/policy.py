@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 from vla_rl.policies.base import PAD, Decision, Inputs, Part, Policy
 from vla_rl.policies.distributions import Gaussian, Tokens
-from vla_rl.policies.openvla.network import L1Head, Projector, VisionBackbone, language_model, output_rows
+from vla_rl.policies.openvla.network import L1Head, Projector, TailMlp, VisionBackbone, language_model, output_rows
 from vla_rl.policies.scaling import Scaling
 from vla_rl.sim.protocol import View
 
@@ -49,6 +49,10 @@ class _OpenVla(Policy):
         self.horizon = self.chunk = settings.chunk
         self.action_size, self.state_size = len(settings.actions), len(settings.state or ())
         self.language_model: Any = language_model(settings.config["text_config"], self.causal)
+        self.perceives = not settings.film
+        # From the prompt's last token to the stop token. Nothing reads the last layer's output before those.
+        last = self.language_model.model.layers[-1]
+        last.mlp = TailMlp(self.language_model.config, self.chunk * self.action_size + 2)
         self.feature_size = width = self.language_model.config.hidden_size
         self.vision_backbone = VisionBackbone(
             settings.config, settings.pixel_statistics, width if settings.film else None
@@ -65,6 +69,10 @@ class _OpenVla(Policy):
     def embed(self, ids: Tensor) -> Tensor:
         return self.language_model.model.embed_tokens(ids)
 
+    def perceive(self, images: Tensor) -> Tensor:
+        with self.autocast():
+            return self.vision_backbone(images, None).to(self.dtype)
+
     def prefix(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Embeddings up to the end of the prompt, and the mask of those that are real."""
         real, order = (inputs.prompt[:, 1:] != PAD).sort(dim=1, stable=True)
@@ -74,14 +82,15 @@ class _OpenVla(Policy):
             total = start[:, 0] + (text * real[..., None]).sum(1) + self.embed(order.new_tensor(_STOP))
             language = total / (real.sum(1, keepdim=True) + 2)
         with self.autocast():
-            seen = [self.projector(self.vision_backbone(inputs.images, language))]
+            images = inputs.images
+            seen = [self.projector(images if images.is_floating_point() else self.vision_backbone(images, language))]
             if self.proprio_projector and self.settings.state:
                 seen.append(self.proprio_projector(self.settings.state.normalise(inputs.state).clamp(-1, 1))[:, None])
         embeddings = torch.cat([start, *seen, text], dim=1)
         return embeddings, pad(real, (embeddings.shape[1] - real.shape[1], 0), value=True)
 
     def transform(self, embeddings: Tensor, mask: Tensor, cache: DynamicCache | None = None) -> Tensor:
-        """Final hidden states. `mask` covers the cached tokens too."""
+        """Final hidden states, which are right from the prompt's last token on. `mask` covers the cached tokens too."""
         positions = (mask.cumsum(1) - 1)[:, -embeddings.shape[1] :]
         with self.autocast():
             output = self.language_model.model(

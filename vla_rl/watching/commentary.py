@@ -1,7 +1,25 @@
-"""An iteration's metrics, put into words."""
+"""A run, put into words."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from vla_rl.config.schema import Config
+from vla_rl.evaluation.statistics import describe
+from vla_rl.sim.protocol import Suite
+
+
+def describe_plan(config: Config, suite: Suite, tasks: list[int], run: Path) -> str:
+    method = config.algo.name if ":" in config.algo.name else config.algo.name.upper()
+    return f"Training on {len(tasks)} of {suite.name}'s tasks by {method}, in {run}"
+
+
+def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -> str:
+    return (
+        f"\nBefore RL: {describe(before)}\nAfter RL:  {describe(after)}\n"
+        f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}\n"
+        f"Report:    {run / 'report.html'}\nModel:     {run / 'latest/merged'}"
+    )
 
 
 def describe_iteration(line: Mapping[str, float], iterations: int) -> str:

@@ -1,0 +1,21 @@
+"""What `benchmarks.collector` runs in the simulator workers, which must not import torch."""
+
+import time
+
+import numpy as np
+
+from vla_rl.sim.protocol import CAMERAS, Episode, Playthrough, Simulator
+
+
+def replay_and_render(simulator: Simulator, episodes: list[tuple[Episode, list[np.ndarray]]]) -> float:
+    """Returns the seconds."""
+    started = time.perf_counter()
+    for episode, chunks in episodes:
+        play = Playthrough(simulator, episode)
+        for chunk in [[], *chunks]:
+            for action in chunk:
+                if not play.ending:
+                    play.step(action)
+            for camera in CAMERAS:
+                play.world.image(camera)
+    return time.perf_counter() - started

@@ -1,0 +1,1 @@
+"""Finding in a minute or two what a run would otherwise show after hours."""
