@@ -48,9 +48,7 @@ def main(folder: Path) -> None:
     results, base = Results(folder), imitation_start(folder)
     start = results.get("start", lambda: {"success": success(configure("quickstart", {}), base)})["success"]
     judged = results.get("reward", partial(learn_reward, folder, base))
-    print(
-        f"The start succeeds in {start:.1%}. The reward model is right on {judged['accuracy']:.0%} of its held-out episodes."
-    )
+    print(f"Start: {start:.1%}. The reward model is right on {judged['accuracy']:.0%} of its held-out episodes.")
     print("\n| Method | Seed 0 | Seed 1 | Seed 2 | Mean | Simulator steps |\n|---|---|---|---|---|---|")
     methods = METHODS | {"PPO on the learned reward alone": {"reward.success": 0, "reward.model": folder / "reward"}}
     jobs = {

@@ -4,7 +4,7 @@ run:
 env:
   suite: tabletop
   tasks: [lift_red_block, lift_green_block, lift_blue_block]
-  episodes_per_worker: 32
+  episodes_per_worker: 96
 demos:
   episodes: 7  # so few that imitation alone fails about half the time
 sft:

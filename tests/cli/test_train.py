@@ -63,7 +63,10 @@ def test_the_same_command_resumes_to_the_same_weights(short, cli, tmp_path, how)
     weights = [(tmp_path / name / "latest/merged/model.safetensors").read_bytes() for name in ("whole", "cut")]
     assert weights[0] == weights[1] != (short["policy__path"] / "model.safetensors").read_bytes()
     whole, cut = (
-        [{k: v for k, v in line.items() if "seconds" not in k} for line in read_metrics(tmp_path / name)]
+        [
+            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_gib"))}
+            for line in read_metrics(tmp_path / name)
+        ]
         for name in ("whole", "cut")
     )
     assert whole == cut

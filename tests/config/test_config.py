@@ -1,4 +1,6 @@
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import yaml
@@ -9,6 +11,7 @@ from tests.support import key_table
 from vla_rl import UserError
 from vla_rl.config.recipes import flatten, load_config, shipped_recipes
 from vla_rl.config.schema import Config
+from vla_rl.sim.suites import find_suite, suite_name
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -42,6 +45,7 @@ def test_overrides_as_people_type_them(override, expected):
     [
         (["run.sede=1"], "unknown key 'run.sede'. Did you mean 'seed'"),
         (["lerner.lr=1"], "Did you mean 'learner'"),
+        (["run.lr=1"], "Did you mean .*'learner.lr'"),
         (["seed=1"], "section.key=value"),
         (["learner.lr=-1"], "learner.lr is '-1'.*greater than 0"),
         (["learner.lr=nan"], "finite"),
@@ -67,10 +71,14 @@ def test_bad_overrides(overrides, message):
         (b"- run\n", "key: value"),
         (b"run:\n  dir: caf\xe9\n", "Save it as UTF-8"),
         (b"run: !!python/object/apply:os.getcwd []\n", "could not determine a constructor"),
-        (b"a: " + b"[" * 5000, "cannot be read as YAML"),
+        (b"a: " + b"[" * 5000, "beyond 20 levels"),
+        (b"a: [" + b"1," * 30000 + b"]", "beyond 20000 keys and values"),
+        (b"run:\n\tseed: 1\n", "line 2.*not tabs"),
+        (b"run.seed: 1\n", "write `run:` and, indented below it, `seed:`"),
+        (b"learner:\n  epochs: 0\n", "learner.epochs is '0'"),
         (b"#" * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_files(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_bytes(content)
@@ -86,6 +94,62 @@ def test_any_override_is_taken_or_refused_by_name(key, value):
     with suppress(UserError):
         others = flatten(load_config(None, [f"{key}={value}"])) | {key: flatten(Config())[key]}
         assert others == flatten(Config())
+
+
+@given(
+    st.text(st.characters(categories=["L", "N", "P", "Zs"]), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path_factory, name, encoding, newline):
+    text = yaml.safe_dump({"run": {"dir": f"~/{name}"}}, allow_unicode=True) + "learner:\n  lr: 1e-4  # é\n"
+    (path := tmp_path_factory.getbasetemp() / "my récipe.yaml").write_text(text, encoding, newline=newline)
+    config = load_config(path)
+    assert (config.run.dir, config.learner.lr) == (f"{Path.home()}/{name}", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sample", "read"),
+    [("configs/quickstart.yaml", load_config), ("envs/tabletop/kitchen.yaml", lambda path: find_suite(str(path)))],
+    ids=["recipe", "scene"],
+)
+@given(data=st.data())
+def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, sample, read, data):
+    parts = re.split(rb"([\s\[\]{},:]+)", (Path(__file__).parents[2] / sample).read_bytes())
+    typed = st.sampled_from(
+        b"null [] {} no -1 1e999 .nan !!set !!int !!binary ? &a << ' \\U99999999".split()
+    ) | st.binary(max_size=3)
+    for _ in range(data.draw(st.integers(1, 3))):
+        parts[data.draw(st.integers(len(parts) // 5, len(parts) - 1))] = data.draw(typed)
+    (path := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(b"".join(parts))
+    try:
+        read(path)
+    except UserError as error:
+        assert "damaged.yaml" in str(error)
+
+
+@pytest.mark.parametrize("typed", ["LIBERO-10", "libero_long", "Libero_Long"])
+def test_suite_names_as_people_type_them(typed):
+    assert suite_name(typed) == "libero_10"
+
+
+def test_settings_from_python():
+    config = load_config(
+        None, {"env.tasks": [0, "é"], "algo.dual_clip": None, "run.keep_best": False, "run.dir": Path("a b")}
+    )
+    assert (config.env.tasks, config.algo.dual_clip, config.run.keep_best, config.run.dir) == (
+        (0, "é"),
+        None,
+        False,
+        "a b",
+    )
+
+
+def test_recipes_and_suites_are_listed_and_a_printed_recipe_reads_back(cli, tmp_path):
+    assert all(name in cli("list") for name in [*shipped_recipes(), "libero_goal"])
+    assert "7  can_on_mat: put the can on the mat (80 steps)" in cli("list", "tabletop")
+    (tmp_path / "printed.yaml").write_text(cli("config", "libero_pi0_ppo", run__seed=3))
+    assert load_config(tmp_path / "printed.yaml") == load_config("libero_pi0_ppo", ["run.seed=3"])
 
 
 def test_the_manual_lists_todays_keys():

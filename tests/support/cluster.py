@@ -18,7 +18,8 @@ from vla_rl.cluster.embedded import SETTINGS, confined
 
 class Nodes:
     def __init__(self, process):
-        self._process, self.address = process, self._answer()
+        self._process = process
+        self.address = self._answer()
 
     def _answer(self):
         return next(line for line in self._process.stdout if line.startswith("ok ")).split()[1]

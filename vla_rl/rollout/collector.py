@@ -94,6 +94,8 @@ class Collector:
         with threads(max(1, torch.get_num_threads() // 2)):  # the workers need cores too
             while running:
                 ready += self._receive(block=not ready)
+                while len(ready) < self._batch_size and not self._holds_up_a_worker(ready):
+                    ready += self._receive(block=True)  # a partial batch costs as much as a full one
                 batch, ended = self._take_batch(ready)
                 commands = self._answer(batch, running, temperature, steps, refresh()) if batch else []
                 if steps is not None and ended:
@@ -114,6 +116,9 @@ class Collector:
         for name, cost in zip(("simulate", "render"), costs.tolist(), strict=True):
             self._seconds[name] += cost
         return outcomes
+
+    def _holds_up_a_worker(self, ready: list[Outcome]) -> bool:
+        return any(self._pool.is_idle(self._pool.worker_of(outcome.slot)) for outcome in ready)
 
     def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
         """Move episodes into free slots, in order. Workers get equal shares, and each keeps to few tasks."""

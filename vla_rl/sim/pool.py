@@ -151,6 +151,9 @@ class WorkerPool:
     def worker_of(self, slot: int) -> int:
         return slot % self.workers
 
+    def is_idle(self, worker: int) -> bool:
+        return not self._workers[worker].unanswered
+
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         """Hand (slot, command) pairs to their workers, without waiting."""
         messages = defaultdict(list)

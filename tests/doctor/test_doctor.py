@@ -1,0 +1,87 @@
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import read_json, reference, words
+from tests.support.training import quiz_config
+from vla_rl.config import schema
+from vla_rl.doctor.footprint import act, backward, estimate_footprint, example_inputs
+from vla_rl.learner.update import Learner
+from vla_rl.policies.compact.policy import CompactPolicy
+from vla_rl.policies.loading import Checkpoint, published_outline
+from vla_rl.policies.tuning import make_agent
+from vla_rl.ranks import Ranks
+
+SMALL = words(env__workers=1, env__episodes_per_worker=4, rollout__batch_size=4)
+
+
+def verdicts(printed):
+    return {name: verdict for verdict, name in re.findall(r"^(ok|FAIL|skip) +(\w+)", printed, re.MULTILINE)}
+
+
+def test_a_healthy_recipe_passes_and_leaves_nothing(cli, tmp_path):
+    printed = cli("doctor", *SMALL, run__dir=tmp_path / "run")
+    assert list(verdicts(printed).values()) == ["ok"] * 11
+    assert "192 episodes give up to 1920 chunks" in printed
+    assert not list(tmp_path.iterdir())
+
+
+def test_acting_and_scoring_that_disagree_are_caught(cli, tmp_path, monkeypatch):
+    score = CompactPolicy.score
+    monkeypatch.setattr(CompactPolicy, "score", lambda self, inputs, choice, _: score(self, inputs, choice, 2.0))
+    printed = cli("doctor", *SMALL, run__dir=tmp_path, status=2)
+    assert (verdicts(printed)["trial"], verdicts(printed)["time"]) == ("FAIL", "skip")
+    assert "acting and scoring disagree" in printed
+
+
+def test_every_failure_is_listed_with_its_fix(checkpoints, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("vla_rl.doctor.checks.version", lambda name: "0.0.1")
+    settings = {"policy__path": checkpoints / "compact", "learner__micro_batch": 10**7, "algo__loss": "no.py:loss"}
+    printed = cli("doctor", run__dir=tmp_path, status=2, **settings)
+    assert "failed: versions, settings, memory" in printed
+    assert all(
+        fix in printed for fix in ("pip install 'accelerate", "no.py cannot be imported", "Lower learner.micro_batch")
+    )
+
+
+def test_train_refuses_a_disk_without_room_for_a_save(checkpoints, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert "Make room" in cli("train", policy__path=checkpoints / "compact", run__dir=tmp_path / "run", status=2)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["compact", "oft-l1", "pi05"])
+def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, kind):
+    config = quiz_config(checkpoints, kind, rollout__batch_size=64, learner__micro_batch=64)
+
+    def outline():
+        return Checkpoint.find(config.policy.path).outline(config.policy, "quiz")
+
+    agent = Learner(outline(), config, Ranks(), torch.device("cpu")).agent
+    given = act(agent, example_inputs(agent, 64, 8))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        backward(agent, *given)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+    held = sum(it.nbytes * (3 if it.requires_grad else 1) for it in agent.parameters())
+    assert estimate_footprint(make_agent(outline(), config), config, 8).updating - held == pytest.approx(peak, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["pi0", "pi05"])
+def test_the_outline_without_files_has_the_published_shapes(family):
+    published, policy = (
+        read_json(reference(f"{family}_real_shapes.json")),
+        published_outline(schema.Policy(family=family)),
+    )
+    shapes = {policy.stored_name(name): list(tensor.shape) for name, tensor in policy.named_parameters()}
+    assert shapes == {name: shape for name, shape in published["tensors"].items() if "gemma_expert.lm_head" not in name}
+
+
+@pytest.mark.slow
+def test_a_full_size_recipe_is_estimated_without_weights(libero_assets, cli, tmp_path):
+    printed = cli("doctor", "libero_oft_grpo_1gpu", run__dir=tmp_path, status=2)
+    assert "Add policy.path" in printed
+    assert 16 < float(re.search(r"about ([\d.]+) GiB a rank to update", printed)[1]) < 30  # the weights are 14
