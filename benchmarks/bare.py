@@ -8,8 +8,8 @@ from vla_rl.sim.protocol import CAMERAS, Episode, Playthrough, Simulator
 
 
 def replay_and_render(simulator: Simulator, episodes: list[tuple[Episode, list[np.ndarray]]]) -> float:
-    """Returns the seconds."""
-    started = time.perf_counter()
+    """Returns the CPU time."""
+    started = time.process_time()
     for episode, chunks in episodes:
         play = Playthrough(simulator, episode)
         for chunk in [[], *chunks]:
@@ -18,4 +18,4 @@ def replay_and_render(simulator: Simulator, episodes: list[tuple[Episode, list[n
                     play.step(action)
             for camera in CAMERAS:
                 play.world.image(camera)
-    return time.perf_counter() - started
+    return time.process_time() - started

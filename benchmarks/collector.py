@@ -6,11 +6,10 @@ python -m benchmarks.collector [FOLDER]
 import math
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
-
-import torch
 
 from benchmarks.bare import replay_and_render
 from benchmarks.common import Results, cores, imitation_start
@@ -25,11 +24,11 @@ from vla_rl.rollout.rollouts import Plan
 from vla_rl.sim.protocol import Ending
 from vla_rl.sim.suites import configured_suite, select_tasks
 
-ROUNDS = 7
+ROUNDS = 9
 
 
 def measure(folder: Path) -> dict[str, list[float]]:
-    """The limit has the workers replay the episodes in equal shares, and adds inference in full batches."""
+    """The limit is CPU time over cores, for replaying the episodes beside as many rows of inference in full batches."""
     workers, device = cores(), choose_device("auto")
     settings = {"env.workers": workers, "rollout.episodes": 96 * workers, "rollout.batch_size": 16 * workers}
     suite = configured_suite((config := load_config("quickstart", settings)).env)
@@ -45,18 +44,17 @@ def measure(folder: Path) -> dict[str, list[float]]:
             played = collector.collect(episodes, 1.0, steps)
             found["collector"].append(time.perf_counter() - started)
 
-            played.sort(key=lambda one: one.steps)
-            shares = [[(one.episode, one.chunks) for one in played[first::workers]] for first in range(workers)]
-            simulating = sum(pool.map(replay_and_render, shares)) / workers
-            rows = sum(len(one.chunks) + (one.ending is Ending.TIME_LIMIT) for one in played)
-            inputs, started = example_inputs(agent, size, 5), time.perf_counter()
-            with threads(1), torch.no_grad():
-                for _ in range(round(rows / size)):
-                    act(agent, inputs.to(device))[1].cpu()
-            inferring = time.perf_counter() - started
-            found["limit"].append(
-                simulating + inferring / workers if device.type == "cpu" else max(simulating, inferring)
-            )
+            with ThreadPoolExecutor(1) as beside:
+                shares = [[(one.episode, one.chunks) for one in played[first::workers]] for first in range(workers)]
+                replays = beside.submit(sum, pool.map(replay_and_render, shares))
+                rows = sum(len(one.chunks) + (one.ending is Ending.TIME_LIMIT) for one in played)
+                inputs, started = example_inputs(agent, size, 5), time.thread_time()
+                with threads(1):
+                    for _ in range(round(rows / size)):
+                        act(agent, inputs.to(device))[1].cpu()
+                inferring = time.thread_time() - started
+            shared = (replays.result() + inferring) / workers
+            found["limit"].append(shared if device.type == "cpu" else max(shared, inferring))
     return found
 
 

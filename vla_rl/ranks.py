@@ -1,9 +1,10 @@
 """This process's place among the learner's ranks."""
 
+import ctypes
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -89,6 +90,14 @@ def release_memory() -> None:
     """Hand back the GPU memory of models that were dropped. They hold reference cycles, so they linger otherwise."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each batch's activations back to the kernel, and pay for faulting them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
 
 
 def default_threads(ranks: int) -> int:

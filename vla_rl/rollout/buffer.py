@@ -62,7 +62,7 @@ class Steps:
     def _map(self, size: int) -> mmap.mmap:
         """Zeroed memory. A spill file has no name, so it goes when the tensor or the process does."""
         if not self.spilled:
-            return mmap.mmap(-1, size)
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with tempfile.TemporaryFile(dir=self._spill_dir) as file:
             file.truncate(size)
             return mmap.mmap(file.fileno(), size)

@@ -13,7 +13,7 @@ from vla_rl.errors import UserError
 from vla_rl.meter import Seconds, timing
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
-from vla_rl.ranks import threads
+from vla_rl.ranks import keep_freed_memory, threads
 from vla_rl.rollout.buffer import Steps
 from vla_rl.sim.pool import WorkerPool
 from vla_rl.sim.protocol import Ending, Episode
@@ -64,6 +64,7 @@ class Collector:
         prompts = agent.policy.prompts([pool.suite.tasks[task].instruction for task in tasks])
         self._prompts = dict(zip(tasks, prompts, strict=True))
         self._seconds = Seconds(float)
+        keep_freed_memory()
 
     def usage(self) -> Usage:
         """Since it was last asked for."""
