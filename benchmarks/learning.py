@@ -43,14 +43,14 @@ def train_until(config: Config, run: Path, iteration: int) -> int:
 
 
 def success(config: Config, model: Path, needed: float = 0.0) -> float:
-    """Greedy, on the 300 held-out episodes. It gives up, returning NaN, once `needed` is out of reach."""
+    """Greedy, on the 300 held-out episodes. It gives up, returning NaN, once it is 10 points short of `needed`."""
     policy, tasks = load_policy(model, device=config.run.device), select_tasks(SUITE, config.env.tasks)
     episodes, won = evaluation_episodes(config, SUITE, tasks, Protocol("standard")), []
     with WorkerPool(SUITE, policy.view, 1, 60) as pool:
         collector = Collector(pool, Agent(policy), tasks, 30)
         for first in range(5):
             won += [one.success for one in collector.collect(episodes[first::5], 0.0)]
-            if won.count(False) > (1 - needed) * len(episodes) + 1e-6:
+            if fmean(won) < needed - 0.1:
                 return float("nan")
     return fmean(won)
 

@@ -22,6 +22,7 @@ SETTINGS = {
     "rollout__episodes": 256,
     "rollout__batch_size": 128,
     "algo__name": "grpo",
+    "run__patience": "null",
     "lora__rank": 8,
     "learner__epochs": 2,
     "learner__micro_batch": 128,
@@ -35,14 +36,15 @@ def learn(checkpoints, run, **settings):
     return lines
 
 
-def test_an_estimator_a_loss_and_a_reward(checkpoints, tmp_path):
-    plugins = {
-        "algo__name": "estimator.py:by_rank",
-        "algo__loss": "loss.py:cispo",
-        "reward__function": "reward.py:smoothness",
-    }
-    lines = learn(checkpoints, tmp_path, **{key: EXAMPLES / name for key, name in plugins.items()})
-    assert lines[-1]["reward/function/jerk"] < lines[0]["reward/function/jerk"]
+def test_an_estimator_and_a_loss(checkpoints, tmp_path):
+    learn(checkpoints, tmp_path, algo__name=EXAMPLES / "estimator.py:by_rank", algo__loss=EXAMPLES / "loss.py:cispo")
+
+
+def test_a_reward(checkpoints, tmp_path):
+    settings = {"reward__function": EXAMPLES / "reward.py:smoothness", "reward__success": 0, "run__iterations": 8}
+    run_quiz(quiz_config(checkpoints, "compact", **SETTINGS | settings), tmp_path)
+    first, *_, last = (line["reward/function/jerk"] for line in read_metrics(tmp_path))
+    assert last < 0.8 * first
 
 
 def test_a_family(checkpoints, tmp_path):

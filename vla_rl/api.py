@@ -50,7 +50,7 @@ def evaluate(
     """Start or continue an evaluation in `out`. Returns the content of its `results.json`."""
     config, folder = load_config(recipe, settings), Path(out).expanduser()
 
-    from vla_rl.cluster.launch import ranks_only
+    from vla_rl.cluster.launch import fitted, ranks_only
     from vla_rl.evaluation.evaluate import Evaluation
     from vla_rl.evaluation.several import run_all
     from vla_rl.policies.loading import Checkpoint
@@ -61,7 +61,7 @@ def evaluate(
     env = (config := _on_its_own_suite(config, found.card)).env
     names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
     evaluations = [Evaluation(config, find_suite(name, env.assets, env.stepping), found) for name in names]
-    with threads(config.run.threads), ranks_only(config, folder) as cluster:
+    with threads(config.run.threads), ranks_only(fitted(config), folder) as cluster:
         return run_all(evaluations, folder, display or Terminal(), cluster.run)
 
 

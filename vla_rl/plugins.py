@@ -39,7 +39,7 @@ def describe_failure(error: Exception) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = f"vla_rl_plugin_{sha256(bytes(path)).hexdigest()[:12]}"
+    name = f"vla_rl_plugin_{sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"  # an edited file is new
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec and spec.loader

@@ -7,7 +7,6 @@ from pathlib import Path
 from vla_rl.checkpoint.saves import check_base, saved_iteration
 from vla_rl.cluster.launch import check_resources
 from vla_rl.config.schema import Config
-from vla_rl.demos.supervised import check_batch
 from vla_rl.errors import UserError
 from vla_rl.evaluation.protocols import check_settings
 from vla_rl.learner.objective import Objective
@@ -19,6 +18,7 @@ from vla_rl.policies.source import refuse_options
 from vla_rl.policies.tuning import make_agent
 from vla_rl.rewards import success_reward
 from vla_rl.rewards.function import UserFunction
+from vla_rl.rewards.model import read_settings
 from vla_rl.rewards.outcomes import Outcomes
 from vla_rl.rollout.rollouts import Plan
 from vla_rl.sim.protocol import Suite
@@ -44,6 +44,10 @@ def check_recipe(config: Config, suite: Suite) -> None:
         find_estimator(config.algo)
     if config.reward.function:
         UserFunction(config.reward)
+    if config.reward.model:
+        read_settings(Path(config.reward.model))
+    if config.critic.path:
+        Checkpoint.trainable(config.critic.path)
 
 
 def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> Agent | None:
@@ -54,7 +58,6 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
                 f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
             )
         refuse_options(config.policy, "a new compact policy")
-        check_batch(config)
         suite.expert()
         return None
     plan = Plan(config, Checkpoint.trainable(config.policy.path), suite, tasks)

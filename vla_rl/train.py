@@ -109,7 +109,7 @@ def reinforce(
                 # Advantages and loss weights are fixed over all ranks first, so the gradient is that of one process.
                 with meter("update"):
                     learner.begin(iteration)
-                    line = {"iteration": iteration, "critic_warmup": learner.warming_up(iteration)}
+                    line: dict[str, float] = {"iteration": iteration, "critic_warmup": learner.warming_up(iteration)}
                     line |= experience.summary() | experience.estimate(learner)
                     line |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
 

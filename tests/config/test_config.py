@@ -34,6 +34,7 @@ def test_a_shipped_recipe_reads_back_from_its_dump(name, tmp_path):
         ("env.tasks=all", None),
         ("algo.dual_clip=null", None),
         ("policy.eval_transform=False", False),
+        ("log.wandb=false", None),
     ],
 )
 def test_overrides_as_people_type_them(override, expected):

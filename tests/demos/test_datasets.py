@@ -110,6 +110,15 @@ def test_the_fingers_tell_the_grippers_convention(demos, tmp_path, name, sign):
     assert_reads_as(dataset, demos, levels=4)
 
 
+@pytest.mark.parametrize(
+    ("gripper", "message"),
+    [(lambda command: 0.04 - 0.04 * command, "run from 0 to 0.08"), (lambda command: 50 + 50 * command, "reach 199")],
+)
+def test_a_gripper_in_other_units_is_refused(demos, tmp_path, gripper, message):
+    with pytest.raises(UserError, match=message):
+        Dataset.open(write_videos(tmp_path, demos, "v2.1", gripper), CAMERAS, Demos())
+
+
 def test_orientation_is_resolved_previewed_and_recorded(quickstart, tmp_path):
     file = shutil.copy(next((quickstart / "demos").iterdir()), tmp_path)
     upright = read_demonstrations(tmp_path, CAMERAS)

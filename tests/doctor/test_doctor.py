@@ -24,7 +24,7 @@ def verdicts(printed):
 
 def test_a_healthy_recipe_passes_and_leaves_nothing(cli, tmp_path):
     printed = cli("doctor", *SMALL, run__dir=tmp_path / "run")
-    assert list(verdicts(printed).values()) == ["ok"] * 11
+    assert list(verdicts(printed).values()) == ["ok"] * 12
     assert "192 episodes give up to 1920 chunks" in printed
     assert not list(tmp_path.iterdir())
 
@@ -65,7 +65,7 @@ def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, kind):
     with torch.profiler.profile(profile_memory=True) as profile:
         backward(agent, *given)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+    peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
     held = sum(it.nbytes * (3 if it.requires_grad else 1) for it in agent.parameters())
     assert estimate_footprint(make_agent(outline(), config), config, 8).updating - held == pytest.approx(peak, rel=0.2)
 

@@ -6,7 +6,6 @@ from peft.tuners import lora
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from tests.support.training import Collected, assert_same_gradient, quiz_config
-from vla_rl import UserError
 from vla_rl.policies import lora_layers
 from vla_rl.policies.openvla.network import TailMlp
 
@@ -47,8 +46,7 @@ def test_stored_vision_features_give_the_same_gradient_without_the_towers(collec
 
 @pytest.mark.parametrize("kind", ["compact", "oft-film"])
 def test_vision_that_reads_the_instruction_is_not_stored(collected, kind):
-    with pytest.raises(UserError, match="depends on its instruction"):
-        collected(kind, tune__vision="frozen", learner__reuse_vision=True)
+    assert "seen" not in collected(kind, tune__vision="frozen", learner__reuse_vision=True).buffer.iterations[1].data
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from vla_rl import UserError
 from vla_rl.checkpoint.run_folder import read_metrics
 from vla_rl.checkpoint.saves import saved_iteration
 from vla_rl.checkpoint.state import read_state
+from vla_rl.plugins import load_plugin
 from vla_rl.policies.lora import Adapter
 
 FUNCTIONS = Path(__file__).with_name("functions.py")
@@ -49,6 +50,18 @@ def test_a_bad_function_gets_a_clear_error(train, name, message):
         train(reward__function=f"{FUNCTIONS}:{name}")
 
 
+def test_a_judged_episode_is_not_bootstrapped_as_well(train):
+    settings = {"reward__success": 0, "algo__gamma": 1, "algo__value_clip": 10, "learner__value_lr": 3e-3}
+    lines = train(reward__function=f"{FUNCTIONS}:constant", run__iterations=20, algo__critic_warmup=20, **settings)
+    assert lines[-1]["value_mean"] == pytest.approx(0.3, abs=0.1)
+
+
+def test_an_edited_function_is_imported_anew(tmp_path):
+    for value in (1, 22):
+        (tmp_path / "mine.py").write_text(f"def reward():\n    return {value}\n")
+        assert load_plugin(f"{tmp_path}/mine.py:reward", "reward.function")() == value
+
+
 def test_a_run_without_a_signal_stops_saves_and_says_what_to_check(train, tmp_path):
     settings = {"algo__name": "grpo", "reward__success": 0, "reward__function": f"{FUNCTIONS}:constant"}
     with pytest.raises(UserError, match=r"nothing to learn from for 3 iterations\. The rewards do not tell"):
@@ -87,6 +100,7 @@ def test_when_prime_learns_decides_what_it_rewards(train, tmp_path):
     assert not torch.equal(weights("whole", prime__update="before", prime__granularity="whole"), before)
     assert weights("after", "prime").any()
     assert not weights("never", "prime", prime__update="never", prime__reference="old").any()
+    assert torch.equal(weights("never", prime__update="never", prime__reference="old"), without)
 
 
 def test_prime_resumes_to_the_same_weights(train, tmp_path):

@@ -63,7 +63,8 @@ class Keeper:
             )
         if settings.remote and self._ranks.first:
             try:
-                self._remote = self._remote or Remote(settings.remote, self._config.faults.timeout_s)
+                # Half, so that it gives up before the ranks that wait for it do.
+                self._remote = self._remote or Remote(settings.remote, self._config.faults.timeout_s / 2)
                 upload(self._run, self._remote)
             except OSError as error:
                 self._remote = None  # the copy may or may not have arrived

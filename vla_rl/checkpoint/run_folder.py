@@ -11,15 +11,22 @@ from filelock import FileLock, Timeout
 
 from vla_rl.checkpoint.merge import merge
 from vla_rl.checkpoint.remote import Remote
-from vla_rl.checkpoint.saves import kept_saves, point_best, point_latest, restore_link, run_identity, saved_iteration
+from vla_rl.checkpoint.saves import (
+    clear_unfinished,
+    kept_saves,
+    point_best,
+    point_latest,
+    restore_link,
+    run_identity,
+    saved_iteration,
+)
 from vla_rl.config.parsing import parse_yaml, validate
-from vla_rl.config.recipes import as_yaml, flatten, load_config
+from vla_rl.config.recipes import RUN_HEADER, as_yaml, flatten, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, flush, make_folder, write_text
 
 METRICS_FORMAT = 1
-_HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.patience", "run.remote", "run.device",
@@ -27,39 +34,44 @@ _MAY_CHANGE = (
     "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
     "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",
-    "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "policy.attention",
-    "cluster.", "faults.", "log.", "eval.",
+    "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "learner.reuse_vision",
+    "policy.attention", "cluster.", "faults.", "log.", "eval.",
 )  # fmt: skip
+
+
+def check_folder(run: Path, config: Config) -> Remote | None:
+    """Refuse a folder, or remote storage, that holds something else than this run. Returns that storage."""
+    if not is_run(run) and any(not path.name.startswith(".") for path in run.glob("*")):
+        raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
+    if any((run / name).exists() for name in ("demos", "base", "saves", "latest")):
+        _refuse_conflicts(run, load_config(run / "config.yaml"), config)
+    remote = _open_remote(run, config)
+    if (done := max(saved_iteration(run), remote.iteration if remote else 0)) > config.run.iterations:
+        raise UserError(f"{run} has already done {done} iterations. Set run.iterations to {done} or more.")
+    return remote
 
 
 @contextmanager
 def claim(run: Path, config: Config) -> Iterator[None]:
     """Take a new folder, or one that holds this same run, and keep other processes out of it."""
     make_folder(run)
-    recorded = run / "config.yaml"
-    ours = recorded.is_file() and recorded.read_bytes().startswith(_HEADER.encode())
-    if not ours and any(not path.name.startswith(".") for path in run.iterdir()):
-        raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
     lock = FileLock(run / ".lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise UserError(f"Another process is training in {run}. Wait for it, or set another run.dir.") from None
     try:
-        if any((run / name).exists() for name in ("demos", "base", "saves", "latest")):
-            _refuse_conflicts(run, load_config(str(recorded)), config)
+        remote = check_folder(run, config)
         restore_link(run)
         for scratch in run.glob(".*.*.partial"):  # what a killed stage left
             shutil.rmtree(scratch, ignore_errors=True)
-        remote = _open_remote(run, config)
-        if (done := max(saved_iteration(run), remote.iteration if remote else 0)) > config.run.iterations:
-            raise UserError(f"{run} has already done {done} iterations. Set run.iterations to {done} or more.")
-        write_text(recorded, _HEADER + as_yaml(config))
+        write_text(run / "config.yaml", RUN_HEADER + as_yaml(config))
         if remote and remote.iteration > saved_iteration(run):
+            clear_unfinished(run)  # so that a damaged save is fetched anew
             point_latest(run, remote.download(run))
             if config.run.keep_best:
                 point_best(run)
-        rewind_metrics(run, done)
+        rewind_metrics(run, saved_iteration(run))
         yield
     finally:
         lock.release()

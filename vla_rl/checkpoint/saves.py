@@ -140,7 +140,7 @@ class Saves:
         trained = self._optimizer.export(keep=ranks.first, prefix="weight/policy.")
         try:
             if ranks.first:
-                self._clear_unfinished()
+                clear_unfinished(self._run)
                 scratch.mkdir(parents=True)
             ranks.wait()
             for name, optimizer in self._states.items():
@@ -165,11 +165,6 @@ class Saves:
             self._prune()
         return ranks.gather(lost)[0]  # no rank runs ahead of a save that may yet fail
 
-    def _clear_unfinished(self) -> None:
-        """Remove what a crash left: half-written saves, and whole ones that `latest` never came to point at."""
-        for path in [*(self._run / "saves").glob(".*.partial"), *_finished(self._run)[len(kept_saves(self._run)) :]]:
-            _discard(path)
-
     def _prune(self) -> None:
         saves, best = _finished(self._run), point_best(self._run) if self._keep_best else None
         if not best and (self._run / "best").is_symlink():
@@ -179,6 +174,12 @@ class Saves:
                 _discard(save)
         for save in saves[:-1]:
             shutil.rmtree(save / "merged", ignore_errors=True)
+
+
+def clear_unfinished(run: Path) -> None:
+    """Remove what a crash left: half-written saves, and whole ones that `latest` never came to point at."""
+    for path in [*(run / "saves").glob(".*.partial"), *_finished(run)[len(kept_saves(run)) :]]:
+        _discard(path)
 
 
 def _discard(folder: Path) -> None:

@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
-    from vla_rl.cluster.launch import ranks_only
+    from vla_rl.cluster.launch import fitted, ranks_only
     from vla_rl.demos.reward_training import train_reward
     from vla_rl.display import Terminal
 
-    use_threads(config)
+    use_threads(config := fitted(config))
     with ranks_only(config, arguments.out) as cluster:
         train_reward(config, arguments.rollouts, arguments.out, Terminal(), cluster.run)

@@ -119,6 +119,17 @@ class Cluster:
             job(Ranks(), display)
 
 
+def fitted(config: Config) -> Config:
+    """For a command that can do without a recipe's ranks."""
+    cuda = not config.cluster.address and choose_device(config.run.device).type == "cuda"
+    if not config.cluster.address and config.learner.ranks > (
+        torch.cuda.device_count() if cuda else max(2, default_threads(1))
+    ):
+        warnings.warn(f"This machine has no room for {config.learner.ranks} ranks. Using one.", stacklevel=1)
+        return config.changed("learner", ranks=1, replicas=1, tensor_parallel=1)
+    return config
+
+
 def ranks_only(config: Config, out: Path) -> Cluster:
     """For a command that writes to `out`, and has no use for a recipe's rollout actors."""
     return Cluster(config.changed("rollout", actors=0, staleness=0), out.resolve().parent)

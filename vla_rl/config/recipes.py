@@ -12,6 +12,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
 
+RUN_HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 Overrides = Iterable[str] | Mapping[str, Any]  # `key=value` words, or the keys with their values
 
 
@@ -34,18 +35,27 @@ def load_config(recipe: str | Path | None = None, overrides: Overrides = ()) -> 
     if recipe is not None:
         # A section whose keys are all commented out reads as null.
         content = {key: value for key, value in read_yaml(find_recipe(str(recipe))).items() if value is not None}
-    words = [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else list(overrides)
-    for word in words:
+    for word in (words := _words(overrides)):
         _apply(content, word)
     sources = [*([str(recipe)] if recipe else []), *(["the command line"] if words else [])]
     return validate(Config, content, " with ".join(sources))
 
 
+def is_run(folder: Path) -> bool:
+    return (recorded := folder / "config.yaml").is_file() and recorded.read_bytes().startswith(RUN_HEADER.encode())
+
+
 def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:
-    """For training, which has a default recipe and a folder."""
-    config = load_config(recipe := recipe or "quickstart", overrides)
-    folder = config.run.dir or str(Path("checkpoints", Path(recipe).stem))
+    """For training, which has a default recipe and a folder. A run's own config means that run, wherever it now is."""
+    path = find_recipe(str(recipe := recipe or "quickstart"))
+    own = [f"run.dir={path.parent}"] if path.name == "config.yaml" and is_run(path.parent) else []
+    config = load_config(recipe, [*own, *_words(overrides)])
+    folder = config.run.dir or str(Path("checkpoints", path.stem))
     return config.changed("run", dir=folder), Path(folder)
+
+
+def _words(overrides: Overrides) -> list[str]:
+    return [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else list(overrides)
 
 
 def _word(key: str, value: Any) -> str:

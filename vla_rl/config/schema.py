@@ -45,6 +45,13 @@ def _address(given: str) -> str:
     return given
 
 
+def _switched_off(given: Any) -> Any:
+    """A name is wanted, and `false` must not become one."""
+    if str(given).lower() in ("true", "yes", "on"):
+        raise ValueError(f"it takes a name, not '{given}'.")
+    return None if str(given).lower() in ("false", "no", "off", "none") else given
+
+
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
 
@@ -56,7 +63,9 @@ class Run(Section):
     save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
     keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
-    remote: Location | None = Field(None, description="An fsspec URL. Saves are copied there, and resumed from there.")
+    remote: Annotated[Location | None, BeforeValidator(_switched_off)] = Field(
+        None, description="An fsspec URL. Saves are copied there, and resumed from there."
+    )
     patience: int | None = Field(5, ge=1, description="Stop after so many iterations in a row with nothing to learn.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
     threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
@@ -287,7 +296,9 @@ class Learner(Section):
     minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
     micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
-    reuse_vision: bool = Field(False, description="Store frozen vision towers' output while acting: 1 MiB a chunk.")
+    reuse_vision: bool = Field(
+        False, description="Where the vision towers are frozen, store their output while acting."
+    )
     compile: bool = Field(False, description="Run each block through `torch.compile`.")
 
     @model_validator(mode="after")
@@ -321,7 +332,7 @@ class Faults(Section):
 
 class Log(Section):
     tensorboard: bool = Field(True, description="Write the metrics to `tensorboard/` in the run's folder too.")
-    wandb: str | None = Field(
+    wandb: Annotated[str | None, BeforeValidator(_switched_off)] = Field(
         None, description="A Weights & Biases project to send them to. It needs the `wandb` extra."
     )
     profile: int | None = Field(
@@ -359,7 +370,7 @@ class Demos(Section):
 
 class Sft(Section):
     steps: int = Field(1000, ge=1, description="Optimizer steps, also of `vla-rl train-reward`.")
-    batch_size: int = Field(64, ge=1, description="Examples per step, over all ranks.")
+    batch_size: int = Field(64, ge=1, description="Examples per step, rounded up to a multiple of the ranks.")
     lr: float = Field(2e-3, gt=0, description="The peak of a warmup and cosine schedule.")
     window_gib: float = Field(4.0, gt=0, description="Decoded frames that a rank holds, and samples from, at a time.")
     statistics: Literal["checkpoint", "dataset"] | None = Field(
@@ -398,8 +409,10 @@ class Config(Section):
             raise ValueError(f"critic.separate is for PPO. {self.algo.name} has no critic.")
         if (self.critic.path or self.critic.lr) and not self.critic.separate:
             raise ValueError("critic.path and critic.lr need critic.separate=true.")
-        if self.learner.reuse_vision and (self.tune.vision != "frozen" or self.critic.path):
-            raise ValueError("learner.reuse_vision needs tune.vision=frozen, and no critic.path. Else set it to false.")
+        if self.prime.weight is None and self.algo.name != "prime" and self.prime != Prime():
+            raise ValueError("the prime.* keys have no effect unless you set algo.name=prime or prime.weight.")
+        if self.sft.statistics and self.policy.path is None:
+            raise ValueError("sft.statistics chooses between a checkpoint's and the dataset's. Set policy.path.")
         modes = set(self.tune.model_dump().values())
         if (self.algo.kl_weight or self.prime_weight) and "full" in modes:
             raise ValueError("algo.kl_weight and PRIME switch adapters on one base, so no tune.* key may be full.")

@@ -41,11 +41,18 @@ class Dataset:
         path = _find(name)
         if (path / lerobot.INFO).is_file():
             layout, found = "lerobot", lerobot.open_recordings(path, cameras, settings.image_keys)
+        elif settings.image_keys:
+            raise UserError(f"demos.image_keys is for LeRobot datasets, and {path} is none. Unset it.")
         else:
             layout, found = "hdf5", hdf5.open_recordings(path, cameras)
         _check(path, found)
-        gripper = settings.gripper or _infer_gripper(path, found)
+        gripper = settings.gripper or _infer_gripper(path, found, layout)
         scale, offset = _GRIPPERS[gripper]
+        if (reach := max(np.abs(one.labels[:, -1] * scale + offset).max() for one in found)) > 1.5:
+            raise UserError(
+                f"Read as {gripper}, the gripper commands in {path} reach {reach:.3g}, where 1 is the most. "
+                "Check demos.gripper, or rescale them."
+            )
         converted = [
             replace(
                 one,
@@ -144,17 +151,18 @@ def _later_gaps(recording: Recording, lag: int) -> np.ndarray:
     return np.abs(recording.states[:, _FINGER].take(np.arange(len(recording.labels)) + lag, mode="clip"))
 
 
-def _infer_gripper(path: Path, recordings: list[Recording]) -> str:
+def _infer_gripper(path: Path, recordings: list[Recording], layout: str) -> str:
     """Commands from 0 to 1 can go either way. How the fingers follow them tells which."""
     commands = np.concatenate([one.labels[:, -1] for one in recordings])
-    if recordings[0].labels.shape[1] != ACTION_SIZE or not -0.1 < commands.min() < 0.5 < commands.max():
+    swings = commands.min() < 0.5 < commands.max()
+    if recordings[0].labels.shape[1] != ACTION_SIZE or commands.min() < -0.1 or (layout == "hdf5" and not swings):
         return "signed"
-    if recordings[0].states.shape[1] == STATE_SIZE:
+    if swings and recordings[0].states.shape[1] == STATE_SIZE:
         gaps = [np.concatenate([_later_gaps(one, lag) for one in recordings]) for lag in _FINGER_LAGS]
         agreement = max((np.corrcoef(commands, gap)[0, 1] for gap in gaps if gap.std()), key=abs, default=0)
         if abs(agreement) > 0.3:
             return "one_opens" if agreement > 0 else "one_closes"
     raise UserError(
-        f"The gripper commands in {path} run from 0 to 1, and the states do not show which end is open. "
-        "Set demos.gripper to one_opens or one_closes."
+        f"The gripper commands in {path} run from {commands.min():.3g} to {commands.max():.3g}, and the states do not "
+        "show which end is open. Set demos.gripper to one_opens, one_closes or signed."
     )

@@ -35,12 +35,12 @@ def write_task(path: Path, demonstrations: list[Demonstration]) -> None:
 
 
 def open_recordings(path: Path, cameras: tuple[str, ...]) -> list[Recording]:
-    """From one file, or from all in a folder and below it."""
+    """From one file, or from a folder's, or if it has none from those of its subfolders."""
     recordings = []
     for file in _files(path):
         try:
             recordings += _open_task(file, cameras)
-        except (OSError, KeyError, ValueError) as error:
+        except (OSError, KeyError, ValueError, TypeError, AttributeError) as error:
             if isinstance(error, UserError):
                 raise
             raise UserError(f"{file} cannot be read as demonstrations in LIBERO's HDF5 layout: {error}") from None
@@ -69,7 +69,7 @@ def read_demonstrations(path: Path, cameras: tuple[str, ...]) -> list[Demonstrat
 
 
 def _files(path: Path) -> list[Path]:
-    return sorted(path.rglob("*.hdf5")) if path.is_dir() else [path]
+    return (sorted(path.glob("*.hdf5")) or sorted(path.glob("[!.]*/*.hdf5"))) if path.is_dir() else [path]
 
 
 def _episodes(file: h5py.File) -> list[h5py.Group]:

@@ -27,7 +27,7 @@ def open_recordings(root: Path, cameras: tuple[str, ...], image_keys: tuple[str,
         return list(_Reader(root, cameras, image_keys).recordings())
     except UserError:
         raise
-    except (OSError, LookupError, ValueError, TypeError, pa.ArrowException) as error:
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, pa.ArrowException) as error:
         raise UserError(f"{root} cannot be read as a LeRobot dataset ({type(error).__name__}: {error}).") from None
 
 
@@ -46,7 +46,7 @@ class _Reader:
             tasks = pq.read_table(root / "meta/tasks.parquet").to_pylist()
             files = sorted(root.glob("meta/episodes/*/*.parquet"))
             self._episodes = {row["episode_index"]: row for file in files for row in _without_statistics(file)}
-        self._tasks = {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in tasks}
+        self._tasks = {row["task_index"]: row["task" if "task" in row else "__index_level_0__"] for row in tasks}
 
     def _feature(self, *names: str) -> str:
         if found := [name for name in names if name in self._features]:

@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from vla_rl.config.schema import Config
 from vla_rl.demos.dataset import Dataset, Window
-from vla_rl.demos.supervised import Observer, check_batch, fit
+from vla_rl.demos.supervised import Observer, fit
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder
@@ -28,7 +28,6 @@ _CUT_SHORT = 1 / 3  # of the examples
 
 
 def train_reward(config: Config, rollouts: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
-    check_batch(config)
     if config.policy.path is None:
         raise UserError(
             "A reward model is built on a policy's network. Set policy.path to the one that you will train."
@@ -98,7 +97,12 @@ class _Judging:
 
     def logits(self, window: Window, examples: np.ndarray) -> Tensor:
         stride = self._judge.policy.chunk
-        moments = [(at, step) for at, end in examples for step in last_frames(end, self._frames, stride)]
+        # In a run, the last observation follows the one before it by as many actions as the last chunk ran.
+        moments = [
+            (at, step)
+            for at, end in examples
+            for step in [*last_frames(end - 1 - end % stride, self._frames - 1, stride), end]
+        ]
         return self._judge.appraise(self._observe(window, moments)).view(-1, self._frames).mean(1)
 
     def losses(self, window: Window, examples: np.ndarray) -> Tensor:

@@ -13,7 +13,7 @@ from vla_rl.checkpoint.export import Exporter
 from vla_rl.config.schema import Config
 from vla_rl.demos.dataset import Dataset, Window
 from vla_rl.demos.start import Start
-from vla_rl.demos.supervised import Observer, check_batch, fit
+from vla_rl.demos.supervised import Observer, fit
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import make_folder, new_folder, require_new
@@ -25,13 +25,13 @@ from vla_rl.policies.tuning import make_trainable
 from vla_rl.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.suites import suite_name
 
+_UNFINISHED = ".unfinished"
 # So that a joint that hardly moved is not magnified.
 _SMALLEST_STATE_SCALE = np.array([0.02] * 3 + [0.3] * 3 + [0.01] * 2)
 
 
 def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
     """Without `policy.path`, `out` becomes a compact checkpoint. With it, `out` gets `adapter/` and `merged/`."""
-    check_batch(config)
     (_adapt if config.policy.path else _from_nothing)(config, demos, out, display, launch)
     display.say(f"Model: {out / 'merged' if config.policy.path else out}")
 
@@ -76,10 +76,13 @@ def _train_compact(config: Config, dataset: Dataset, folder: Path, ranks: Ranks,
 
 def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
     """`out` is written in place, since the adapter records where `out/start` is."""
+    if (out / _UNFINISHED).exists() and not (out / "adapter" / "vla_rl.json").exists():  # it was killed
+        _empty(out)
     require_new(out)
     base, suite = Checkpoint.trainable(config.policy.path or ""), suite_name(config.env.suite)
     start = Start(base, config, suite)
     make_folder(out)
+    (out / _UNFINISHED).touch()
     try:
         if start.needed:
             base = start.write(out / "start", _successes(demos, (), config.changed("demos", image_keys=None)))
@@ -91,8 +94,17 @@ def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Lau
         launch(partial(_train_adapter, config, dataset, base, suite, start.untrained, out.resolve()), display)
     except BaseException:
         if not (out / "adapter" / "vla_rl.json").exists():  # a whole adapter is hours of work, and can be merged again
-            shutil.rmtree(out.resolve(), ignore_errors=True)
+            _empty(out)
         raise
+    (out / _UNFINISHED).unlink()
+
+
+def _empty(folder: Path) -> None:
+    """Of what `_adapt` writes."""
+    for name in ("start", "adapter"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in ("preview.png", "dataset.json", _UNFINISHED):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _train_adapter(

@@ -47,13 +47,6 @@ class Observer:
         return Inputs(torch.from_numpy(images), torch.from_numpy(states), prompts).to(self._policy.device)
 
 
-def check_batch(config: Config) -> None:
-    if config.sft.batch_size % (parts := config.learner.ranks // config.learner.tensor_parallel):
-        raise UserError(
-            f"sft.batch_size ({config.sft.batch_size}) should be a multiple of the {parts} ranks sharing it."
-        )
-
-
 def fit(
     agent: Agent, lesson: Lesson, dataset: Dataset, config: Config, ranks: Ranks, display: Display
 ) -> tuple[dict[str, Tensor], float]:
@@ -65,11 +58,13 @@ def fit(
     settings = config.learner.model_copy(update={"warmup_steps": 0})
     optimizer = Optimizer(agent.trainable(), {"policy": sft.lr, "value_head": sft.lr}, settings, ranks)
 
+    size = math.ceil(sft.batch_size / sharing.size) * sharing.size
+
     def batches() -> Iterator[tuple[Window, np.ndarray]]:
         """From each window, as many examples as it has steps."""
         for window in dataset.windows(sft.window_gib, rng):
-            for _ in range(math.ceil(sum(len(one.labels) for one, _ in window) / sft.batch_size)):
-                yield window, np.array(sharing.share(list(lesson.draw(window, sft.batch_size, rng))))
+            for _ in range(math.ceil(sum(len(one.labels) for one, _ in window) / size)):
+                yield window, np.array(sharing.share(list(lesson.draw(window, size, rng))))
 
     losses = []
     for step, (window, examples) in zip(range(sft.steps), batches(), strict=False):

@@ -16,12 +16,14 @@ import torch
 from packaging.requirements import Requirement
 from PIL import Image
 
+from vla_rl.checkpoint.run_folder import check_folder
+from vla_rl.checkpoint.saves import saved_iteration
 from vla_rl.cluster.launch import Cluster, check_resources
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
 from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_footprint
 from vla_rl.doctor.trial import RESULT_FILE, run_trial
-from vla_rl.errors import UserError, WorkerError
+from vla_rl.errors import OutOfMemory, UserError, WorkerError
 from vla_rl.files import cache_dir, read_json
 from vla_rl.meter import GIB
 from vla_rl.policies.agent import Agent
@@ -43,10 +45,11 @@ _RATIO_LIMIT = 0.02  # rounding stays far below this, and the clip far above
 def examine(config: Config, run: Path, display: Display) -> list[str]:
     """Returns the names of the checks that failed. Nothing is written to `run`."""
     with tempfile.TemporaryDirectory(prefix=".doctor.", dir=_scratch_parent(run)) as scratch:
-        it, passed, failed = _Examination(config, run, Path(scratch).resolve()), set(), []
+        it, passed, failed = _Examination(config, run, Path(scratch).resolve()), set[str](), []
         checks: list[tuple[str, Callable[[], str], set[str]]] = [  # with those that each builds on
             ("versions", check_versions, set()),
             ("devices", it.devices, set()),
+            ("folder", it.folder, set()),
             ("suite", it.suite, set()),
             ("settings", it.settings, {"suite"}),
             ("checkpoint", it.checkpoint, {"suite"}),
@@ -63,7 +66,7 @@ def examine(config: Config, run: Path, display: Display) -> list[str]:
                 if needs <= passed:
                     verdict, text = "ok", check()
                     passed.add(name)
-            except (UserError, WorkerError) as error:
+            except (UserError, WorkerError, OSError) as error:
                 verdict, text = "FAIL", str(error)
                 failed.append(name)
             display.say(f"{verdict:<5}{name:<11}" + text.replace("\n", "\n" + " " * 16))
@@ -113,6 +116,11 @@ class _Examination:
         cuda = choose_device(config.run.device).type == "cuda"
         gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if cuda else "no GPU in use"
         return f"{gpus}; {psutil.cpu_count()} cores, {_size(psutil.virtual_memory().total)}"
+
+    def folder(self) -> str:
+        check_folder(self._run, self._config)
+        done = saved_iteration(self._run)
+        return f"{self._run} would resume after iteration {done}" if done else f"{self._run} would begin a run"
 
     def suite(self) -> str:
         self._suite = suite = configured_suite(self._config.env)
@@ -221,8 +229,13 @@ class _Examination:
 
     def trial(self) -> str:
         assert self._plan
-        with Cluster(self._config, self._scratch) as cluster:
-            cluster.run(partial(run_trial, self._plan, self._scratch), Silent())
+        try:
+            with Cluster(self._config, self._scratch) as cluster:
+                cluster.run(partial(run_trial, self._plan, self._scratch), Silent())
+        except OutOfMemory:
+            raise UserError("The update ran out of memory. Lower learner.micro_batch.") from None
+        except torch.OutOfMemoryError:
+            raise UserError("Acting ran out of memory. Lower rollout.batch_size, or free the GPU.") from None
         first, self._timed = read_json(self._scratch / RESULT_FILE)["rounds"]
         if not (first["optimizer_steps"] and first["grad_norm"]):
             raise UserError("The gradient is zero or not finite. Check the tune.* keys, algo.loss and the checkpoint.")

@@ -74,7 +74,8 @@ def _read(folder: Path) -> dict[str, Any]:
 def _require_same_rules(a: dict[str, Any], b: dict[str, Any]) -> None:
     def rules(results: dict[str, Any]) -> dict[str, Any]:
         found = {"protocol": results["protocol"]}
-        found |= {f"the temperature on {one['suite']}": one["settings"]["temperature"] for one in results["suites"]}
+        for key in ("temperature", "top_k", "top_p"):
+            found |= {f"the {key} on {one['suite']}": one["settings"].get(key) for one in results["suites"]}
         return found | {
             f"the step limit of {one['suite']} task {one['task']}": one["max_steps"] for one in results["tasks"]
         }
@@ -112,5 +113,5 @@ def _film(name: str, first: Path, second: Path, videos: Path, config: Config, di
         )
         for a, b in changed
     ]
-    shoot(suite, films, config.env.workers, display)
+    shoot(suite, films, config.env.workers, display, config.faults)
     return films

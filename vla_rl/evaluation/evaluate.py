@@ -57,6 +57,8 @@ class Evaluation:
         refused or, with `replace`, removed. The ranks of `launch` share the episodes out."""
         journal, settings = Journal(out), self._settings()
         if (earlier := journal.settings()) is None:
+            if replace:  # what an interrupted start or removal left
+                shutil.rmtree(out, ignore_errors=True)
             require_new(out)
         elif changed := [key for key in settings if settings[key] != earlier.get(key)]:
             if not replace:
@@ -138,7 +140,7 @@ class Evaluation:
             )
             for one in failures_first(sound)[:count]
         ]
-        shoot(suite, films, self._config.env.workers, display)
+        shoot(suite, films, self._config.env.workers, display, self._config.faults)
         totals = summarise([one.success for one in sound])
         return {
             "format": FORMAT,

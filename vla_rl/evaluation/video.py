@@ -10,6 +10,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from vla_rl.config.schema import Faults
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import safe_name
@@ -45,10 +46,10 @@ class Film:
         return cls(folder / name, episode, task.instruction, takes)
 
 
-def shoot(suite: Suite, films: list[Film], workers: int, display: Display) -> None:
+def shoot(suite: Suite, films: list[Film], workers: int, display: Display, faults: Faults | None = None) -> None:
     if films:
         display.progress("Filming", 0, len(films))
-        with WorkerPool(suite, _VIEW, min(len(films), workers)) as pool:
+        with WorkerPool(suite, _VIEW, min(len(films), workers), faults=faults) as pool:
             for done, _ in enumerate(pool.map(_record, films), start=1):
                 display.progress("Filming", done, len(films))
 

@@ -74,16 +74,19 @@ class Learner:
             metrics = self.passes.micro_batch.fit(attempt)
             if limit is not None and taken and metrics["step_kl"] > limit:
                 break
-            if "critic" in self.optimizers:
-                metrics["critic_grad_norm"] = self.optimizers["critic"].step() or 0.0
+            if "critic" in self.optimizers and (norm := self.optimizers["critic"].step()) is not None:
+                metrics["critic_grad_norm"] = norm
             if (norm := self.optimizer.step()) is not None:
                 taken.append(metrics | {"grad_norm": norm})
         self.agent.zero_grad()
         progress(len(minibatches), len(minibatches))
-        summary |= {"optimizer_steps": len(taken), "skipped_steps": self.optimizer.skipped_steps}
+        summary |= {
+            "optimizer_steps": len(taken),
+            "skipped_steps": sum(one.skipped_steps for one in self.optimizers.values()),
+        }
         if not taken:
             return summary
-        means = {key: fmean(step[key] for step in taken) for key in taken[0] if key != "ratio_error"}
+        means = {key: fmean(step[key] for step in taken if key in step) for key in taken[0] if key != "ratio_error"}
         return (
             means | {"first_ratio_error": taken[0]["ratio_error"], "lr": settings.lr * self.optimizer.scale} | summary
         )

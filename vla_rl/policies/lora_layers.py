@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 class Linear(lora.Linear):
     """The adapter's product is summed straight into the base's output, and its input is never copied to float32."""
 
-    def forward(self: Any, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self: Any, x: Tensor) -> Tensor:
         if isinstance(self.base_layer.weight, DTensor):  # tensor parallelism works by hooks on the halves
             return lora.Linear.forward(self, x)
         rows = x.reshape(-1, x.shape[-1])
@@ -26,7 +26,7 @@ class Linear(lora.Linear):
 class Conv2d(lora.Conv2d):
     """A kernel is tiny beside the images that it runs over, so the adapter is added to it at every call."""
 
-    def forward(self: Any, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self: Any, x: Tensor) -> Tensor:
         base = self.base_layer
         if torch.is_autocast_enabled(x.device.type):  # bfloat16 would round the adapter away
             return lora.Conv2d.forward(self, x)

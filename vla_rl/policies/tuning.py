@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.config.schema import Config
-from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora import PRIME, add_lora
@@ -17,14 +16,14 @@ def make_agent(policy: Policy, config: Config, critic: Policy | None = None) -> 
     """The new weights are the same in every process."""
     torch.manual_seed(config.run.seed)
     policy.truncate(config.rollout.top_k, config.rollout.top_p)
-    if config.learner.reuse_vision and not policy.perceives:
-        raise UserError("This policy's vision depends on its instruction. Set learner.reuse_vision=false.")
     make_trainable(policy, config, second=PRIME if config.prime_weight else None)
     if critic:
         make_trainable(critic, config, judges=True)
     values = policy.chunk if config.algo.step == "action" else 1
     agent = Agent(policy, not config.algo.grouped, values, critic).eval()
-    agent.reuses_vision = config.learner.reuse_vision
+    # Another critic has other towers, and kept iterations may come from a save that holds no features.
+    reusable = config.tune.vision == "frozen" and not config.critic.path and config.rollout.keep_iterations == 1
+    agent.reuses_vision = config.learner.reuse_vision and policy.perceives and reusable
     return agent
 
 

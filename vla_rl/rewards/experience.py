@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -60,7 +61,12 @@ class Experience:
             row[: len(one.by_chunk)] = torch.from_numpy(one.by_chunk)
         process += by_chunk[..., None] * (torch.arange(chunk) == executed[..., None] - 1)  # on its last action
         outcomes = [one.outcome for one in self._earned]
-        targets, more = estimate(self._trajectories, outcomes, chunk, steps.chunks, config.algo, self._kept, process)
+        # Bootstrapping a judged episode would pay it twice, and so reward stalling near the goal.
+        played = [
+            replace(one, final_value=0.0) if it.conclusive else one
+            for one, it in zip(self._trajectories, self._earned, strict=True)
+        ]
+        targets, more = estimate(played, outcomes, chunk, steps.chunks, config.algo, self._kept, process)
         steps.assign(targets)
         # A critic's own errors make advantages out of nothing, so there it takes a reward too.
         rewarded = config.algo.grouped or any(outcomes) or bool(by_chunk.any())

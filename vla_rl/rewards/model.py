@@ -61,15 +61,19 @@ def write_model(folder: Path, settings: Settings, trained: dict[str, Tensor]) ->
     save_file(trained, folder / _TENSOR_FILE)
 
 
+def read_settings(folder: Path) -> Settings:
+    if not (path := folder / _SETTINGS_FILE).is_file():
+        raise UserError(f"reward.model: {folder} has no {_SETTINGS_FILE}. `vla-rl train-reward` makes one.")
+    check_format((content := read_json(path)).get("format"), FORMAT, path)
+    return validate(Settings, content, str(path))
+
+
 class RewardModel:
     """Making one checks it against the policy whose episodes it will see. `place` then reads and shards it."""
 
     def __init__(self, config: Config, policy: Policy) -> None:
         folder = Path(config.reward.model or "")
-        if not (path := folder / _SETTINGS_FILE).is_file():
-            raise UserError(f"reward.model: {folder} has no {_SETTINGS_FILE}. `vla-rl train-reward` makes one.")
-        check_format((content := read_json(path)).get("format"), FORMAT, path)
-        self._settings = settings = validate(Settings, content, str(path))
+        self._settings = settings = read_settings(folder)
         base = Checkpoint.trainable(settings.base.locate(folder))
         if base.fingerprint() != settings.base.fingerprint:
             raise UserError(f"{folder} was trained on other weights than those now in {base.name}.")

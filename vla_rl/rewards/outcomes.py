@@ -21,6 +21,7 @@ class Earned(NamedTuple):
     outcome: float  # at the end
     by_chunk: np.ndarray  # on the way
     parts: dict[str, float]  # each source's unweighted value, and a function's extras
+    conclusive: bool  # whether a model or a function judged it as a whole, so that nothing follows its step limit
 
     @property
     def total(self) -> float:
@@ -62,6 +63,7 @@ class Outcomes:
         if not np.isfinite(parts["success"]):
             raise UserError(f"The reward function returned {parts['success']}. It should return a finite number.")
         outcome, by_chunk = settings.success * parts["success"], np.zeros(len(trajectory.chunks), np.float32)
+        conclusive = judged is not None
         if judged is not None:
             parts["model"], outcome = judged, outcome + settings.model_weight * judged
         if self._function and rollout:
@@ -70,5 +72,5 @@ class Outcomes:
             if reward.ndim:
                 by_chunk += settings.function_weight * reward
             else:
-                outcome += settings.function_weight * float(reward)
-        return Earned(outcome, by_chunk, parts)
+                outcome, conclusive = outcome + settings.function_weight * float(reward), True
+        return Earned(outcome, by_chunk, parts, conclusive)

@@ -1,7 +1,7 @@
 """Rewards for single actions, from the policy's own network: the cost of leaving the reference, and PRIME's implicit
 process reward. PRIME's second policy is a second adapter on the same base."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -38,10 +38,11 @@ class ProcessRewards:
         if not self._kept.any():
             return rewards, metrics
         if algo.kl_weight and algo.kl_as == "reward":
-            costs = self._by_action(kl(data["old_logp"] - data["reference_logp"], algo.kl_estimator or "k1"))
+            costs = self._by_action(kl(self._own_logp - data["reference_logp"], algo.kl_estimator or "k1"))
             metrics["reference_kl"] = (costs.sum() / self._mask.sum() / data["old_logp"].shape[-1]).item()
             rewards -= algo.kl_weight * costs
         if config.prime_weight:
+            self._reference = data["reference_logp"] if config.prime.reference == "base" else self._own_logp
             if config.prime.update == "before":
                 self._learn(success)
             q, mask = self._log_ratios()[self._kept].flatten(1), self._mask[self._kept]
@@ -54,6 +55,11 @@ class ProcessRewards:
                 self._learn(success)
         return rewards, metrics
 
+    @cached_property
+    def _own_logp(self) -> Tensor:
+        """Scored in the same batches as what it is compared with. Acting's differ by rounding, or by staleness."""
+        return self._learner.passes.log_probs(self._buffer, self._iteration)
+
     def _by_action(self, column: Tensor) -> Tensor:
         """From this rank's values for each token."""
         everyone = torch.zeros(self._mask.shape)
@@ -63,8 +69,9 @@ class ProcessRewards:
         return torch.where(self._mask, everyone, 0.0)
 
     def _log_ratios(self, only: np.ndarray | None = None) -> Tensor:
-        reference = self._steps.data["reference_logp" if self._config.prime.reference == "base" else "old_logp"]
-        return self._by_action(self._learner.passes.log_probs(self._buffer, self._iteration, PRIME, only) - reference)
+        return self._by_action(
+            self._learner.passes.log_probs(self._buffer, self._iteration, PRIME, only) - self._reference
+        )
 
     def _losses(self, totals: Tensor, success: Tensor) -> Tensor:
         if self._config.prime.loss == "dpo":

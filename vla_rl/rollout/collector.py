@@ -122,7 +122,7 @@ class Collector:
         return any(self._pool.is_idle(self._pool.worker_of(outcome.slot)) for outcome in ready)
 
     def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
-        """Move episodes into free slots, in order. Workers get equal shares, and each keeps to few tasks."""
+        """Move episodes into free slots, in order. Workers get equal shares, of few tasks if those are costly."""
         pool, started = self._pool, list[tuple[int, Command]]()
         free: list[list[int]] = [[] for _ in range(pool.workers)]
         hosted: list[list[int]] = [[] for _ in range(pool.workers)]  # each running episode's task
@@ -131,11 +131,11 @@ class Collector:
                 hosted[pool.worker_of(slot)].append(running[slot].trajectory.episode.task)
             else:
                 free[pool.worker_of(slot)].append(slot)
-        share = math.ceil((len(running) + len(waiting)) / pool.workers)
+        share, costly = math.ceil((len(running) + len(waiting)) / pool.workers), bool(pool.suite.tasks_per_worker)
         while waiting:
             episode = waiting[0].trajectory.episode
             offers = [
-                (episode.task not in tasks, len(tasks), worker)
+                (costly and episode.task not in tasks, len(tasks), worker)
                 for worker, tasks in enumerate(hosted)
                 if free[worker]
                 and len(tasks) < share

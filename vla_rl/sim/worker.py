@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -132,12 +132,13 @@ def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     connection = Connection(socket)
     # The pool's end of the connection closes when the pool does, or when its process dies. Either ends this one.
-    with suppress(EOFError, ConnectionError):
-        try:
-            with closing(Host(connection.recv(), memory)) as host:
-                while True:
-                    connection.send(host.answer(connection.recv()))
-        except (EOFError, ConnectionError):
-            raise
-        except Exception as error:
-            connection.send(report(error))
+    with suppress(EOFError, ConnectionError), ExitStack() as stack:
+        setup, host = connection.recv(), None
+        while True:
+            message = connection.recv()
+            try:
+                host = host or stack.enter_context(closing(Host(setup, memory)))
+                answer = host.answer(message)
+            except Exception as error:
+                answer = report(error)
+            connection.send(answer)
