@@ -163,16 +163,8 @@ def memory(name: str) -> dict[str, float]:
 
 def main(folder: Path) -> None:
     results = Results(folder)
-    titles = [
-        "Suite",
-        "Grasps",
-        "Identical",
-        "Physics and control",
-        "Two cameras",
-        "Same, stock at chunk ends",
-        "Reset",
-    ]
-    print(f"| {' | '.join(titles)} | Same, stock without renderer | {CONCURRENT} episodes |\n{'|---' * 9}|")
+    print("| Suite | Grasps | Identical | Physics and control | Two cameras | Same, stock at chunk ends ", end="")
+    print(f"| Reset | Same, stock without renderer | {CONCURRENT} episodes |\n{'|---' * 9}|")
     for name in TASKS:
         blind = results.get(f"{name} physics", partial(physics, name))
         row = results.get(name, partial(cameras, name, np.array(blind["actions"]))) | blind
@@ -185,11 +177,8 @@ def main(folder: Path) -> None:
             (row["stock reset every"] - 2 * row["first frames"]) / row["our reset"],  # stock draws them twice
             row["stock reset blind"] / row["our reset"],
         ]
-        cells = [
-            name,
-            *("yes" if row[key] else "NO" for key in ("grasped", "identical")),
-            *(f"{r:.1f}x" for r in ratios),
-        ]
+        cells = [name, *("yes" if row[key] else "NO" for key in ("grasped", "identical"))]
+        cells += [f"{ratio:.1f}x" for ratio in ratios]
         print(f"| {' | '.join(cells)} | {row['pss_gib']:.2f} GiB |", flush=True)
 
 

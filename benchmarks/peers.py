@@ -129,13 +129,8 @@ class Chunked(gym.Env):
         for number, action in enumerate(chunk, start=1):
             self._wanted = number == len(chunk)
             seen, reward, done, _ = self._env.step(action)
-        return (
-            (np.stack([seen[key][::-1, ::-1] for key in IMAGE_KEYS.values()]), stock_state(seen)),
-            reward,
-            done,
-            False,
-            {},
-        )
+        images = np.stack([seen[key][::-1, ::-1] for key in IMAGE_KEYS.values()])
+        return (images, stock_state(seen)), reward, done, False, {}
 
 
 def gymnasium() -> tuple[int, float]:

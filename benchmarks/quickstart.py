@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.common import Results, timed
+from benchmarks.common import TRAIN_VLA, Results, timed
 from vla_rl import load_policy
 from vla_rl.config.recipes import load_config
 from vla_rl.evaluation.protocols import Protocol, evaluation_episodes
@@ -44,8 +44,7 @@ def ablated(model: Path, blank_images: bool, other_instruction: bool) -> float:
 
 def measure(run: Path, algo: str, seed: int) -> dict[str, float]:
     shutil.rmtree(run, ignore_errors=True)  # a resumed run would not show its whole time
-    train_vla = Path(sys.executable).with_name("train-vla")
-    seconds = timed([train_vla, "quickstart", f"algo.name={algo}", f"run.seed={seed}", f"run.dir={run}"])["seconds"]
+    seconds = timed([TRAIN_VLA, "quickstart", f"algo.name={algo}", f"run.seed={seed}", f"run.dir={run}"])["seconds"]
     rates = {name: read_json(run / "eval" / name / "results.json")["success_rate"] for name in ("before", "after")}
     model = run / "latest" / "merged"
     return rates | {"blank": ablated(model, True, False), "swapped": ablated(model, False, True), "seconds": seconds}

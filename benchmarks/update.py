@@ -125,9 +125,8 @@ def measure(family: str, depth: int | None, dtype: str) -> dict[str, float]:
 
 def extrapolate(family: str, few: dict[str, float], more: dict[str, float]) -> dict[str, float]:
     def at_depth(key: str) -> float:
-        return few[key] + (more[key] - few[key]) * (FAMILIES[family]["towers" in key] - DEPTHS[0]) / (
-            DEPTHS[1] - DEPTHS[0]
-        )
+        per_layer = (more[key] - few[key]) / (DEPTHS[1] - DEPTHS[0])
+        return few[key] + per_layer * (FAMILIES[family]["towers" in key] - DEPTHS[0])
 
     return {key: at_depth(key) for key in few} | {"gradient error": more["gradient error"]}
 

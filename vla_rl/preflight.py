@@ -71,9 +71,8 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
 
 def save_bytes(agent: Agent) -> tuple[int, int]:
     """Of the merged model, at bfloat16's size; and of the rest of a save: Adam's three tensors and the adapter."""
-    return 2 * sum(it.numel() for it in agent.policy.parameters()), 4 * sum(
-        it.nbytes for it in agent.trainable().values()
-    )
+    values = sum(parameter.numel() for parameter in agent.policy.parameters())
+    return 2 * values, 4 * sum(parameter.nbytes for parameter in agent.trainable().values())
 
 
 def existing_parent(folder: Path) -> Path:

@@ -52,9 +52,9 @@ def test_simulators_on_cpu_nodes_are_replaced_and_give_the_same_weights(nodes, c
             state = pool.observations.states[0].copy()
             psutil.Process(pid).kill()
             pool.submit([(0, -torch.ones(2, 7).numpy())])
-            assert pool.ready()[0].steps == 2
+            with pytest.warns(UserWarning, match="replaying 1 episodes"):
+                assert pool.ready()[0].steps == 2
             assert pool.observations.states[0] == pytest.approx(state + 0.02)
-            assert pool.restarts == 1
 
     config = quiz_config(checkpoints, "compact", env__max_steps=5)
     with Cluster(on(nodes, "cluster.simulators=cpu_nodes", f"run.threads={torch.get_num_threads()}")) as cluster:

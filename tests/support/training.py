@@ -127,7 +127,7 @@ def assert_same_gradient(actual, expected, tolerance=1e-4):
 
 
 def save_gradients(configs, folder, ranks, display):
-    """A job for `run_on_ranks`. The second minibatch is one row, so that a rank has none."""
+    """A job for `Cluster.run`. The second minibatch is one row, so that a rank has none."""
     found = []
     for config in configs:
         collected = Collected(config, folder, ranks)
@@ -142,7 +142,7 @@ def without_actors(jobs, ranks, display):
 
 
 def run_quizzes(jobs, ranks, display):
-    """A job for `run_on_ranks`."""
+    """A job for `Cluster.run`."""
     for config, run in jobs:
         run_quiz(config, run, graded_reward, ranks, display)
 

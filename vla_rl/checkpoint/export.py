@@ -39,13 +39,8 @@ class Exporter:
         the change that the merged model lost to rounding."""
         adapter, name = folder / "adapter", self._base.name
         noise = {key.removeprefix(_EXPLORATION): t for key, t in trained.items() if key.startswith(_EXPLORATION)}
-        save_adapter(
-            adapter,
-            self._policy,
-            {k: t for k, t in trained.items() if not k.startswith(_EXPLORATION)},
-            self._lora,
-            name,
-        )
+        network = {key: tensor for key, tensor in trained.items() if not key.startswith(_EXPLORATION)}
+        save_adapter(adapter, self._policy, network, self._lora, name)
         if noise:
             save_file(noise, adapter / EXPLORATION_FILE)
         for file_name, source in self._policy.borrowed_files.items():

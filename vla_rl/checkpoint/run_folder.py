@@ -126,9 +126,13 @@ def _lines(run: Path) -> list[str]:
     return path.read_text().splitlines() if path.exists() else []
 
 
+def _write_lines(run: Path, lines: list[str]) -> None:
+    write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in lines))
+
+
 def rewind_metrics(run: Path, iteration: int) -> None:
     """Lines after the last save belong to iterations that will be run again."""
-    write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in _lines(run)[:iteration]))
+    _write_lines(run, _lines(run)[:iteration])
 
 
 def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
@@ -140,9 +144,7 @@ def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
 def amend_metrics(run: Path, metrics: dict[str, Any]) -> None:
     """Add to the last line. It has to be on the disk before a save, and so before that save's cost is known."""
     *earlier, last = _lines(run)
-    write_text(
-        run / "metrics.jsonl", "".join(f"{line}\n" for line in [*earlier, json.dumps(json.loads(last) | metrics)])
-    )
+    _write_lines(run, [*earlier, json.dumps(json.loads(last) | metrics)])
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

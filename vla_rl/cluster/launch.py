@@ -112,19 +112,18 @@ class Cluster:
             stack.callback(release_memory)
             if self._config.learner.offload:  # which is FSDP's, and so needs a group even of one
                 talk_through("127.0.0.1")
-                join_group(
-                    dist.HashStore(), Ranks(), choose_device(self._config.run.device), self._config.faults.timeout_s
-                )
+                device = choose_device(self._config.run.device)
+                join_group(dist.HashStore(), Ranks(), device, self._config.faults.timeout_s)
                 stack.callback(dist.destroy_process_group)
             job(Ranks(), display)
 
 
 def fitted(config: Config) -> Config:
     """For a command that can do without a recipe's ranks."""
-    cuda = not config.cluster.address and choose_device(config.run.device).type == "cuda"
-    if not config.cluster.address and config.learner.ranks > (
-        torch.cuda.device_count() if cuda else max(2, default_threads(1))
-    ):
+    if config.cluster.address:
+        return config
+    cuda = choose_device(config.run.device).type == "cuda"
+    if config.learner.ranks > (torch.cuda.device_count() if cuda else max(2, default_threads(1))):
         warnings.warn(f"This machine has no room for {config.learner.ranks} ranks. Using one.", stacklevel=1)
         return config.changed("learner", ranks=1, replicas=1, tensor_parallel=1)
     return config

@@ -143,9 +143,8 @@ class ActorRollouts:
     def rest(self) -> Usage:
         """Times are the actors' mean, except that `idle` is this rank's wait for them."""
         usages, serving = self._usages, max(1, len(self._actors) / self._ranks.size)
-        seconds = {
-            name: sum(one.seconds[name] for one in usages) / serving for name in usages[0].seconds
-        } | self._seconds
+        seconds = {name: sum(one.seconds[name] for one in usages) / serving for name in usages[0].seconds}
+        seconds |= self._seconds
         self._seconds, self._usages = Seconds(float), []
         return Usage(seconds, max(one.simulator_bytes for one in usages))
 

@@ -403,6 +403,10 @@ class Config(Section):
     def prime_weight(self) -> float:
         return float(self.algo.name == "prime") if self.prime.weight is None else self.prime.weight
 
+    def changed(self, section: str, **keys: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.critic.separate and self.algo.grouped:
@@ -425,10 +429,6 @@ class Config(Section):
                 "algo.group_low and group_high bound success alone. Other rewards keep groups that differ."
             )
         return self
-
-    def changed(self, section: str, **keys: Any) -> Self:
-        """A copy with other values, which are not checked."""
-        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
     @model_validator(mode="after")
     def _batches_fit(self) -> Self:

@@ -186,11 +186,8 @@ class _Examination:
         if not self._plan or config.cluster.address:  # it is meant for another machine
             return text + ("" if self._plan else f", for {config.policy.family} at its published size")
         cuda = config.run.device != "cpu" and torch.cuda.is_available()
-        room = (
-            torch.cuda.get_device_properties(0).total_memory
-            if cuda
-            else psutil.virtual_memory().total / config.learner.ranks
-        )
+        host = psutil.virtual_memory().total / config.learner.ranks
+        room = torch.cuda.get_device_properties(0).total_memory if cuda else host
         if needs.updating > room:
             fix = "Lower learner.micro_batch, or try learner.activation_checkpointing, policy.dtype or learner.ranks"
         elif needs.acting > room:
@@ -221,9 +218,7 @@ class _Examination:
         buffer = self._rows * config.rollout.keep_iterations * self._footprint.row
         spilled = buffer * (buffer > config.rollout.spill_gib * GIB * config.learner.ranks)
         needed = 2 * merged + (config.run.keep_saves + config.run.keep_best + 1) * state + spilled
-        text = f"up to {_size(needed)}; the buffer takes up to {_size(buffer)} " + (
-            "of that" if spilled else "of memory"
-        )
+        text = f"up to {_size(needed)}; the buffer takes up to {_size(buffer)} of {'that' if spilled else 'memory'}"
         check_disk(self._run, needed if self._plan else 0)
         return f"{text}; {_size(shutil.disk_usage(existing_parent(self._run)).free)} are free"
 

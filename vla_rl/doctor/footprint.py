@@ -73,10 +73,8 @@ def estimate_footprint(agent: Agent, config: Config, prompt_tokens: int = PROMPT
     settings, weights = config.learner, sum(parameter.nbytes for parameter in agent.parameters())
     trained, blocks = sum(it.nbytes for it in agent.trainable().values()), [_bytes(block) for block in agent.blocks()]
     answering, passing, row = _trace(agent, config, prompt_tokens)
-    sharded, share = (
-        settings.ranks > 1 or settings.offload,
-        0 if settings.offload else settings.replicas / settings.ranks,
-    )
+    sharded = settings.ranks > 1 or settings.offload
+    share = 0 if settings.offload else settings.replicas / settings.ranks
     resident = share * (weights + 2 * trained)  # with Adam's moments
     # FSDP holds whole what is in no block, the running block, the next one and their buffers for exchanging.
     gathered = sharded * (weights - sum(blocks) + 4 * max(blocks, default=0))

@@ -28,11 +28,8 @@ def run_trial(plan: Plan, folder: Path, ranks: Ranks, display: Display) -> None:
     config = plan.config.changed("learner", epochs=1, minibatches=1).changed("algo", critic_warmup=0, kl_weight=0)
     device = choose_device(ranks.device or config.run.device)
     learner = Learner(policy := plan.policy(), config, ranks, device, plan.critic())
-    outcomes, buffer, meter = (
-        Outcomes(plan, policy, success_reward),
-        ReplayBuffer(1, math.inf, folder),
-        Meter(device, ranks),
-    )
+    buffer, meter = ReplayBuffer(1, math.inf, folder), Meter(device, ranks)
+    outcomes = Outcomes(plan, policy, success_reward)
     outcomes.place(ranks, device)
     slots = (config.rollout.actors or ranks.size) * config.env.workers * config.env.episodes_per_worker
     first, found = replace(plan.episodes(1)[0], max_steps=_CHUNKS * policy.chunk), []
@@ -46,16 +43,13 @@ def run_trial(plan: Plan, folder: Path, ranks: Ranks, display: Display) -> None:
                 outcomes.score(mine, steps)
                 rollouts.rest()
             ran = torch.arange(_CHUNKS) < torch.tensor([[len(one.chunks)] for one in ranks.join(mine)])
-            made_up = torch.randn(
-                *ran.shape, *steps.data["value"].shape[2:], generator=torch.Generator().manual_seed(0)
-            )
-            steps.assign(
-                TensorDict({"executed": ran * policy.chunk, "advantage": made_up, "return": made_up}, ran.shape)
-            )
+            shape = (*ran.shape, *steps.data["value"].shape[2:])
+            made_up = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+            targets = {"executed": ran * policy.chunk, "advantage": made_up, "return": made_up}
+            steps.assign(TensorDict(targets, ran.shape))
             with meter("update"):
                 metrics = learner.update(buffer, number)
-            found.append(
-                metrics | meter.read() | {"rows": int(ran.sum()), "micro_batch": learner.passes.micro_batch.size}
-            )
+            sizes = {"rows": int(ran.sum()), "micro_batch": learner.passes.micro_batch.size}
+            found.append(metrics | meter.read() | sizes)
     if ranks.first:
         write_json(folder / RESULT_FILE, {"rounds": found})

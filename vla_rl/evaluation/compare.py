@@ -93,9 +93,8 @@ def _film(name: str, first: Path, second: Path, videos: Path, config: Config, di
     before, after = Journal(first).read(), Journal(second).read()
     sound = [one for _, one in sorted(after.items(), key=lambda item: repr(item[0])) if one.episode in before]
     pairs = [(before[one.episode], one) for one in failures_first(sound)]
-    changed = [(a, b) for a, b in pairs if a.success != b.success and Ending.FAULT not in (a.ending, b.ending)][
-        : config.eval.videos
-    ]
+    changed = [(a, b) for a, b in pairs if a.success != b.success and Ending.FAULT not in (a.ending, b.ending)]
+    changed = changed[: config.eval.videos]
     if not changed:
         return []
     if name.startswith(PREFIX) and suite_name(config.env.suite) != name:  # a results file does not get to run code

@@ -55,7 +55,7 @@ class Evaluation:
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
         """Returns the results. If `out` holds this same evaluation, it is continued. If it holds another, that is
         refused or, with `replace`, removed. The ranks of `launch` share the episodes out."""
-        journal, settings = Journal(out), self._settings()
+        journal, settings, finished = Journal(out), self._settings(), out / "results.json"
         if (earlier := journal.settings()) is None:
             if replace:  # what an interrupted start or removal left
                 shutil.rmtree(out, ignore_errors=True)
@@ -64,9 +64,7 @@ class Evaluation:
             if not replace:
                 raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
             shutil.rmtree(out)
-        elif (out / "results.json").exists() and (results := read_json(out / "results.json"))[
-            "filmed"
-        ] == self._config.eval.videos:
+        elif finished.exists() and (results := read_json(finished))["filmed"] == self._config.eval.videos:
             return results
         make_folder(out)
         journal.begin(settings)
@@ -75,7 +73,7 @@ class Evaluation:
             done = journal.read()
         results = self._results([done[episode] for episode in self.episodes], settings, out, display)
         write_report(out, "Evaluation", {".": results})
-        write_json(out / "results.json", results)
+        write_json(finished, results)
         return results
 
     def _settings(self) -> dict[str, Any]:
@@ -101,10 +99,8 @@ class Evaluation:
         ranks.wait()
         done = journal.read()
         ranks.wait()
-        if (
-            not (episodes := [episode for episode in ranks.share(self.episodes) if episode not in done])
-            and not ranks.first
-        ):
+        episodes = [episode for episode in ranks.share(self.episodes) if episode not in done]
+        if not episodes and not ranks.first:
             return
         policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.run.device))
         policy.truncate(config.eval.top_k, config.eval.top_p)

@@ -60,11 +60,8 @@ def _record(simulator: Simulator, film: Film) -> None:
     film.path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(film.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", rate=CONTROL_HZ)
-        stream.width, stream.height, stream.pix_fmt = (
-            _VIEW.size * len(film.takes),
-            _VIEW.size + _CAPTION_HEIGHT,
-            "yuv420p",
-        )
+        stream.width, stream.height = _VIEW.size * len(film.takes), _VIEW.size + _CAPTION_HEIGHT
+        stream.pix_fmt = "yuv420p"
         for pictures in islice(zip(*(_replay(simulator, film, take) for take in film.takes), strict=True), length):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.hstack(pictures), format="rgb24")))
         container.mux(stream.encode())

@@ -70,10 +70,10 @@ class Objective:
         mode = algo.aggregate or ("seq-mean-token-mean" if algo.loss == "sapo" else "token-mean")
         policy = weights.aggregation_weights(counted, sizes, mode, chunks * mask[0].numel()) * correction
         valued = executed if rows["advantage"].ndim > 1 else executed[:, 0]
+        if algo.length_normalise:
+            policy = weights.length_normalised(policy, actions, chunks * chunk)
         columns = {
-            "policy_weight": weights.length_normalised(policy, actions, chunks * chunk)
-            if algo.length_normalise
-            else policy,
+            "policy_weight": policy,
             "ratio_weight": mask / mask.sum(),
             "token_weight": executed[..., None] / (executed.sum() * tokens),
             "value_weight": valued / valued.sum(),
@@ -97,9 +97,8 @@ class Objective:
         algo, executed, by_token, by_ratio = self._algo, ran(batch), batch["token_weight"], batch["ratio_weight"]
         log_ratio = pool_log_ratio(decision.logp - batch["old_logp"], executed, algo.ratio)[0]
         advantages = batch["advantage"].view(len(batch), -1, 1).expand_as(log_ratio)
-        elements = Elements(
-            pool_log_ratio(decision.logp, executed, algo.ratio)[0], log_ratio, advantages, batch["chosen"]
-        )
+        logp = pool_log_ratio(decision.logp, executed, algo.ratio)[0]
+        elements = Elements(logp, log_ratio, advantages, batch["chosen"])
         surrogate, clips = self._policy_loss(elements, algo), _ppo(elements, algo)
         if not isinstance(surrogate, Tensor) or surrogate.shape != log_ratio.shape:
             raise UserError(f"{algo.loss} should return a loss for each element: a tensor {list(log_ratio.shape)}.")

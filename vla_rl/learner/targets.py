@@ -82,10 +82,8 @@ def estimate(
     ran = torch.arange(chunk) < executed[..., None]
     process = torch.zeros(ran.shape) if process is None else process * ran
     shape = ran.shape if algo.step == "action" and chunk > 1 else executed.shape
-    mask, process = (
-        ran.view(len(ran), shape[1:].numel(), -1).any(2),
-        process.view(len(ran), shape[1:].numel(), -1).sum(2),
-    )
+    by_step = (len(ran), shape[1:].numel(), -1)
+    mask, process = ran.view(by_step).any(2), process.view(by_step).sum(2)
     earned = Rewards(torch.tensor(rewards, dtype=torch.float32), process, mask)
     advantages, returns, metrics = torch.zeros(mask.shape), torch.zeros(mask.shape), {}
     if algo.grouped:

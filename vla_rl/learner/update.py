@@ -38,13 +38,9 @@ class Learner:
             owned[self.agent.owner(name)][name] = parameter
         lr = config.learner.lr
         rates = {"policy": lr, "critic": config.critic.lr or lr, "value_head": config.learner.value_lr}
+        prime_rates = {"policy": config.prime.lr or lr}
         return {
-            owner: Optimizer(
-                parameters,
-                {"policy": config.prime.lr or lr} if owner == "prime" else rates,
-                config.learner,
-                self._ranks,
-            )
+            owner: Optimizer(parameters, prime_rates if owner == "prime" else rates, config.learner, self._ranks)
             for owner, parameters in owned.items()
         }
 
@@ -87,9 +83,8 @@ class Learner:
         if not taken:
             return summary
         means = {key: fmean(step[key] for step in taken if key in step) for key in taken[0] if key != "ratio_error"}
-        return (
-            means | {"first_ratio_error": taken[0]["ratio_error"], "lr": settings.lr * self.optimizer.scale} | summary
-        )
+        means |= {"first_ratio_error": taken[0]["ratio_error"], "lr": settings.lr * self.optimizer.scale}
+        return means | summary
 
     def accumulate(
         self, buffer: ReplayBuffer, minibatch: Minibatch, value_only: bool, seed: int = 0
@@ -103,10 +98,8 @@ class Learner:
             worst = max(worst, ratio_error.item())
             for key, term in terms.items():
                 totals[key] += term.item() / self.layout.peers
-        everyone = self._ranks.gather((dict(totals), worst))
-        return {key: sum(one[key] for one, _ in everyone) for key in totals} | {
-            "ratio_error": max(w for _, w in everyone)
-        }
+        shares, errors = zip(*self._ranks.gather((dict(totals), worst)), strict=True)
+        return {key: sum(share[key] for share in shares) for key in totals} | {"ratio_error": max(errors)}
 
     def _weigh(self, buffer: ReplayBuffer, minibatch: Minibatch, seed: int) -> TensorDict:
         mine = buffer.read(minibatch.rows, 0, self._objective.columns).to_dict()

@@ -123,8 +123,7 @@ class Source:
         """Give a filled policy its learned noise, as an earlier run left it if there is one of this kind."""
         if path := self.find(EXPLORATION_FILE):
             file = SafetensorsFile(path)
-            if {k: spec.shape for k, spec in file.specs.items()} == {
-                k: t.shape for k, t in module.state_dict().items()
-            }:
+            shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
+            if shapes == {key: spec.shape for key, spec in file.specs.items()}:
                 module.load_state_dict({key: file.read(key) for key in file.specs})
         policy.exploration = module.to(policy.device).requires_grad_(False)

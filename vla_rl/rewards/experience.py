@@ -53,9 +53,8 @@ class Experience:
         executed = executed_actions(self._trajectories, self._kept, chunk, steps.chunks)
         steps.assign(TensorDict({"executed": executed}, executed.shape))
         mask, success = torch.arange(chunk) < executed[..., None], torch.tensor([t.success for t in self._trajectories])
-        process, metrics = ProcessRewards(config, learner, self._buffer, self._iteration, mask, self._ranks).compute(
-            success
-        )
+        by_action = ProcessRewards(config, learner, self._buffer, self._iteration, mask, self._ranks)
+        process, metrics = by_action.compute(success)
         by_chunk = torch.zeros(executed.shape)
         for row, one in zip(by_chunk, self._earned, strict=True):
             row[: len(one.by_chunk)] = torch.from_numpy(one.by_chunk)

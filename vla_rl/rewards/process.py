@@ -69,9 +69,8 @@ class ProcessRewards:
         return torch.where(self._mask, everyone, 0.0)
 
     def _log_ratios(self, only: np.ndarray | None = None) -> Tensor:
-        return self._by_action(
-            self._learner.passes.log_probs(self._buffer, self._iteration, PRIME, only) - self._reference
-        )
+        logp = self._learner.passes.log_probs(self._buffer, self._iteration, PRIME, only)
+        return self._by_action(logp - self._reference)
 
     def _losses(self, totals: Tensor, success: Tensor) -> Tensor:
         if self._config.prime.loss == "dpo":

@@ -16,9 +16,8 @@ class Model:
 
     def __init__(self, name: str, config: Config) -> None:
         path = Path(name).expanduser()
-        self._latest = (
-            path / "latest" if (path / "config.yaml").is_file() and (path / "metrics.jsonl").exists() else None
-        )
+        is_run = (path / "config.yaml").is_file() and (path / "metrics.jsonl").exists()
+        self._latest = path / "latest" if is_run else None
         if self._latest and not self._latest.is_dir():
             raise UserError(f"The run in {path} has no save yet.")
         self._save = self._refused = self._latest.resolve() if self._latest else None

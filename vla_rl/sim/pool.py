@@ -41,7 +41,7 @@ class _Worker:
         self._number, self._setup, self._memory, self._start, self._faults = number, setup, memory, start, faults
         self.unanswered: deque[Message] = deque()
         self._history: dict[int, list[Command]] = {}  # what each running episode has done
-        self._failures = self.restarts = 0  # in a row, and in all
+        self._failures = 0  # in a row
         self._connect()
 
     def _connect(self) -> None:
@@ -104,7 +104,7 @@ class _Worker:
         if self._failures == self._faults.simulator_restarts:
             raise WorkerError(f"{what}\nRestarting it {self._failures} times did not help.")
         warnings.warn(f"{what}\nRestarting it, and replaying {len(self._history)} episodes.", stacklevel=1)
-        self._failures, self.restarts = self._failures + 1, self.restarts + 1
+        self._failures += 1
         again = [message for message in self.unanswered if not isinstance(message, Replay)]
         self.unanswered.clear()
         self._connect()
@@ -140,10 +140,6 @@ class WorkerPool:
         self.observations = Observations(memory, setup)
         for number in range(workers):
             self._workers.append(_Worker(number, setup, memory, start or ChildProcess, self._faults))
-
-    @property
-    def restarts(self) -> int:
-        return sum(worker.restarts for worker in self._workers)
 
     def memory_bytes(self) -> int:
         return sum(worker.link.memory_bytes() for worker in self._workers)

@@ -36,10 +36,8 @@ def load(source: Source, family: str) -> Policy:
         raise UserError(
             f"The JSON files of {source.folder} lack the key {error}. Copy or download them again."
         ) from None
-    naming, shapes = (
-        network.Naming(source.weights.specs),
-        {name: spec.shape for name, spec in source.weights.specs.items()},
-    )
+    naming = network.Naming(source.weights.specs)
+    shapes = {name: spec.shape for name, spec in source.weights.specs.items()}
     try:
         with init_empty_weights(include_buffers=False):
             built = network.build(shapes, naming, adaptive, conventions.horizon, options.attention)

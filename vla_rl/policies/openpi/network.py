@@ -11,10 +11,8 @@ from transformers import DynamicCache, PI0Config, PI0ForConditionalGeneration, P
 
 _SIGLIP_HEADS = 16  # the one size that no shape reveals
 _VLM, _EXPERT = "paligemma_with_expert.paligemma.", "paligemma_with_expert.gemma_expert."
-EMBEDDING = (
-    f"{_VLM}lm_head.weight",
-    f"{_VLM}model.language_model.embed_tokens.weight",
-)  # tied: either name may be stored
+# Tied, so either name may be stored.
+EMBEDDING = (f"{_VLM}lm_head.weight", f"{_VLM}model.language_model.embed_tokens.weight")
 UNUSED = (f"{_EXPERT}lm_head.", f"{_EXPERT}model.embed_tokens.")
 # How transformers' names begin, and how openpi's do.
 _RENAMED = {
@@ -55,10 +53,8 @@ def build(shapes: Mapping[str, tuple[int, ...]], naming: Naming, adaptive: bool,
         return 1 + max(int(name.removeprefix(start).partition(".")[0]) for name in shapes if name.startswith(start))
 
     def gemma(root: str) -> dict[str, Any]:
-        (hidden, width), head = (
-            shape(f"{root}.layers.0.mlp.up_proj.weight"),
-            shape(f"{root}.layers.0.self_attn.k_proj.weight")[0],
-        )
+        hidden, width = shape(f"{root}.layers.0.mlp.up_proj.weight")
+        head = shape(f"{root}.layers.0.self_attn.k_proj.weight")[0]
         return {
             "model_type": "gemma",
             "vocab_size": vocabulary,
@@ -161,17 +157,14 @@ def run_expert(network: Any, prefix: Prefix, state: Tensor | None, x: Tensor, ti
     count = embeddings.shape[1]
     sees = pad(prefix.mask, (0, count), value=True)[:, None].repeat(1, count, 1)
     sees[:, : count - x.shape[1], -x.shape[1] :] = False
-    hidden = (
-        network.model.dit(
-            inputs_embeds=embeddings,
-            attention_mask=_additive(sees, embeddings),
-            position_ids=prefix.mask.sum(1, keepdim=True) + torch.arange(count, device=x.device),
-            cache=prefix.cache,
-            **extra,
-        )
-        .last_hidden_state[:, -x.shape[1] :]
-        .float()
+    output = network.model.dit(
+        inputs_embeds=embeddings,
+        attention_mask=_additive(sees, embeddings),
+        position_ids=prefix.mask.sum(1, keepdim=True) + torch.arange(count, device=x.device),
+        cache=prefix.cache,
+        **extra,
     )
+    hidden = output.last_hidden_state[:, -x.shape[1] :].float()
     with torch.autocast(x.device.type, enabled=False):
         return network.action_out_proj(hidden), hidden
 

@@ -120,10 +120,8 @@ class Pi0Policy(Policy):
         share = 1.0
         if isinstance(self.exploration, NoiseHead):
             start = self.unpack(choice)[0][:, 0]
-            outcomes, share = (
-                [(Gaussian(torch.zeros_like(start), torch.ones_like(start)), start), *outcomes],
-                1 / (self.steps + 1),
-            )
+            outcomes = [(Gaussian(torch.zeros_like(start), torch.ones_like(start)), start), *outcomes]
+            share = 1 / (self.steps + 1)
         terms = torch.stack([torch.stack([law.log_prob(x), law.entropy()]) for law, x in outcomes])
         logp, entropy = share * terms.sum(0)[..., : self.chunk, : self.action_size]
         return Decision(choice, logp, entropy, context.features)
@@ -140,9 +138,8 @@ class Pi0Policy(Policy):
         return choice[:, :-1].unflatten(1, (-1, self.horizon, self.width)), choice[:, -1].long()
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
-        return self._statistics.actions.restore(
-            self.unpack(choice)[0][:, -1, :, : self.action_size].numpy()
-        ) + self._offset(state)
+        actions = self.unpack(choice)[0][:, -1, :, : self.action_size]
+        return self._statistics.actions.restore(actions.numpy()) + self._offset(state)
 
     def _offset(self, state: np.ndarray) -> np.ndarray:
         offset = np.zeros((len(state), 1, self.action_size))

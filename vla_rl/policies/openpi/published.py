@@ -37,10 +37,8 @@ def outline(options: schema.Policy, depths: tuple[int, int] | None = None) -> Po
         stored = {naming(name): shape for name, shape in shapes.items()}
         built = network.build(stored, naming, adaptive, conventions.horizon, options.attention)
     state, actions = (Scaling(np.zeros(size), np.ones(size)) for size in (STATE_SIZE, ACTION_SIZE))
-    view, prompter = (
-        View(conventions.cameras, 256, ResizeWithPad(224, True)),
-        Prompter(None, conventions.max_tokens, False, False),
-    )
+    view = View(conventions.cameras, 256, ResizeWithPad(224, True))
+    prompter = Prompter(None, conventions.max_tokens, False, False)
     policy = (Pi05Policy if adaptive else Pi0Policy)(
         built, naming, view, prompter, conventions, Statistics(state, actions), options.noise_level
     )

@@ -124,9 +124,8 @@ class _OpenVla(Policy):
     def targets(self, actions: np.ndarray) -> Tensor:
         """The simulator's actions, normalised as in training."""
         own = np.concatenate([actions[..., :-1], (1 - actions[..., -1:]) / 2], axis=-1)
-        return (
-            self.settings.actions.normalise(torch.from_numpy(own).to(self.device)).nan_to_num().clamp(-1, 1)
-        )  # 0/0: a constant
+        normalised = self.settings.actions.normalise(torch.from_numpy(own).to(self.device))
+        return normalised.nan_to_num().clamp(-1, 1)  # a constant value gives 0/0
 
     def part(self, name: str) -> Part | None:
         if found := re.match(r"vision_backbone\.(\w+)\.(.+)", name):
