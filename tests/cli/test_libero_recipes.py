@@ -14,7 +14,7 @@ from vla_rl.policies.weights import Weights
 from vla_rl.train import train
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
-RECIPES = [name for name in shipped_recipes() if name not in ("quickstart", "libero_smoke", "libero_cpu")]
+RECIPES = [name for name in shipped_recipes() if not name.startswith(("quickstart", "libero_smoke", "libero_cpu"))]
 
 
 def tiny_checkpoint(recipe, checkpoints):

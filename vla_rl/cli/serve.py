@@ -34,4 +34,4 @@ def run(arguments: Namespace) -> None:
     settings = Settings(api_key=os.environ.get(KEY_VARIABLE), **flags)
     settings.check()  # before the minutes that loading can take
     use_threads(config)
-    asyncio.run(Server(Model(arguments.checkpoint, config), settings, Terminal()).run())
+    asyncio.run(Server(Model(arguments.checkpoint, config), settings, Terminal()).run_until_stopped())

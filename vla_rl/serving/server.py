@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import logging
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -56,6 +57,14 @@ class Server:
         self._model, self._settings, self._display = model, settings, display
         self._waiting: asyncio.Queue[tuple[Query, asyncio.Future[dict[str, Any] | str]]] = asyncio.Queue()
         self._thread = ThreadPoolExecutor(1)  # the only one that touches the weights
+
+    async def run_until_stopped(self) -> None:
+        """SIGTERM cancels it as Ctrl-C does. Raised on the spot, the interrupt could land in some client's task."""
+        serving = asyncio.create_task(self.run())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
+        raise KeyboardInterrupt
 
     async def run(self) -> None:
         settings = self._settings
