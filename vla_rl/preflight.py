@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 from vla_rl.checkpoint.saves import check_base, saved_iteration
@@ -48,6 +49,12 @@ def check_recipe(config: Config, suite: Suite) -> None:
         read_settings(Path(config.reward.model))
     if config.critic.path:
         Checkpoint.trainable(config.critic.path)
+    if config.algo.loss == "gpg" and config.algo.grouped and config.learner.epochs * config.learner.minibatches > 1:
+        warnings.warn(
+            "algo.loss=gpg has no ratio, and further steps on the same groups can ruin the policy. "
+            "Set learner.epochs=1 learner.minibatches=1.",
+            stacklevel=1,
+        )
 
 
 def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> Agent | None:
