@@ -16,14 +16,10 @@ from benchmarks.common import Results, imitation_start
 from benchmarks.learning import configure, measure_all, success, train_until
 
 GOAL, TUNING_LIMIT, LIMIT = 0.85, 60_000, 120_000
-KNOBS = [
-    "rollout.episodes",
-    "algo.group_size",
-    "learner.lr",
-    "learner.epochs",
-    "learner.minibatches",
-    "rollout.keep_iterations",
-]
+KNOBS = (
+    "rollout.episodes", "algo.group_size", "learner.lr",
+    "learner.epochs", "learner.minibatches", "rollout.keep_iterations",
+)  # fmt: skip
 GRPO = [
     {"algo.name": "grpo"} | dict(zip(KNOBS, values, strict=True))
     for values in [

@@ -49,9 +49,9 @@ def check_recipe(config: Config, suite: Suite) -> None:
         read_settings(Path(config.reward.model))
     if config.critic.path:
         Checkpoint.trainable(config.critic.path)
-    if config.algo.loss == "gpg" and config.algo.grouped and config.learner.epochs * config.learner.minibatches > 1:
+    if config.algo.loss == "gpg" and config.learner.epochs * config.learner.minibatches > 1:
         warnings.warn(
-            "algo.loss=gpg has no ratio, and further steps on the same groups can ruin the policy. "
+            "algo.loss=gpg has no ratio, and further steps on the same episodes can ruin the policy. "
             "Set learner.epochs=1 learner.minibatches=1.",
             stacklevel=1,
         )

@@ -8,12 +8,15 @@ import torch
 from tests.support import read_json, reference, words
 from tests.support.training import quiz_config
 from vla_rl.config import schema
+from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import act, backward, estimate_footprint, example_inputs
 from vla_rl.learner.update import Learner
 from vla_rl.policies.compact.policy import CompactPolicy
 from vla_rl.policies.loading import Checkpoint, published_outline
 from vla_rl.policies.tuning import make_agent
+from vla_rl.preflight import check_recipe
 from vla_rl.ranks import Ranks
+from vla_rl.sim.suites import find_suite
 
 SMALL = words(env__workers=1, env__episodes_per_worker=4, rollout__batch_size=4)
 
@@ -45,6 +48,14 @@ def test_every_failure_is_listed_with_its_fix(checkpoints, cli, tmp_path, monkey
     assert all(
         fix in printed for fix in ("pip install 'accelerate", "no.py cannot be imported", "Lower learner.micro_batch")
     )
+
+
+def test_the_gpg_loss_warns_of_more_than_one_step(recwarn):
+    suite = find_suite("tabletop")
+    check_recipe(load_config(None, words(algo__loss="gpg", learner__epochs=1, learner__minibatches=1)), suite)
+    assert not [one for one in recwarn if "gpg" in str(one.message)]
+    with pytest.warns(UserWarning, match="learner.minibatches=1"):
+        check_recipe(load_config(None, ["algo.loss=gpg"]), suite)
 
 
 def test_train_refuses_a_disk_without_room_for_a_save(checkpoints, cli, tmp_path, monkeypatch):
