@@ -29,7 +29,7 @@ from vla_rl.ranks import choose_device, release_memory
 
 # The layers of the language model and of the towers (for OpenVLA, the mean of the two), and a LIBERO prompt's tokens.
 FAMILIES = {"pi0": (18, 27, 16), "pi05": (18, 27, 16), "openvla": (32, 24.5, 30), "openvla-oft": (32, 24.5, 30)}
-DEPTHS, DEVICE = (1, 3), choose_device("auto")
+DEPTHS, ROUNDS, DEVICE = (1, 3), 5, choose_device("auto")
 CUDA = DEVICE.type == "cuda"
 
 
@@ -118,7 +118,7 @@ def measure(family: str, depth: int | None, dtype: str) -> dict[str, float]:
     found["gradient error"] = ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()
     passes["ours towers"] = partial(ours.perceive, frames.images)
     passes["plain towers"] = partial(plain.perceive, frames.images if ours.discrete else three_cameras(frames.images))
-    rounds = [{name: seconds(run) for name, run in passes.items()} for _ in range(5 if CUDA else 2)]
+    rounds = [{name: seconds(run) for name, run in passes.items()} for _ in range(ROUNDS)]
     found |= {name: min(one[name] for one in rounds) for name in passes}
     return found | {"plain": found["plain"] - found["plain towers"]}
 

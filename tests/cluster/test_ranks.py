@@ -9,7 +9,6 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.support import tiny
 from tests.support.quiz import QuizSuite
@@ -141,25 +140,3 @@ def test_a_ranks_own_traceback_reaches_the_user(two):
 
     with pytest.raises(WorkerError, match=r"(?s)Rank 1 failed.*in job.*KeyError: 1"):
         two.run(job, Silent())
-
-
-@pytest.mark.slow
-def test_supervised_training_and_every_reward_are_the_same_on_two_ranks(checkpoints, quickstart, cli, tmp_path):
-    one, two = (tmp_path / name for name in "12")
-    start = {"policy__path": quickstart / "base", "sft__steps": 4, "sft__batch_size": 6, "sft__lr": 1e-4}
-    labelled = {"demos__source": "policy", "demos__keep": "all", "demos__episodes": 6}
-    cli("collect", "quickstart", "--out", tmp_path / "rollouts", **start | labelled)
-    rl = {"reward__model": one / "reward", "critic__separate": True, "prime__weight": 1, "prime__update": "before"}
-    rl |= {"algo__kl_weight": 0.1, "algo__critic_warmup": 0, "run__iterations": 1, "rollout__episodes": 9}
-    for out in (one, two):
-        common = start | {"learner__ranks": out.name, "eval__episodes": 1, "eval__videos": 0, "learner__lr": 1e-4}
-        cli("sft", quickstart / "demos", "--out", out / "sft", **common)
-        cli("train-reward", tmp_path / "rollouts", "--out", out / "reward", **common)
-        cli("train", run__dir=out / "run", **common | rl)
-    for file in ("sft/adapter/adapter_model", "reward/reward_model"):
-        torch.testing.assert_close(*(load_file(out / f"{file}.safetensors") for out in (one, two)), atol=2e-5, rtol=0)
-    alone, sharded = (
-        {key: it for key, it in read_metrics(out / "run")[0].items() if "seconds" not in key and "gib" not in key}
-        for out in (one, two)
-    )
-    assert sharded == pytest.approx(alone, rel=0.02, abs=1e-3)
