@@ -34,8 +34,7 @@ def main(run: Path) -> None:
         for film in films:
             with av.open(str(film.path)) as video:
                 frames += [frame.to_image() for frame in video.decode(video=0)][::STRIDE]
-    palette = frames[0].quantize(64, Image.Quantize.MAXCOVERAGE)
-    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    first, *rest = (frame.quantize(128, Image.Quantize.FASTOCTREE) for frame in frames)
     first.save(OUT, save_all=True, append_images=rest, duration=1000 * STRIDE // CONTROL_HZ, loop=0)
 
 

@@ -2,23 +2,30 @@
 
     janitor.py FOLDER
 
-Its standard input is a pipe from the owner. The instance's daemons are known by FOLDER, which has a random name, in
-their command lines.
+Its standard input is a pipe from the owner. The instance's processes are known by FOLDER, which has a random name.
 """
 
 import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+
+def _belongs(process: psutil.Process, folder: str) -> bool:
+    """Daemons have it in their command lines. Agents overwrite theirs and outlive their parent, but log into it."""
+    command = " ".join(process.cmdline())
+    logs = [file.path for file in process.open_files()] if command.startswith("ray::") else []
+    return any(f"/{Path(folder).name}/session_" in text for text in (command, *logs))
 
 
 def main(folder: str) -> None:
     sys.stdin.read()
     doomed = []
-    for process in psutil.process_iter(["cmdline"]):
-        if f"{folder}/session_" in " ".join(process.info["cmdline"] or ()):
-            with suppress(psutil.Error):
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if _belongs(process, folder):
                 doomed += [process, *process.children(recursive=True)]
     for process in doomed:
         with suppress(psutil.Error):
