@@ -155,3 +155,10 @@ def test_recipes_and_suites_are_listed_and_a_printed_recipe_reads_back(cli, tmp_
 
 def test_the_manual_lists_todays_keys():
     assert key_table.PAGE.read_text() == key_table.expected_page(), "run `make docs`"
+
+
+@pytest.mark.parametrize("line", ["  seed:\xa01", "\xa0\xa0seed: 1"])
+def test_a_no_break_space_is_named(tmp_path, line):
+    (tmp_path / "pasted.yaml").write_text(f"run:\n{line}\n", encoding="utf-8")
+    with pytest.raises(UserError, match="line 2 has a no-break space"):
+        load_config(tmp_path / "pasted.yaml")

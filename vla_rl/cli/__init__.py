@@ -1,6 +1,7 @@
 """The `vla-rl` and `train-vla` commands. Each command's module imports its heavy parts only when it runs."""
 
 import argparse
+import io
 import signal
 import sys
 import warnings
@@ -38,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an instruction may not fit the locale
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         _COMMANDS[words[0]].run(arguments)

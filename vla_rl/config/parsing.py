@@ -79,6 +79,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for YAML files.")
+    if pasted := re.search(rb"(?m)^ *(?:[\w.]+:)?\xc2\xa0", raw):  # YAML would take it for part of a word
+        line = raw.count(b"\n", 0, pasted.start()) + 1
+        raise UserError(f"{path}, line {line} has a no-break space, as web pages do. Type an ordinary one.")
     content = parse_yaml(raw, str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold `key: value` lines.")
