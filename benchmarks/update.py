@@ -140,7 +140,7 @@ def main(folder: Path) -> None:
         def get(depth: int | None, dtype: str = "float32", family: str = family) -> dict[str, float]:
             return results.get(f"{family} {depth} {dtype}", partial(measure, family, depth, dtype))
 
-        rows = {"extrapolated": extrapolate(family, *map(get, DEPTHS))}
+        rows = {str(DEPTHS[1]): get(DEPTHS[1]), "extrapolated": extrapolate(family, *map(get, DEPTHS))}
         rows |= {f"real, {dtype}": get(None, dtype) for dtype in ("float32", "bfloat16") if CUDA}
         for name, row in rows.items():
             plain = row["plain"] + row["plain towers"]
