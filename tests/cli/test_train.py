@@ -48,7 +48,7 @@ def test_a_moved_runs_adapter_scores_as_its_merged_model(quickstart, cli, tmp_pa
     assert adapted["records"] == merged["records"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGTERM])
 def test_the_same_command_resumes_to_the_same_weights(short, cli, tmp_path, how):
     settings = words(**short, run__iterations=12)
     cli("train", *settings, run__dir=tmp_path / "whole")

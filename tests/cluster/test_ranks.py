@@ -81,6 +81,7 @@ def test_each_rank_reads_only_its_share(checkpoints, two):
     two.run(job, Silent())
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, two):
     def config(iterations, kind="oft-l1", **more):
         settings = UNEVEN | {"algo__critic_warmup": 1, "rollout__keep_iterations": 2, "learner__lr": 1e-4} | more

@@ -10,7 +10,7 @@ from tests.support.training import predictions, quiz_config, run_quiz
 from vla_rl import load_policy
 from vla_rl.checkpoint.run_folder import read_metrics
 
-QUICK = {("openvla", "grpo"), ("oft-tokens", "ppo"), ("oft-l1", "ppo"), ("pi05", "grpo"), ("compact", "grpo")}
+QUICK = {("openvla", "grpo"), ("oft-l1", "ppo"), ("pi05", "grpo"), ("compact", "grpo")}
 CASES = [
     pytest.param(kind, algo, marks=() if (kind, algo) in QUICK else pytest.mark.slow)
     for kind in tiny.KINDS
