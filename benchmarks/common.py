@@ -8,11 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vla_rl.files import write_json
 
+T = TypeVar("T")
 TRAIN_VLA = Path(sys.executable).with_name("train-vla")
 
 
@@ -46,6 +49,11 @@ def timed(command: Sequence[object]) -> dict[str, float]:
     if status:
         raise SystemExit(f"{command} failed with status {os.waitstatus_to_exitcode(status)}")
     return {"seconds": time.monotonic() - started, "peak_gib": usage.ru_maxrss / 2**20}
+
+
+def in_a_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def imitation_start(folder: Path) -> Path:

@@ -7,15 +7,13 @@ process.
 """
 
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 
 import peft  # noqa: F401  (loaded now, so that it is not counted)
 import torch
 
-from benchmarks.common import Results
+from benchmarks.common import Results, in_a_new_process
 from benchmarks.networks import random_policy
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import PROMPT_TOKENS, act, backward, estimate_footprint, example_inputs
@@ -50,16 +48,11 @@ def measure(recipe: str) -> dict[str, float]:
     return dict(zip(("acting estimate", "acting", "updating estimate", "updating"), sizes, strict=True))
 
 
-def in_a_new_process(recipe: str) -> dict[str, float]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(measure, recipe).result()
-
-
 def main(folder: Path) -> None:
     results = Results(folder)
     print("| Recipe | Acting: estimate | measured | Updating: estimate | measured |\n|---|---|---|---|---|")
     for recipe in RECIPES:
-        row = results.get(recipe, partial(in_a_new_process, recipe))
+        row = results.get(recipe, partial(in_a_new_process, measure, recipe))
         print(f"| `{recipe}` | {' | '.join(f'{size / GIB:.1f} GiB' for size in row.values())} |", flush=True)
 
 

@@ -10,9 +10,7 @@ import math
 import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial, wraps
-from multiprocessing import get_context
 from pathlib import Path
 
 os.environ.update(LP_NUM_THREADS="0", OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")  # read when the libraries load
@@ -21,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.common import Results, cores
+from benchmarks.common import Results, cores, in_a_new_process
 from tests.support.libero import IMAGE_KEYS, stock_env, stock_state
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
@@ -144,21 +142,20 @@ def gymnasium() -> tuple[int, float]:
     return WORKERS * CHUNKS, elapsed
 
 
-def in_a_new_process(collect) -> dict[str, float]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        chunks, seconds = pool.submit(collect).result()
+def rate(collect) -> dict[str, float]:
+    chunks, seconds = in_a_new_process(collect)
     return {"episodes a minute": 60 * chunks / CHUNKS / seconds}
 
 
 def main(folder: Path) -> None:
     results = Results(folder)
     rates = {
-        collect.__name__: results.get(collect.__name__, partial(in_a_new_process, collect))["episodes a minute"]
+        collect.__name__: results.get(collect.__name__, partial(rate, collect))["episodes a minute"]
         for collect in (ours, gymnasium, torchrl)
     }
     print("| Collector | Episodes a minute | Ours against it |\n|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.2f} | {rates['ours'] / rate:.2f}x |")
+    for name, speed in rates.items():
+        print(f"| {name} | {speed:.2f} | {rates['ours'] / speed:.2f}x |")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vla_rl.config.recipes import Overrides, load_config, load_run
+from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["compare", "evaluate", "merge", "metrics", "train"]
 
 
-def train(recipe: str | Path = "quickstart", settings: Overrides = (), *, display: Display | None = None) -> Path:
+def train(recipe: str | Path | None = DEFAULT, settings: Overrides = (), *, display: Display | None = None) -> Path:
     """Start or resume a run. Returns its folder."""
     config, run = load_run(recipe, settings)
 

@@ -11,7 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import as_yaml, load_config
+    from vla_rl.config.recipes import DEFAULT, as_yaml, load_config
 
     recipe, overrides = split_settings(arguments.settings)
-    sys.stdout.write(as_yaml(load_config(recipe or "quickstart", overrides)))
+    sys.stdout.write(as_yaml(load_config(recipe or DEFAULT, overrides)))

@@ -12,5 +12,4 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl import api
 
-    recipe, overrides = split_settings(arguments.settings)
-    api.train(recipe or "quickstart", overrides)
+    api.train(*split_settings(arguments.settings))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NoReturn, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -29,16 +29,18 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth, self._values = self._depth + 1, self._values + 1
-        problems = {
-            "aliases (*name) are not supported": self.check_event(yaml.AliasEvent),
-            f"it cannot be read as YAML beyond {MAX_DEPTH} levels of nesting": self._depth > MAX_DEPTH,
-            f"it cannot be read as YAML beyond {MAX_VALUES} keys and values": self._values > MAX_VALUES,
-        }
-        for problem in filter(problems.__getitem__, problems):
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
+        if self.check_event(yaml.AliasEvent):
+            self._refuse("aliases (*name) are not supported")
+        if self._depth > MAX_DEPTH:
+            self._refuse(f"it cannot be read as YAML beyond {MAX_DEPTH} levels of nesting")
+        if self._values > MAX_VALUES:
+            self._refuse(f"it cannot be read as YAML beyond {MAX_VALUES} keys and values")
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -12,6 +12,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
 
+DEFAULT = "quickstart"
 RUN_HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
 Overrides = Iterable[str] | Mapping[str, Any]  # `key=value` words, or the keys with their values
 
@@ -47,7 +48,7 @@ def is_run(folder: Path) -> bool:
 
 def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:
     """For training, which has a default recipe and a folder. A run's own config means that run, wherever it now is."""
-    path = find_recipe(str(recipe := recipe or "quickstart"))
+    path = find_recipe(str(recipe := recipe or DEFAULT))
     own = [f"run.dir={path.parent}"] if path.name == "config.yaml" and is_run(path.parent) else []
     config = load_config(recipe, [*own, *_words(overrides)])
     folder = config.run.dir or str(Path("checkpoints", path.stem))

@@ -17,6 +17,7 @@ from vla_rl.demos.supervised import Observer, fit
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import make_folder, new_folder, require_new
+from vla_rl.policies import card
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
 from vla_rl.policies.loading import Checkpoint
@@ -76,7 +77,8 @@ def _train_compact(config: Config, dataset: Dataset, folder: Path, ranks: Ranks,
 
 def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
     """`out` is written in place, since the adapter records where `out/start` is."""
-    if (out / _UNFINISHED).exists() and not (out / "adapter" / "vla_rl.json").exists():  # it was killed
+    whole_adapter = out / "adapter" / card.FILE  # which is written last
+    if (out / _UNFINISHED).exists() and not whole_adapter.exists():  # it was killed
         _empty(out)
     require_new(out)
     base, suite = Checkpoint.trainable(config.policy.path or ""), suite_name(config.env.suite)
@@ -93,7 +95,7 @@ def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Lau
         _introduce(dataset, out, display)
         launch(partial(_train_adapter, config, dataset, base, suite, start.untrained, out.resolve()), display)
     except BaseException:
-        if not (out / "adapter" / "vla_rl.json").exists():  # a whole adapter is hours of work, and can be merged again
+        if not whole_adapter.exists():  # a whole adapter is hours of work, and can be merged again
             _empty(out)
         raise
     (out / _UNFINISHED).unlink()

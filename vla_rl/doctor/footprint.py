@@ -70,7 +70,7 @@ def backward(agent: Agent, inputs: Inputs, choice: Tensor) -> None:
 
 def estimate_footprint(agent: Agent, config: Config, prompt_tokens: int = PROMPT_TOKENS) -> Footprint:
     """The agent is of no use afterwards."""
-    settings, weights = config.learner, sum(parameter.nbytes for parameter in agent.parameters())
+    settings, weights = config.learner, _bytes(agent)
     trained, blocks = sum(it.nbytes for it in agent.trainable().values()), [_bytes(block) for block in agent.blocks()]
     answering, passing, row = _trace(agent, config, prompt_tokens)
     sharded = settings.ranks > 1 or settings.offload

@@ -99,7 +99,7 @@ class Source:
     def fill(self, policy: Policy, ignored: Collection[str] = ()) -> None:
         """Give weights to a policy whose parameters are on the meta device. The files must match it exactly, apart
         from tensors whose names start with one of `ignored`. For the meta device, the weights are left unread."""
-        wanted = {policy.stored_name(name): (name, tensor.shape) for name, tensor in policy.named_parameters()}
+        wanted = {policy.stored_name(name): tensor.shape for name, tensor in policy.named_parameters()}
         specs = self.weights.specs
         if missing := wanted.keys() - specs.keys():
             raise UserError(
@@ -109,7 +109,7 @@ class Source:
             raise UserError(
                 f"{self.folder} holds tensors that are unexpected in {policy.family}: {name_some(unexpected)}."
             )
-        for key, (_, shape) in wanted.items():
+        for key, shape in wanted.items():
             if specs[key].shape != shape:
                 raise UserError(
                     f"{self.folder}: {key} has the shape {list(specs[key].shape)}, where {list(shape)} was expected."
