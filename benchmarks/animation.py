@@ -13,9 +13,9 @@ from PIL import Image
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.evaluation.journal import Journal
-from vla_rl.evaluation.video import Film, Take, shoot
-from vla_rl.sim.protocol import CONTROL_HZ
-from vla_rl.sim.suites import configured_suite
+from vla_rl.evaluation.video import Clip, Video, render_videos
+from vla_rl.sim.registry import configured_suite
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 OUT, STRIDE = Path("docs/before_after.gif"), 2
 
@@ -28,14 +28,14 @@ def main(run: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         films, frames = [], []
         for _, episode in sorted(firsts.items()):
-            takes = Take(before[episode].actions, False, "Before RL: "), Take(after[episode].actions, True, "After: ")
-            films.append(Film.of(Path(scratch), suite, episode, "gained", *takes))
-        shoot(suite, films, 1, Silent())
+            takes = Clip(before[episode].actions, False, "Before RL: "), Clip(after[episode].actions, True, "After: ")
+            films.append(Video.of(Path(scratch), suite, episode, "gained", *takes))
+        render_videos(suite, films, 1, Silent())
         for film in films:
             with av.open(str(film.path)) as video:
                 frames += [frame.to_image() for frame in video.decode(video=0)][::STRIDE]
     first, *rest = (frame.quantize(128, Image.Quantize.FASTOCTREE) for frame in frames)
-    first.save(OUT, save_all=True, append_images=rest, duration=1000 * STRIDE // CONTROL_HZ, loop=0)
+    first.save(OUT, save_all=True, append_images=rest, duration=1000 * STRIDE // LIBERO_ROBOT.control_hz, loop=0)
 
 
 if __name__ == "__main__":

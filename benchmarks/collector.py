@@ -17,12 +17,13 @@ from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import act, example_inputs
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import make_agent
-from vla_rl.ranks import Ranks, choose_device, threads
-from vla_rl.rollout.buffer import Steps
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.rollouts import Plan
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.runtime.devices import choose_device, torch_threads
+from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.protocol import Ending
-from vla_rl.sim.suites import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite, select_tasks
 
 ROUNDS = 9
 
@@ -40,7 +41,7 @@ def measure(folder: Path) -> dict[str, list[float]]:
         collector.collect(plan.episodes(0), 1.0)
         for number in range(1, 1 + ROUNDS):
             episodes, started = plan.episodes(number), time.perf_counter()
-            steps = Steps(list(range(len(episodes))), plan.max_steps // chunk, math.inf, folder)
+            steps = RolloutStorage(list(range(len(episodes))), plan.max_steps // chunk, math.inf, folder)
             played = collector.collect(episodes, 1.0, steps)
             found["collector"].append(time.perf_counter() - started)
 
@@ -49,7 +50,7 @@ def measure(folder: Path) -> dict[str, list[float]]:
                 replays = beside.submit(sum, pool.map(replay_and_render, shares))
                 rows = sum(len(one.chunks) + (one.ending is Ending.TIME_LIMIT) for one in played)
                 inputs, started = example_inputs(agent, size, 5), time.thread_time()
-                with threads(1):
+                with torch_threads(1):
                     for _ in range(round(rows / size)):
                         act(agent, inputs.to(device))[1].cpu()
                 inferring = time.thread_time() - started

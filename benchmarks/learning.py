@@ -11,18 +11,18 @@ import torch
 
 from benchmarks.common import Results, cores
 from vla_rl import load_policy
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.config.schema import Config
 from vla_rl.display import Silent
 from vla_rl.evaluation.protocols import Protocol, evaluation_episodes
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import Ranks
 from vla_rl.rewards import success_reward
 from vla_rl.rollout.collector import Collector
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.suites import find_suite, select_tasks
+from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.worker_pool import WorkerPool
+from vla_rl.sim.registry import find_suite, select_tasks
 from vla_rl.train import reinforce
 
 SUITE = find_suite("tabletop")

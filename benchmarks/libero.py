@@ -23,9 +23,10 @@ import psutil
 
 from benchmarks.common import Results
 from tests.support.libero import IMAGE_KEYS, physics_state, stock_env, stock_state
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import CAMERAS, Episode, View
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.pool.worker_pool import WorkerPool
+from vla_rl.sim.protocol import Episode, View
+from vla_rl.sim.registry import find_suite
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 TASKS = {"libero_spatial": 0, "libero_object": 0, "libero_goal": 8, "libero_10": 0}
 SIZE, CHUNK, CHUNKS, RESETS, CONCURRENT = 256, 8, 20, 2, 64
@@ -69,7 +70,7 @@ def stock_with_cameras(name: str, actions: np.ndarray, every_step: bool) -> tupl
     env, key = stock_env(suite, TASKS[name], camera_heights=SIZE, camera_widths=SIZE), "every" if every_step else "ends"
 
     def note(observation: dict) -> None:
-        images = [observation[IMAGE_KEYS[camera]][::-1, ::-1] for camera in CAMERAS]
+        images = [observation[IMAGE_KEYS[camera]][::-1, ::-1] for camera in LIBERO_ROBOT.cameras]
         seen.append(digest(env.get_sim_state(), stock_state(observation), *images))
 
     def gate(sensor, blank: np.ndarray):  # disabling the observable would reset its clock
@@ -99,10 +100,10 @@ def ours_with_cameras(name: str, actions: np.ndarray) -> tuple[dict[str, float],
 
     def note(world, key: str) -> None:
         with clock(key):
-            images = [world.image(camera) for camera in CAMERAS]
+            images = [world.image(camera) for camera in LIBERO_ROBOT.cameras]
         seen.append(digest(physics_state(world), world.state(), *images))
 
-    with closing(find_suite(name).open(CAMERAS, SIZE)) as simulator:
+    with closing(find_suite(name).open(LIBERO_ROBOT.cameras, SIZE)) as simulator:
         simulator.start(episode(name, 0)).image("scene")  # builds the scene
         for index in range(RESETS):
             with clock("our reset"):
@@ -152,12 +153,12 @@ def cameras(name: str, actions: np.ndarray) -> dict[str, Any]:
 
 
 def memory(name: str) -> dict[str, float]:
-    with WorkerPool(find_suite(name), View(CAMERAS, SIZE), 1, CONCURRENT) as pool:
+    with WorkerPool(find_suite(name), View(LIBERO_ROBOT.cameras, SIZE), 1, CONCURRENT) as pool:
         starts = [Episode(TASKS[name], seed, 100) for seed in range(CONCURRENT)]
         for commands in (starts, [np.zeros((2, 7))] * CONCURRENT):
             pool.submit(enumerate(commands))
             assert len(pool.ready()) == CONCURRENT
-        (worker,) = (child for child in psutil.Process().children() if "vla_rl.sim.worker" in str(child.cmdline()))
+        (worker,) = (child for child in psutil.Process().children() if "vla_rl.sim.pool.worker" in str(child.cmdline()))
         return {"pss_gib": worker.memory_full_info().pss / 2**30}
 
 

@@ -10,10 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vla_rl.checkpoint.run_folder import read_metrics
-from vla_rl.evaluation.report import render
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.evaluation.statistics import describe, describe_change
 from vla_rl.files import read_json
+from vla_rl.reporting.html import render
 
 GREEDY = ("libero_cpu", "eval.temperature=0", "eval.seeds=1", "eval.videos=0")
 

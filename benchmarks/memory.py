@@ -12,16 +12,17 @@ from pathlib import Path
 
 import peft  # noqa: F401  (loaded now, so that it is not counted)
 import torch
+from vla_rl.learner.update import Learner
 
 from benchmarks.common import Results, in_a_new_process
 from benchmarks.networks import random_policy
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import PROMPT_TOKENS, act, backward, estimate_footprint, example_inputs
-from vla_rl.learner.update import Learner
-from vla_rl.meter import GIB, peak_bytes, reset_peak
 from vla_rl.policies.base import Inputs
 from vla_rl.policies.tuning import make_agent
-from vla_rl.ranks import Ranks, choose_device
+from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.profiling import GIB, peak_bytes, reset_peak
+from vla_rl.runtime.ranks import Ranks
 
 RECIPES = ("libero_oft_grpo_1gpu", "libero_oft_l1_grpo", "libero_openvla_ppo", "libero_pi0_ppo", "libero_pi05_ppo")
 SMALL = {"policy.dtype": "float32", "learner.micro_batch": 2, "rollout.batch_size": 2}

@@ -4,7 +4,7 @@ import torch
 
 from vla_rl.config import schema
 from vla_rl.policies.base import Policy
-from vla_rl.policies.loading import published_outline
+from vla_rl.policies.registry import published_model
 
 
 class RandomWeights:
@@ -23,6 +23,6 @@ class RandomWeights:
 
 def random_policy(options: schema.Policy, device: torch.device, depth: int | None) -> Policy:
     """With `depth` layers in each part, or all of them. Its weights are still unread."""
-    policy = published_outline(options, depth and (depth, depth))
+    policy = published_model(options, depth and (depth, depth))
     policy.weights = RandomWeights(policy, device)
     return policy

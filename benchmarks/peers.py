@@ -24,14 +24,15 @@ from tests.support.libero import IMAGE_KEYS, stock_env, stock_state
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
-from vla_rl.ranks import choose_device
-from vla_rl.rollout.buffer import Steps
 from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.libero.stock import import_libero
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import CAMERAS, IDLE_ACTION, Episode
-from vla_rl.sim.rendering import import_triton_first
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.pool.worker_pool import WorkerPool
+from vla_rl.sim.protocol import Episode
+from vla_rl.sim.registry import find_suite
+from vla_rl.sim.rendering.opengl import import_triton_first
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 SUITE, SIZE, CHUNK, CHUNKS, SETTLE, WORKERS = find_suite("libero_spatial"), 256, 8, 27, 10, cores()
 INSTRUCTION = SUITE.tasks[0].instruction
@@ -40,7 +41,7 @@ INSTRUCTION = SUITE.tasks[0].instruction
 def make_policy() -> CompactPolicy:
     torch.manual_seed(0)
     settings = CompactConfig(
-        vocabulary=sorted(set(split_words(INSTRUCTION))), cameras=CAMERAS, image_size=SIZE, chunk=CHUNK
+        vocabulary=sorted(set(split_words(INSTRUCTION))), cameras=LIBERO_ROBOT.cameras, image_size=SIZE, chunk=CHUNK
     )
     return CompactPolicy(settings).to(choose_device("auto"))
 
@@ -59,7 +60,7 @@ def ours() -> tuple[int, float]:
         collector.collect([Episode(0, 0, 1, n) for n in range(WORKERS)], 1.0)
         episodes = [Episode(0, n, CHUNK * CHUNKS, n % 50, settle_steps=SETTLE) for n in range(count)]
         started = time.perf_counter()
-        played = collector.collect(episodes, 1.0, Steps(list(range(count)), CHUNKS, math.inf, Path()))
+        played = collector.collect(episodes, 1.0, RolloutStorage(list(range(count)), CHUNKS, math.inf, Path()))
         return sum(len(one.chunks) for one in played), time.perf_counter() - started
 
 
@@ -118,7 +119,7 @@ class Chunked(gym.Env):
             observable._sensor = self._gated(observable._sensor, observable.obs)
         self._wanted = False
         self._env.set_init_state(self.np_random.choice(SUITE.evaluation_states(0)))
-        return self.step([IDLE_ACTION] * SETTLE)[0], {}
+        return self.step([np.array(LIBERO_ROBOT.idle_action)] * SETTLE)[0], {}
 
     def _gated(self, sensor, blank):
         return wraps(sensor)(lambda cache: sensor(cache) if self._wanted else blank)

@@ -19,8 +19,8 @@ from vla_rl.evaluation.protocols import Protocol, evaluation_episodes
 from vla_rl.files import read_json
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.collector import Collector
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.suites import find_suite, select_tasks
+from vla_rl.sim.pool.worker_pool import WorkerPool
+from vla_rl.sim.registry import find_suite, select_tasks
 
 
 def ablated(model: Path, blank_images: bool, other_instruction: bool) -> float:

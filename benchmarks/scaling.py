@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.common import TRAIN_VLA, Results, imitation_start, timed
 from tests.support.cluster import loopback_cluster
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.files import read_json
 
 

@@ -23,9 +23,9 @@ from benchmarks.networks import random_policy
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import Allocations, act, example_inputs
 from vla_rl.policies.base import Inputs, Policy
-from vla_rl.policies.openpi.flow import sde_step
+from vla_rl.policies.flow import sde_step
 from vla_rl.policies.tuning import make_agent
-from vla_rl.ranks import choose_device, release_memory
+from vla_rl.runtime.devices import choose_device, release_memory
 
 # The layers of the language model and of the towers (for OpenVLA, the mean of the two), and a LIBERO prompt's tokens.
 FAMILIES = {"pi0": (18, 27, 16), "pi05": (18, 27, 16), "openvla": (32, 24.5, 30), "openvla-oft": (32, 24.5, 30)}

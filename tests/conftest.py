@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.support import fetch_libero_assets, words
 from vla_rl.cli import main
-from vla_rl.sim.rendering import import_triton_first
+from vla_rl.sim.rendering.opengl import import_triton_first
 
 import_triton_first()  # some tests render in this process, and later ones train in it
 os.environ["HF_HUB_OFFLINE"] = "1"

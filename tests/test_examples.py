@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.training import predictions, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SETTINGS = {

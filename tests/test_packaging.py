@@ -27,7 +27,7 @@ def test_a_wheel_trains_away_from_the_checkout(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "setting", "extra"),
-    [("sim.libero.stock", "env.suite=libero_10", "libero"), ("watching.trackers", "log.wandb=robots", "wandb")],
+    [("sim.libero.stock", "env.suite=libero_10", "libero"), ("reporting.trackers", "log.wandb=robots", "wandb")],
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, tmp_path, module, setting, extra):
     monkeypatch.setattr(f"vla_rl.{module}.find_spec", lambda name: None)

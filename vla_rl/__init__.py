@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vla_rl.errors import UserError
     from vla_rl.policies.loading import load_policy
-    from vla_rl.sim.gym_env import make_env
-    from vla_rl.sim.vector_env import make_vector_env
+    from vla_rl.sim.gymnasium.env import make_env
+    from vla_rl.sim.gymnasium.vector_env import make_vector_env
 
 __version__ = "0.1.0"
 __all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
@@ -16,8 +16,8 @@ __all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
 _HOMES = {
     "UserError": "vla_rl.errors",
     "load_policy": "vla_rl.policies.loading",
-    "make_env": "vla_rl.sim.gym_env",
-    "make_vector_env": "vla_rl.sim.vector_env",
+    "make_env": "vla_rl.sim.gymnasium.env",
+    "make_vector_env": "vla_rl.sim.gymnasium.vector_env",
 }
 
 

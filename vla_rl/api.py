@@ -13,7 +13,7 @@ from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
 
 if TYPE_CHECKING:
-    from vla_rl.policies.card import Card
+    from vla_rl.model_files.card import Card
 
 __all__ = ["compare", "evaluate", "merge", "metrics", "train"]
 
@@ -22,17 +22,17 @@ def train(recipe: str | Path | None = DEFAULT, settings: Overrides = (), *, disp
     """Start or resume a run. Returns its folder."""
     config, run = load_run(recipe, settings)
 
-    from vla_rl.ranks import threads
+    from vla_rl.runtime.devices import torch_threads
     from vla_rl.train import train as run_stages
 
-    with threads(config.run.threads):
+    with torch_threads(config.run.threads):
         run_stages(config, run, display or Terminal())
     return run
 
 
 def metrics(run: str | Path) -> list[dict[str, Any]]:
     """A dict for each iteration so far."""
-    from vla_rl.checkpoint.run_folder import read_metrics
+    from vla_rl.checkpoint.metrics_file import read_metrics
 
     if not (folder := Path(run).expanduser()).joinpath("metrics.jsonl").is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name a run's folder.")
@@ -50,28 +50,34 @@ def evaluate(
     """Start or continue an evaluation in `out`. Returns the content of its `results.json`."""
     config, folder = load_config(recipe, settings), Path(out).expanduser()
 
-    from vla_rl.cluster.launch import fitted, ranks_only
+    from vla_rl.cluster.launch import fit_to_machine, ranks_only
     from vla_rl.evaluation.evaluate import Evaluation
-    from vla_rl.evaluation.several import run_all
+    from vla_rl.evaluation.multi_suite import run_all
+    from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
-    from vla_rl.ranks import threads
-    from vla_rl.sim.suites import find_suite
+    from vla_rl.reporting.html import write_evaluation_report
+    from vla_rl.runtime.devices import torch_threads
+    from vla_rl.sim.registry import find_suite
 
     found = Checkpoint.find(checkpoint)
     env = (config := _on_its_own_suite(config, found.card)).env
     names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
-    evaluations = [Evaluation(config, find_suite(name, env.assets, env.stepping), found) for name in names]
-    with threads(config.run.threads), ranks_only(fitted(config), folder) as cluster:
-        return run_all(evaluations, folder, display or Terminal(), cluster.run)
+    evaluations = [Evaluation(EvalSettings.from_config(config), find_suite(name, env), found) for name in names]
+    with torch_threads(config.run.threads), ranks_only(fit_to_machine(config), folder) as cluster:
+        results = run_all(evaluations, folder, display or Terminal(), cluster.run)
+    write_evaluation_report(folder)
+    return results
 
 
 def _on_its_own_suite(config: Config, card: "Card") -> Config:
     """By default, a checkpoint is evaluated on what it was trained on."""
-    from vla_rl.sim.imported import PREFIX
+    from vla_rl.sim.registry import imports_code
 
     if not card.suite or "suite" in (given := config.env.model_fields_set):
         return config
-    if PREFIX in card.suite:  # a checkpoint does not get to choose code to run
+    if any(
+        imports_code(name.strip()) for name in card.suite.split(",")
+    ):  # a checkpoint does not get to choose code to run
         raise UserError(
             f"This checkpoint was trained on an imported environment. To import it, add env.suite={card.suite}."
         )
@@ -91,9 +97,13 @@ def compare(
     config = load_config(recipe, settings)
 
     from vla_rl.evaluation.compare import compare as pair
+    from vla_rl.evaluation.settings import EvalSettings
+    from vla_rl.reporting.html import write_comparison
 
     first, second, out = (Path(folder).expanduser() for folder in (first, second, out))
-    return pair(first, second, out, config, display or Terminal())
+    comparison = pair(first, second, out, EvalSettings.from_config(config), display or Terminal())
+    write_comparison(out, comparison)
+    return comparison
 
 
 def merge(

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable
 from hashlib import sha256
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,39 +13,49 @@ from vla_rl.errors import UserError, suggest
 
 
 def load_plugin(name: str, key: str) -> Callable[..., Any]:
-    """`key` is the setting that holds the name, for messages."""
-    home, _, attribute = name.rpartition(":")
-    if not home:
+    """Return the function or class of this name. `key` is the setting that holds the name, for messages."""
+    location, _, attribute = name.rpartition(":")
+    if not location:
         raise UserError(f"{key} is '{name}'. It should be file.py:name or module:name.")
     try:
-        module = _import_file(Path(home).expanduser().resolve()) if home.endswith(".py") else import_module(home)
+        module = import_user_module(location)
     except Exception as error:
-        raise UserError(f"{key}: {home} cannot be imported.\n{describe_failure(error)}") from None
-    if not callable(found := getattr(module, attribute, None)):
-        own = [name for name, it in vars(module).items() if getattr(it, "__module__", None) == module.__name__]
-        raise UserError(f"{key}: {home} has no function '{attribute}'. {suggest(attribute, own)}")
-    return found
+        raise UserError(f"{key}: {location} cannot be imported.\n{describe_failure(error)}") from None
+    plugin: Any = getattr(module, attribute, None)
+    if not callable(plugin):
+        raise UserError(f"{key}: {location} has no function '{attribute}'. {suggest(attribute, _defined_in(module))}")
+    return plugin
 
 
-def describe_failure(error: Exception) -> str:
-    """The frames in the user's code, and the exception."""
-    package = str(Path(__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        frame for frame in frames if not frame.filename.startswith((package, "<")) and "importlib" not in frame.filename
-    ]
-    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
-
-
-def _import_file(path: Path) -> ModuleType:
-    name = f"vla_rl_plugin_{sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"  # an edited file is new
+def import_user_module(location: str) -> ModuleType:
+    """Import a module by its name, or a `.py` file by its path. A file is imported anew once it has been edited."""
+    if not location.endswith(".py"):
+        return import_module(location)
+    path = Path(location).expanduser().resolve()
+    source = path.read_bytes()
+    name = f"vla_rl_plugin_{sha256(bytes(path) + source).hexdigest()[:12]}"
     if name not in sys.modules:
-        spec = spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = module_from_spec(spec)  # first, as dataclasses look their module up
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        sys.modules[name] = module  # before it runs, since dataclasses look their module up
         try:
-            spec.loader.exec_module(sys.modules[name])
+            exec(compile(source, path, "exec"), vars(module))  # no bytecode is cached beside the user's file
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def describe_failure(error: Exception) -> str:
+    """Format an exception with only those frames of its traceback that are in the user's code."""
+    package = str(Path(__file__).parent)
+    user_frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((package, "<")) and "importlib" not in frame.filename
+    ]
+    return "".join([*traceback.format_list(user_frames), *traceback.format_exception_only(error)]).rstrip()
+
+
+def _defined_in(module: ModuleType) -> list[str]:
+    return [name for name, member in vars(module).items() if getattr(member, "__module__", None) == module.__name__]

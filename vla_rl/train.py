@@ -1,8 +1,8 @@
-"""The system on one page. `train` is a run from start to finish, and `reinforce` is the loop inside it.
+"""The system on one page. `train` is a run from start to finish, and `train_loop` is the loop inside it.
 
-simulator workers -> collector -> buffer -> rewards, advantages -> learner -> save -> merged model
-        ^               |  ^                                          |
-        +--- chunks ----+  +------------- policy weights -------------+
+simulators -> collector -> rewards -> algorithm -> log -> checkpoint -> merged model
+     ^          |   ^                     |
+     +- actions +   +----- weights -------+
 
 An episode follows from the seed and the iteration, its sampling noise included. So a run that resumes needs only its
 weights, its optimizer and a counter, and whatever is lost to a fault can be played again.
@@ -11,120 +11,144 @@ weights, its optimizer and a counter, and whatever is lost to a fault can be pla
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from vla_rl.checkpoint.keeper import Keeper
+from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.remote import Remote
-from vla_rl.checkpoint.run_folder import claim, merged_model, upload
+from vla_rl.checkpoint.run_folder import lock_run, merged_model, upload
 from vla_rl.checkpoint.saves import saved_iteration
-from vla_rl.cluster.launch import Cluster, open_rollouts
+from vla_rl.cluster.launch import Cluster
+from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
-from vla_rl.demos.collect import collect
-from vla_rl.demos.sft import fine_tune
+from vla_rl.data.collect import CollectSettings, collect
 from vla_rl.display import Display
+from vla_rl.doctor.preflight import check_run
 from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
-from vla_rl.learner.memory import halved
-from vla_rl.learner.update import Learner
-from vla_rl.meter import Meter
+from vla_rl.learner.memory import halve_micro_batch
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.preflight import check_run
-from vla_rl.ranks import Launch, Ranks, choose_device
-from vla_rl.rewards import Reward, success_reward
-from vla_rl.rewards.experience import Experience
-from vla_rl.rewards.outcomes import Outcomes
-from vla_rl.rollout.buffer import ReplayBuffer
-from vla_rl.rollout.rollouts import Plan
+from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall
+from vla_rl.reporting.html import write_evaluation_report, write_run_report
+from vla_rl.reporting.logger import RunLogger
+from vla_rl.reporting.metrics import episode_metrics
+from vla_rl.reporting.trackers import open_trackers
+from vla_rl.rewards import SuccessReward, success_reward
+from vla_rl.run_spec import RunSpec
+from vla_rl.runtime.ranks import Launch, Ranks
+from vla_rl.sft import fine_tune
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.suites import configured_suite, select_tasks
-from vla_rl.watching.audience import Audience, report_run
-from vla_rl.watching.commentary import describe_outcome, describe_plan, explain_stall
+from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.trainer import Trainer
 
 
-def train(config: Config, run: Path, display: Display, reward: Reward = success_reward) -> None:
-    """Every stage leaves its result in `run`, and is skipped when that is already there."""
+def train(config: Config, run: Path, display: Display, reward: SuccessReward = success_reward) -> None:
+    """Run every stage. Each leaves its result in the folder `run`, and is skipped when that is already there."""
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
     check_run(config, suite, tasks, run)
 
-    # `cluster.run` calls a job on every rank, and again if one is lost. A lone rank is this very process.
-    with Cluster(config, run) as cluster, claim(run, config):
-        display.say(describe_plan(config, suite, tasks, run))
-        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, run, display, cluster.run))
-        before = Evaluation(config, suite, base).run(run / "eval/before", display, replace=True, launch=cluster.run)
+    # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
+    with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
+        display.say(describe_run(config.algo.name, suite, tasks, run))
+        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, suite, run, display, cluster.run))
+        before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
         while saved_iteration(run) < config.run.iterations:
+            spec = RunSpec(config, base, suite, tasks, reward)
             try:
-                cluster.run(partial(reinforce, config, run.resolve(), base, suite, tasks, reward), display)
+                cluster.run(partial(train_loop, spec, run.resolve()), display)
             except OutOfMemory:
-                config = config.changed("learner", micro_batch=halved(config.learner.micro_batch))
+                config = config.changed("learner", micro_batch=halve_micro_batch(config.learner.micro_batch))
         if config.run.remote:  # here a failure is an error: no later save will make up for it
             upload(run, Remote(config.run.remote, config.faults.timeout_s))
 
         merged = Checkpoint.find(merged_model(run, base.name))
-        after = Evaluation(config, suite, merged).run(run / "eval/after", display, replace=True, launch=cluster.run)
-        report_run(run, "before", "after")
+        after = _evaluate(config, suite, merged, run / "eval/after", display, cluster.run)
+        write_run_report(run, "before", "after")
     display.say(describe_outcome(before, after, run))
 
 
-def reinforce(
-    config: Config,
-    run: Path,
-    base: Checkpoint,
-    suite: Suite,
-    tasks: list[int],
-    reward: Reward,
-    ranks: Ranks,
-    display: Display,
-) -> None:
-    """What every rank runs, from the last save on. Each holds a share of the weights and its own episodes' frames."""
-    plan, device = Plan(config, base, suite, tasks), choose_device(ranks.device or config.run.device)
-    learner = Learner(policy := plan.policy(), config, ranks, device, plan.critic())
-    outcomes = Outcomes(plan, policy, reward)
-    outcomes.place(ranks, device)
-    buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * 2**30, run)
-    keeper, meter = Keeper(run, plan, learner, buffer, ranks, display), Meter(device, ranks)
-    done, last, fruitless = keeper.resume(), config.run.iterations, 0
+def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None:
+    """Sync, collect, reward, update, log and save, from the last save on. Every rank runs this."""
+    config = spec.config
+    trainer = Trainer(spec, run, ranks)
+    algorithm = trainer.algorithm
+    schedule = trainer.schedule
+    profiler = trainer.profiler
+    exporter = spec.make_exporter(trainer.policy)
+    checkpoints = CheckpointManager(run, config.run, config.faults, algorithm, trainer.buffer, exporter, ranks, display)
 
-    with (
-        open_rollouts(plan, learner, ranks) as rollouts,
-        closing(Audience(run, config, done, ranks, display)) as audience,
-    ):
-        for iteration in range(done + 1, last + 1):
-            with meter.trace(run / "profile", wanted=iteration == config.log.profile):
-                # Whoever acts gets the newest weights. Separate actors also get the episodes that they may run ahead.
-                with meter("sync"):
-                    rollouts.publish(iteration - 1)
-                    for coming in range(iteration, min(iteration + config.rollout.staleness, last) + 1):
-                        rollouts.expect(plan.episodes(coming))
+    iterations_done = checkpoints.resume()
+    last_iteration = config.run.iterations
+    stalled_iterations = 0
+    trackers = open_trackers(run, config, iterations_done) if ranks.is_main else []
+    logger = RunLogger(run, iterations_done, last_iteration, trackers, ranks.is_main, display)
 
-                # Simulators run chunks of actions while the policy answers those that are ready. Episodes get rewards.
-                with meter("collect"):
-                    experience = Experience(plan, iteration, policy.chunk, buffer, ranks)
-                    experience.collect(rollouts, outcomes, partial(display.progress, "Collecting"))
-                    usage = rollouts.rest()
-                meter.note(usage.seconds, {"simulators": usage.simulator_bytes, "buffer": buffer.used_bytes()})
+    with closing(logger), trainer.open_rollouts() as rollouts:
+        for iteration in range(iterations_done + 1, last_iteration + 1):
+            with profiler.trace(run / "profile", enabled=iteration == config.log.profile):
+                # Sync: whoever acts gets the newest weights. Separate actors may run some iterations ahead.
+                with profiler.phase("sync"):
+                    rollouts.sync_weights(version=iteration - 1)
+                    for ahead in range(iteration, min(iteration + config.rollout.staleness, last_iteration) + 1):
+                        rollouts.prefetch(schedule.episodes(ahead))
 
-                # Advantages and loss weights are fixed over all ranks first, so the gradient is that of one process.
-                with meter("update"):
-                    learner.begin(iteration)
-                    line: dict[str, float] = {"iteration": iteration, "critic_warmup": learner.warming_up(iteration)}
-                    line |= experience.summary() | experience.estimate(learner)
-                    line |= learner.update(buffer, iteration, partial(display.progress, "Updating"))
+                # Collect and reward. The algorithm may ask for more groups, to replace those that teach it nothing.
+                with profiler.phase("collect"):
+                    experience = trainer.new_experience(iteration)
+                    storage = experience.storage
+                    episodes = schedule.episodes(iteration)
+                    while episodes:
+                        experience.start_round(len(episodes))
+                        trajectories = rollouts.collect(episodes, storage, partial(display.progress, "Collecting"))
+                        rewards = trainer.reward_manager.score(trajectories, storage)
+                        experience.add(trajectories, rewards)
+                        missing_groups = algorithm.groups_to_refill(experience)
+                        episodes = schedule.episodes(iteration, refill=experience.rounds, groups=missing_groups)
+                    usage = rollouts.finish_iteration()
+                sizes = {"simulators": usage.simulator_bytes, "buffer": trainer.buffer.used_bytes()}
+                profiler.record(usage.seconds, sizes)
 
-            # The metrics go to disk and, when due, a save: the state to resume from, the adapter and its merge.
-            fruitless = 0 if experience.informative and line["optimizer_steps"] else fruitless + 1
-            stalled = fruitless == config.run.patience and iteration < last
-            audience.tell(keeper.record(line, meter, stopping=stalled))
+                # Update.
+                with profiler.phase("update"):
+                    update = algorithm.update(experience, trainer.buffer, partial(display.progress, "Updating"))
+
+            # Log.
+            metrics = episode_metrics(experience, spec.suite.tasks, config.reward.success_only)
+            metrics |= update.metrics | profiler.pop_metrics()
+            logger.log(metrics)
+
+            # Save the state to resume from, the adapter and its merge.
+            stalled_iterations = 0 if update.learned else stalled_iterations + 1
+            stalled = stalled_iterations == config.run.patience and iteration < last_iteration
+            checkpoints.record_score(metrics["success_rate"])
+            if checkpoints.is_due(iteration) or stalled:
+                with profiler.phase("save"):
+                    checkpoints.save(iteration)
+                logger.amend(profiler.pop_metrics())
+            logger.flush()
             if stalled:
-                raise UserError(explain_stall(line, fruitless, run))
+                raise UserError(explain_stall(metrics, stalled_iterations, run))
 
 
-def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch) -> str:
-    """A start for a run that was given none."""
-    if not (run / "base").exists():
-        if not (run / "demos").exists():
-            collect(config, run / "demos", display)
-        fine_tune(config, run / "demos", run / "base", display, launch)
-    return str(run / "base")
+def _imitate_expert(config: Config, suite: Suite, run: Path, display: Display, launch: Launch) -> str:
+    """Make a starting policy for a run that was given none, and return its path."""
+    base = run / "base"
+    demos = run / "demos"
+    if not base.exists():
+        if not demos.exists():
+            collect(CollectSettings.from_config(config), demos, display)
+        fine_tune(config, demos, base, display, launch, suite.robot)
+    return str(base)
+
+
+def _evaluate(
+    config: Config, suite: Suite, checkpoint: Checkpoint, out: Path, display: Display, launch: Launch
+) -> dict[str, Any]:
+    evaluation = Evaluation(EvalSettings.from_config(config), suite, checkpoint)
+    results = evaluation.run(out, display, replace=True, launch=launch)
+    write_evaluation_report(out)
+    return results

@@ -11,7 +11,7 @@ from tests.support import edit_json, tiny
 from tests.support.training import graded_reward, predictions, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
 from vla_rl.checkpoint.merge import merge
-from vla_rl.policies.weights import Weights
+from vla_rl.policies.registry import open_weights
 
 FULL = {"tune__vision": "full", "tune__language": "full", "tune__head": "full"}
 
@@ -49,7 +49,7 @@ def test_the_merged_model_acts_as_the_adapted_one_in_the_bases_layout(checkpoint
     np.testing.assert_allclose(predictions(merged), predictions(adapted), atol=1e-3)
     torch.testing.assert_close(features(merged), features(adapted), atol=1e-3, rtol=0)
     assert files(latest / "merged") - {"vla_rl.json", "exploration.safetensors"} == files(checkpoints / folder)
-    assert Weights.of_model(latest / "merged").specs == Weights.of_model(checkpoints / folder).specs
+    assert open_weights(latest / "merged").specs == open_weights(checkpoints / folder).specs
     for name, learned in adapted.exploration.state_dict().items():
         assert not torch.equal(learned, base.exploration.state_dict()[name])
 
@@ -109,8 +109,8 @@ def test_the_loss_to_bfloat16_is_reported(trained, cli, tmp_path):
     reported = float(re.search(r"lost ([\d.]+)%", cli("merge", latest / "adapter", "--out", tmp_path / "out"))[1]) / 100
     adapter, before, after = (
         load_file(latest / "adapter/adapter_model.safetensors"),
-        Weights.of_model(base),
-        Weights.of_model(tmp_path / "out"),
+        open_weights(base),
+        open_weights(tmp_path / "out"),
     )
     effects, errors = [], []
     for key in (key for key in adapter if "lora_A" in key):

@@ -6,8 +6,8 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.remote import Remote
-from vla_rl.checkpoint.run_folder import read_metrics
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from tests.support import read_json
 from tests.support.training import graded_reward, quiz_config, run_quiz, saved_state
 from vla_rl import UserError, load_policy
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import saved_iteration
 
 FORMAT_1 = ("place", "images", "state", "prompt", "choice", "old_logp", "value", "advantage", "return", "executed")

@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 
 from tests.support import read_json, reference, words
 from tests.support.training import graded_reward
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config, shipped_recipes
 from vla_rl.display import Silent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.weights import Weights
+from vla_rl.policies.registry import open_weights
 from vla_rl.train import train
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
@@ -75,7 +75,7 @@ def test_a_recipe_trains(checkpoints, tmp_path, recipe):
     )
     train(load_config(recipe, settings), tmp_path, Silent(), graded_reward)
     assert read_metrics(tmp_path)[-1]["grad_norm"] > 0
-    assert Weights.of_model(tmp_path / "latest/merged").fingerprint() != Weights.of_model(base).fingerprint()
+    assert open_weights(tmp_path / "latest/merged").fingerprint() != open_weights(base).fingerprint()
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from tests.support import read_json, words
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 
 TRAIN_VLA = Path(sys.executable).with_name("train-vla")
 

@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.training import quiz_config, run_quizzes, saved_state, without_actors
-from vla_rl.checkpoint.run_folder import read_metrics
-from vla_rl.cluster.launch import Cluster
-from vla_rl.cluster.weights import Inbox, buckets
+from tests.support.training import open_cluster, quiz_config, run_quizzes, saved_state, without_actors
+from vla_rl.checkpoint.metrics_file import read_metrics
+from vla_rl.cluster.weight_sync import WeightReceiver, buckets
 from vla_rl.display import Silent
 
 
@@ -17,7 +16,7 @@ def test_buckets_are_bounded_and_an_update_is_taken_whole_or_not_at_all():
         [torch.randn(3), torch.randn(5, 4), torch.randn(1)],
         [torch.zeros(3), torch.zeros(5, 4), torch.zeros(1)],
     )
-    inbox = Inbox(held)
+    inbox = WeightReceiver(held)
     inbox.receive(0, 0, torch.zeros(24))
     parts = list(buckets(sent, 7))
     assert [len(part) for part in parts] == [7, 7, 7, 3]
@@ -45,7 +44,7 @@ def test_actors_keep_the_result_and_the_bound_on_staleness(checkpoints, tmp_path
         "broadcast": config(rollout__sync="broadcast"),
         "lagging": config(rollout__staleness=2, run__iterations=8, learner__epochs=8),
     }
-    with Cluster(config()) as cluster:
+    with open_cluster(config()) as cluster:
         cluster.run(partial(run_quizzes, [(one, tmp_path / name) for name, one in runs.items()]), Silent())
         cluster.run(partial(without_actors, [(config(), tmp_path / "own")]), Silent())
     for name in ("store", "broadcast"):

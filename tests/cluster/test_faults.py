@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import words
 from tests.support.faults import Victim
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 
 
 @pytest.fixture(scope="module")

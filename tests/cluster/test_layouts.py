@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import words
-from tests.support.training import FULL, GRPO, assert_one_ranks_gradient, quiz_config
+from tests.support.training import FULL, GRPO, assert_one_ranks_gradient, open_cluster, quiz_config
 from vla_rl import UserError
-from vla_rl.checkpoint.run_folder import read_metrics
-from vla_rl.cluster.launch import Cluster, run_on_ranks
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.errors import WorkerError
@@ -24,14 +23,14 @@ def test_four_ranks_in_two_dimensions_give_one_ranks_gradient(checkpoints, tmp_p
         for axis in ("replicas", "tensor_parallel")
         for kind, more in (("compact", {}), ("oft-tokens", {}), ("pi05", GRPO | FULL))
     ]
-    with Cluster(load_config(None, ["learner.ranks=4", "run.device=cpu"])) as cluster:
+    with open_cluster(load_config(None, ["learner.ranks=4", "run.device=cpu"])) as cluster:
         assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_one_rank_offloads_without_ray(checkpoints, tmp_path, device):
     offload = {"learner__offload": True}
-    with Cluster(quiz_config(checkpoints, "compact", run__device=device, **offload)) as cluster:
+    with open_cluster(quiz_config(checkpoints, "compact", run__device=device, **offload)) as cluster:
         cases = [("oft-l1", {}, offload), ("pi05", GRPO | FULL, offload)]
         assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases, device)
 
@@ -41,20 +40,24 @@ def test_one_rank_offloads_without_ray(checkpoints, tmp_path, device):
 def test_two_gpus_give_one_gpus_gradient(checkpoints, tmp_path):
     layouts = ({}, {"learner__ranks": 2, "learner__tensor_parallel": 2})
     cases = [(kind, {}, layout) for kind in ("openvla", "oft-l1", "pi05") for layout in layouts]
-    with Cluster(load_config(None, ["learner.ranks=2", "run.device=cuda"])) as cluster:
+    with open_cluster(load_config(None, ["learner.ranks=2", "run.device=cuda"])) as cluster:
         assert_one_ranks_gradient(checkpoints, tmp_path, cluster, cases, "cuda")
 
 
 @pytest.mark.slow
 def test_a_rank_that_keeps_dying_ends_the_run():
     def job(ranks, display):
-        if not ranks.first:
+        if not ranks.is_main:
             os.kill(os.getpid(), signal.SIGKILL)
-        ranks.wait()
+        ranks.barrier()
 
     config = load_config(None, words(learner__ranks=2, run__device="cpu", faults__rank_restarts=1))
-    with pytest.warns(UserWarning, match="1 of 1"), pytest.raises(WorkerError, match="restarted 1 times"):
-        run_on_ranks(job, config, Silent())
+    with (
+        pytest.warns(UserWarning, match="1 of 1"),
+        pytest.raises(WorkerError, match="restarted 1 times"),
+        open_cluster(config) as cluster,
+    ):
+        cluster.run(job, Silent())
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,7 @@ def test_a_rank_that_keeps_dying_ends_the_run():
     ],
 )
 def test_impossible_settings_are_refused(settings, message):
-    with pytest.raises(UserError, match=message), Cluster(load_config(None, words(**settings))):
+    with pytest.raises(UserError, match=message), open_cluster(load_config(None, words(**settings))):
         pass
 
 

@@ -9,12 +9,12 @@ import torch
 
 from tests.support import quiz
 from tests.support.cluster import loopback_cluster
-from tests.support.training import graded_reward, quiz_config, run_quiz, run_quizzes, saved_state
+from tests.support.training import graded_reward, open_cluster, quiz_config, run_quiz, run_quizzes, saved_state
 from vla_rl import UserError
-from vla_rl.cluster.launch import Cluster
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode, View
 
 pytestmark = pytest.mark.slow
@@ -36,28 +36,30 @@ def test_what_cannot_be_placed_fails_fast_and_says_what_is_missing(nodes):
         (["env.workers=4", "cluster.simulators=cpu_nodes"], "need 4 CPU on nodes without a GPU, and there are 3"),
     ]:
         started = time.monotonic()
-        with pytest.raises(UserError, match=message), Cluster(on(nodes, *settings)):
+        with pytest.raises(UserError, match=message), open_cluster(on(nodes, *settings)):
             pass
         assert time.monotonic() - started < 30  # not the placement timeout
 
 
 def test_simulators_on_cpu_nodes_are_replaced_and_give_the_same_weights(nodes, checkpoints, tmp_path):
     def probe(ranks, display):
-        with WorkerPool(quiz.QuizSuite(), View(("scene",), 8), 1, 2, start=ranks.start_worker) as pool:
+        with WorkerPool(
+            quiz.QuizSuite(), View(("scene",), 8), PoolSettings(1, 2, start_worker=ranks.start_worker)
+        ) as pool:
             ((resources, pid, has_torch),) = pool.map(quiz.whereabouts, [None])
             assert "GPU" not in resources
             assert not has_torch
             pool.submit([(0, Episode(0, 1, 5))])
-            pool.ready()
-            state = pool.observations.states[0].copy()
+            state = pool.ready()[0].state.copy()
             psutil.Process(pid).kill()
             pool.submit([(0, -torch.ones(2, 7).numpy())])
             with pytest.warns(UserWarning, match="replaying 1 episodes"):
-                assert pool.ready()[0].steps == 2
-            assert pool.observations.states[0] == pytest.approx(state + 0.02)
+                (result,) = pool.ready()
+            assert result.steps == 2
+            assert result.state == pytest.approx(state + 0.02)
 
     config = quiz_config(checkpoints, "compact", env__max_steps=5)
-    with Cluster(on(nodes, "cluster.simulators=cpu_nodes", f"run.threads={torch.get_num_threads()}")) as cluster:
+    with open_cluster(on(nodes, "cluster.simulators=cpu_nodes", f"run.threads={torch.get_num_threads()}")) as cluster:
         cluster.run(probe, Silent())
         cluster.run(partial(run_quizzes, [(config, tmp_path / "apart")]), Silent())
     run_quiz(config, tmp_path / "here", graded_reward)
@@ -75,7 +77,7 @@ def test_a_lost_node_restarts_the_ranks_from_the_last_save(nodes, checkpoints, t
                 nodes.tell('add {"num_cpus": 3}')
 
     config = quiz_config(checkpoints, "compact", run__iterations=40, run__save_every=2, learner__minibatches=1)
-    with Cluster(on(nodes, "learner.ranks=2", "cluster.strategy=spread", "run.threads=1"), tmp_path) as cluster:
+    with open_cluster(on(nodes, "learner.ranks=2", "cluster.strategy=spread", "run.threads=1"), tmp_path) as cluster:
         cluster.run(partial(run_quizzes, [(config, tmp_path / "whole")]), Silent())
         with pytest.warns(UserWarning, match="Restarting the ranks"):
             cluster.run(partial(run_quizzes, [(config, tmp_path / "harmed")]), Saboteur())

@@ -18,27 +18,29 @@ from tests.support.training import (
     UNEVEN,
     assert_one_ranks_gradient,
     graded_reward,
+    open_cluster,
     quiz_config,
+    quiz_spec,
     run_quiz,
     run_quizzes,
     saved_state,
 )
-from vla_rl.checkpoint.run_folder import read_metrics
-from vla_rl.cluster.launch import Cluster
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.errors import UserError, WorkerError
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.learner.update import Learner
+from vla_rl.evaluation.settings import EvalSettings
+from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.tensor_files import SafetensorsFile
+from vla_rl.trainer import Trainer
 
 TWO = load_config(None, ["learner.ranks=2", "run.device=cpu"])
 
 
 @pytest.fixture(scope="module")
 def two():
-    with Cluster(TWO) as cluster:
+    with open_cluster(TWO) as cluster:
         yield cluster
 
 
@@ -60,19 +62,19 @@ def test_every_kind_of_policy_shards(checkpoints, tmp_path, two, layout):
     assert_one_ranks_gradient(checkpoints, tmp_path, two, cases)
 
 
-def test_each_rank_reads_only_its_share(checkpoints, two):
+def test_each_rank_reads_only_its_share(checkpoints, tmp_path, two):
     def job(ranks, display):
         for layout in ({}, {"learner__ranks": 2, "learner__tensor_parallel": 2}):
             config = quiz_config(checkpoints, "oft-tokens", **layout)
-            policy, read = Checkpoint.find(config.policy.path).outline(config.policy, "quiz"), {}
+            read = {}
 
             def counting(file, name, box=(), real=SafetensorsFile.read, read=read):
                 read[name] = (part := real(file, name, box)).numel() / math.prod(file.specs[name].shape)
                 return part
 
             with mock.patch.object(SafetensorsFile, "read", counting):
-                Learner(policy, config, ranks, torch.device("cpu"))
-            shares = ranks.gather(read)
+                Trainer(quiz_spec(config), tmp_path, ranks)
+            shares = ranks.all_gather(read)
             names = [name for name in read if not layout or "_proj." in name]
             assert len(names) > 10
             assert all(shares[0][name] + shares[1][name] == 1 for name in names)
@@ -103,7 +105,7 @@ def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, tw
 
 def test_two_ranks_evaluate_as_one_does(checkpoints, tmp_path, two):
     config = quiz_config(checkpoints, "compact", eval__episodes=7, eval__videos=0, eval__temperature=1)
-    evaluation = Evaluation(config, QuizSuite(), Checkpoint.find(config.policy.path))
+    evaluation = Evaluation(EvalSettings.from_config(config), QuizSuite(), Checkpoint.find(config.policy.path))
     shared = evaluation.run(tmp_path / "two", Silent(), launch=two.run)
     assert shared["records"] == evaluation.run(tmp_path / "one", Silent())["records"]
     assert 0 < shared["successes"] < 14
@@ -113,8 +115,8 @@ def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, t
     driver = os.getpid()
 
     def job(ranks, display):
-        ranks.gather(None)
-        if not ranks.first:
+        ranks.all_gather(None)
+        if not ranks.is_main:
             family = [psutil.Process(driver), *psutil.Process(driver).children(recursive=True)]
             ends = {
                 end.ip
@@ -125,7 +127,7 @@ def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, t
             }
             Path(tmp_path, "addresses").write_text(" ".join(ends))
             raise UserError("bad input on rank 1")
-        ranks.gather(None)
+        ranks.all_gather(None)
 
     with pytest.raises(UserError, match="bad input on rank 1"):
         two.run(job, Silent())
@@ -137,7 +139,7 @@ def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, t
 @pytest.mark.slow
 def test_a_ranks_own_traceback_reaches_the_user(two):
     def job(ranks, display):
-        ranks.gather({0: 0}[ranks.rank])
+        ranks.all_gather({0: 0}[ranks.rank])
 
     with pytest.raises(WorkerError, match=r"(?s)Rank 1 failed.*in job.*KeyError: 1"):
         two.run(job, Silent())

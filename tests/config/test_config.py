@@ -11,7 +11,7 @@ from tests.support import key_table
 from vla_rl import UserError
 from vla_rl.config.recipes import flatten, load_config, shipped_recipes
 from vla_rl.config.schema import Config
-from vla_rl.sim.suites import find_suite, suite_name
+from vla_rl.sim.registry import find_suite, suite_name
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

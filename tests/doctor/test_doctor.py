@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from tests.support import read_json, reference, words
-from tests.support.training import quiz_config
+from tests.support.training import quiz_config, quiz_spec
 from vla_rl.config import schema
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import act, backward, estimate_footprint, example_inputs
-from vla_rl.learner.update import Learner
+from vla_rl.doctor.preflight import check_recipe
 from vla_rl.policies.compact.policy import CompactPolicy
-from vla_rl.policies.loading import Checkpoint, published_outline
-from vla_rl.policies.tuning import make_agent
-from vla_rl.preflight import check_recipe
-from vla_rl.ranks import Ranks
-from vla_rl.sim.suites import find_suite
+from vla_rl.policies.registry import published_model
+from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.registry import find_suite
+from vla_rl.trainer import Trainer
 
 SMALL = words(env__workers=1, env__episodes_per_worker=4, rollout__batch_size=4)
 
@@ -65,27 +64,25 @@ def test_train_refuses_a_disk_without_room_for_a_save(checkpoints, cli, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["compact", "oft-l1", "pi05"])
-def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, kind):
+def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, tmp_path, kind):
     config = quiz_config(checkpoints, kind, rollout__batch_size=64, learner__micro_batch=64)
-
-    def outline():
-        return Checkpoint.find(config.policy.path).outline(config.policy, "quiz")
-
-    agent = Learner(outline(), config, Ranks(), torch.device("cpu")).agent
+    agent = Trainer(quiz_spec(config), tmp_path, Ranks()).model.agent
     given = act(agent, example_inputs(agent, 64, 8))
     with torch.profiler.profile(profile_memory=True) as profile:
         backward(agent, *given)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
     held = sum(it.nbytes * (3 if it.requires_grad else 1) for it in agent.parameters())
-    assert estimate_footprint(make_agent(outline(), config), config, 8).updating - held == pytest.approx(peak, rel=0.2)
+    assert estimate_footprint(quiz_spec(config).build_agent(), config, 8).updating - held == pytest.approx(
+        peak, rel=0.2
+    )
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])
 def test_the_outline_without_files_has_the_published_shapes(family):
     published, policy = (
         read_json(reference(f"{family}_real_shapes.json")),
-        published_outline(schema.Policy(family=family)),
+        published_model(schema.Policy(family=family)),
     )
     shapes = {policy.stored_name(name): list(tensor.shape) for name, tensor in policy.named_parameters()}
     assert shapes == {name: shape for name, shape in published["tensors"].items() if "gemma_expert.lm_head" not in name}

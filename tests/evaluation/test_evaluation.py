@@ -12,10 +12,11 @@ from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.journal import Journal
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired, wilson_interval
 from vla_rl.files import shipped
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.registry import find_suite
 
 
 @pytest.mark.parametrize(("successes", "episodes"), [(0, 10), (7, 50), (200, 200), (1, 1)])
@@ -40,7 +41,9 @@ def test_liberos_protocols(checkpoints, libero_assets, kind, named, expected):
     overrides = [f"policy.{key}={options[key]}" for key in ("family", "preset") if key in options]
     overrides += [f"eval.protocol={named or 'null'}", *(["policy.horizon=10"] if kind.startswith("pi") else [])]
     evaluation = Evaluation(
-        load_config(None, overrides), find_suite("libero_long"), Checkpoint.find(checkpoints / folder)
+        EvalSettings.from_config(load_config(None, overrides)),
+        find_suite("libero_long"),
+        Checkpoint.find(checkpoints / folder),
     )
     third, settings = evaluation.episodes[2], evaluation._settings()
     found = (
@@ -136,7 +139,9 @@ def test_several_suites_in_one_call(quickstart, cli, tmp_path):
 
 def test_a_fault_is_not_the_policys_failure(checkpoints, tmp_path):
     config = load_config(None, ["eval.episodes=5", "eval.videos=0"])
-    results = Evaluation(config, Unsteady(), Checkpoint.find(checkpoints / "compact")).run(tmp_path, Silent())
+    results = Evaluation(EvalSettings.from_config(config), Unsteady(), Checkpoint.find(checkpoints / "compact")).run(
+        tmp_path, Silent()
+    )
     assert [record["init_state"] for record in results["records"]] == [0, 2, 4] * 2
     assert (results["episodes"], len(results["faults"])) == (6, 4)
 

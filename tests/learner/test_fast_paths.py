@@ -6,11 +6,11 @@ from peft.tuners import lora
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from tests.support.training import Collected, assert_same_gradient, quiz_config
-from vla_rl.policies import lora_layers
+from vla_rl.policies.lora import layers
 from vla_rl.policies.openvla.network import TailMlp
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLAIN = {lora_layers.Linear: lora.Linear, lora_layers.Conv2d: lora.Conv2d, TailMlp: LlamaMLP}
+PLAIN = {layers.Linear: lora.Linear, layers.Conv2d: lora.Conv2d, TailMlp: LlamaMLP}
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_stored_vision_features_give_the_same_gradient_without_the_towers(collec
 
 @pytest.mark.parametrize("kind", ["compact", "oft-film"])
 def test_vision_that_reads_the_instruction_is_not_stored(collected, kind):
-    assert "seen" not in collected(kind, tune__vision="frozen", learner__reuse_vision=True).buffer.iterations[1].data
+    assert "image_features" not in collected(kind, tune__vision="frozen", learner__reuse_vision=True).data
 
 
 @pytest.mark.slow

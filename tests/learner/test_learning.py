@@ -8,7 +8,7 @@ import pytest
 from tests.support import tiny
 from tests.support.training import predictions, quiz_config, run_quiz
 from vla_rl import load_policy
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 
 QUICK = {("openvla", "grpo"), ("oft-l1", "ppo"), ("pi05", "grpo"), ("compact", "grpo")}
 CASES = [

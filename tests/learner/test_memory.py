@@ -3,7 +3,7 @@ import torch
 
 from tests.support.training import Collected, assert_same_gradient, quiz_config
 from vla_rl import UserError
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.policies.compact.policy import CompactPolicy
 
 
@@ -28,8 +28,8 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(checkpoints
     def update():
         settings = {"env__max_steps": 5, "learner__minibatches": 1, "learner__micro_batch": 32, "run__device": device}
         run = Collected(quiz_config(checkpoints, "compact", **settings), tmp_path)
-        run.learner.update(run.buffer, 1)
-        return run.learner.optimizer.export(prefix="exp_avg/"), run.learner.passes.micro_batch.size
+        run.update(1)
+        return run.algorithm.optimizers["policy"].export(prefix="exp_avg/"), run.algorithm.runner.micro_batch
 
     expected, _ = update()
     room_for(9)

@@ -9,14 +9,14 @@ from tensordict import TensorDict
 
 from tests.support.training import Collected, assert_same_gradient, graded_reward, quiz_config, run_quiz, saved_state
 from vla_rl import load_policy
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.state import read_state
 from vla_rl.config.schema import Algo
-from vla_rl.learner.objective import Objective
-from vla_rl.learner.targets import estimate
+from vla_rl.learner.on_policy.action_scorer import ActionScorer
+from vla_rl.learner.on_policy.objective import Objective
+from vla_rl.learner.on_policy.targets import compute_targets
 from vla_rl.policies.base import Decision, Inputs
-from vla_rl.rewards.process import ProcessRewards
-from vla_rl.rollout.collector import Trajectory
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending
 
 # Two episodes of one-token actions: the first has two chunks and three actions, the second one chunk and one action.
@@ -32,7 +32,7 @@ def slopes(stale=False, **keys):
     columns = {"executed": torch.tensor(EXECUTED), "advantage": torch.tensor(ADVANTAGES), "old_logp": OLD}
     rows = TensorDict(columns | {"behaviour_logp": OLD - MOVE, "reference_logp": OLD - 1}, 3)
     objective, logp = Objective(Algo(name="grpo", **keys), stale), (OLD + MOVE).requires_grad_()
-    rows.update(objective.weigh(rows, LENGTHS, 4, np.random.default_rng(0)))
+    rows.update(objective.loss_weights(rows, *torch.from_numpy(LENGTHS).T, 4, np.random.default_rng(0)))
     loss = objective.loss(rows, Decision(None, logp, torch.zeros_like(logp), None), None)[0]
     found = torch.autograd.grad(loss, logp)[0].flatten()
     assert not found[[3, 5]].any()
@@ -88,14 +88,14 @@ def test_the_loss(keys, expected):
     ],
 )
 def test_the_estimators(keys, winner, loser):
-    targets, _ = estimate([Trajectory(None, steps=1)] * 4, [1, 0, 0, 0], 2, 3, Algo(group_size=4, **keys))
+    targets, _ = compute_targets([Trajectory(None, steps=1)] * 4, [1, 0, 0, 0], 2, 3, Algo(group_size=4, **keys))
     assert targets["advantage"][:, 0].tolist() == pytest.approx([winner, loser, loser, loser], abs=1e-3)
     assert not targets["advantage"][:, 1:].any()
 
 
 def test_by_action_the_discount_applies_to_each_action():
     won = Trajectory(None, Ending.SUCCESS, steps=3, values=[[0.0, 0.0], [0.0, 0.0]])
-    targets, _ = estimate([won], [1.0], 2, 2, Algo(step="action", gamma=0.5, gae_lambda=1))
+    targets, _ = compute_targets([won], [1.0], 2, 2, Algo(step="action", gamma=0.5, gae_lambda=1))
     assert targets["return"].tolist() == [[[0.25, 0.5], [1, 0]]]
 
 
@@ -104,7 +104,7 @@ def test_by_action_the_discount_applies_to_each_action():
 def test_equal_returns_and_empty_masks_give_finite_targets(name, ending):
     episodes = [Trajectory(None, ending, steps=1, values=[0.3])] * 3
     algo = Algo(name=name, group_size=3, group_low=0, group_high=1)
-    targets, metrics = estimate(episodes, [0.7] * 3, 2, 2, algo)
+    targets, metrics = compute_targets(episodes, [0.7] * 3, 2, 2, algo)
     assert targets["advantage"].abs().max() < 0.02
     assert np.isfinite(list(metrics.values())).all()
     assert targets["executed"].sum() == (3 if ending is Ending.SUCCESS else 0)
@@ -125,7 +125,7 @@ def test_micro_batches_change_no_losss_gradient(checkpoints, tmp_path, keys):
         for size in (1000, 5)
     )
     for run in (one, many):  # at a ratio of exactly 1, rounding decides the sign of KL-cov's penalty
-        run.buffer.iterations[1].data["old_logp"] -= 0.01
+        run.data["old_logp"] -= 0.01
     assert_same_gradient(many.gradient()[0], one.gradient()[0])
 
 
@@ -161,8 +161,9 @@ def test_a_kl_loss_holds_the_policy_near_its_start(train):
 def test_a_kl_reward_charges_each_action_for_leaving_the_base(checkpoints, tmp_path):
     config = quiz_config(checkpoints, "compact", algo__kl_weight=0.5, algo__kl_as="reward")
     run, mask = Collected(config, tmp_path), torch.tensor([True, False]).expand(24, 1, 2)
-    rewards, _ = ProcessRewards(config, run.learner, run.buffer, 1, mask, run.ranks).compute(torch.zeros(24).bool())
-    rows = run.buffer.iterations[1].data[:, 0]
+    scorer = ActionScorer(run.algorithm.runner, run.buffer, mask, run.ranks)
+    rewards, _ = run.algorithm.network_rewards(scorer, run.buffer, mask[:, 0, 0], torch.zeros(24).bool())
+    rows = run.data[:, 0]
     base = load_policy(checkpoints / "compact").score(Inputs(*(rows[key] for key in Inputs._fields)), rows["choice"], 1)
     torch.testing.assert_close(rewards, -0.5 * (rows["old_logp"] - base.logp).sum(2)[:, None] * mask, atol=1e-5, rtol=0)
     assert rewards.abs().max() > 0.1

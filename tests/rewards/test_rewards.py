@@ -6,11 +6,11 @@ import torch
 from tests.support import read_json, words
 from tests.support.training import quiz_config, run_quiz
 from vla_rl import UserError
-from vla_rl.checkpoint.run_folder import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import saved_iteration
 from vla_rl.checkpoint.state import read_state
 from vla_rl.plugins import load_plugin
-from vla_rl.policies.lora import Adapter
+from vla_rl.policies.lora.adapter import Adapter
 
 FUNCTIONS = Path(__file__).with_name("functions.py")
 PRIME = {"algo__name": "prime", "env__max_steps": 3, "prime__beta": 1}

@@ -7,21 +7,26 @@ import torch
 from vla_rl import load_policy, make_env
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.agent import Agent
-from vla_rl.ranks import Ranks
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
-from vla_rl.rollout.schedule import training_episodes
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.run_spec import make_schedule
+from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.registry import find_suite
 
 SUITE = find_suite("tabletop")
+INSTRUCTIONS = [task.instruction for task in SUITE.tasks]
 
 
 def collect(agent, episodes, folder, workers, slots, memory=math.inf):
-    steps = ReplayBuffer(1, memory, folder).begin(1, list(range(len(episodes))), 4)
-    with WorkerPool(SUITE, agent.policy.view, workers, slots) as pool:
-        return Collector(pool, agent, [0, 3], batch_size=4).collect(episodes, 1.0, steps), steps
+    steps = ReplayBuffer(1, memory, folder).add_iteration(1, len(episodes), 4)
+    steps.add_episodes(list(range(len(episodes))))
+    with WorkerPool(SUITE, agent.policy.view, PoolSettings(workers, slots)) as pool:
+        return Collector(pool, agent, [INSTRUCTIONS[0], INSTRUCTIONS[3]], batch_size=4).collect(
+            episodes, 1.0, steps
+        ), steps
 
 
 def test_results_do_not_depend_on_the_workers_or_on_spilling(checkpoints, tmp_path):
@@ -59,17 +64,23 @@ def test_every_row_of_the_last_iterations_is_sampled_once(tmp_path):
     for iteration in range(1, 4):
         places = [(0, 0), (0, 1), (1, 0), (2, 0)]
         columns = {"mark": 10 * iteration + torch.arange(4), "executed": torch.tensor([2, 1, 2, 0])}
-        buffer.begin(iteration, [0, 1, 2], 3).write(places, columns)
+        storage = buffer.add_iteration(iteration, 3, 3)
+        storage.add_episodes([0, 1, 2])
+        storage.write(places, columns)
     minibatches = list(buffer.sample(4, np.random.default_rng(0), Ranks()))
-    marks = [buffer.read(rows)["mark"].item() for one in minibatches for rows in buffer.split(one, 1)]
+    marks = [
+        buffer.read(part.rows, ["mark"])["mark"].item() for minibatch in minibatches for part in minibatch.split(1)
+    ]
     assert sorted(marks) == [20, 21, 22, 30, 31, 32]
-    assert [sum(one.chunks for one in minibatches), sum(one.actions for one in minibatches)] == [6, 10]
+    rows = np.concatenate([minibatch.all_rows for minibatch in minibatches])
+    lengths = rows[["episode", "episode_actions", "episode_chunks"]].tolist()
+    assert sorted(lengths) == [(0, 3, 2)] * 4 + [(1, 2, 1)] * 2
 
 
 def test_the_schedule_covers_all_tasks_with_new_starts():
     config = load_config(None, ["algo.name=grpo", "algo.group_size=4", "rollout.episodes=8"])
     episodes = [
-        episode for iteration in (1, 2, 3) for episode in training_episodes(config, SUITE, [0, 2, 5], iteration)
+        episode for iteration in (1, 2, 3) for episode in make_schedule(config, SUITE, [0, 2, 5], 4).episodes(iteration)
     ]
     starts = [(episode.task, episode.seed) for episode in episodes]
     assert starts == [start for start in starts[::4] for _ in range(4)]
@@ -81,7 +92,7 @@ def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
     monkeypatch.setattr(type(SUITE), "tasks_per_worker", 2)
     agent, hosted, most = Agent(load_policy(checkpoints / "compact")), {}, []
     episodes = [Episode(task, seed, 2 + 2 * seed) for task in range(5) for seed in range(3)]
-    with WorkerPool(SUITE, agent.policy.view, 2, 8) as pool:
+    with WorkerPool(SUITE, agent.policy.view, PoolSettings(2, 8)) as pool:
         submit, ready = pool.submit, pool.ready
 
         def watch_submit(commands):
@@ -97,12 +108,12 @@ def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
             return outcomes
 
         pool.submit, pool.ready = watch_submit, watch_ready
-        trajectories = Collector(pool, agent, range(5), batch_size=4).collect(episodes, 1.0)
+        trajectories = Collector(pool, agent, INSTRUCTIONS[:5], batch_size=4).collect(episodes, 1.0)
     assert [one.steps for one in trajectories] == [episode.max_steps for episode in episodes]
     assert max(most) == 2
 
 
 def test_the_papers_way_trains_on_evaluation_states():
     config = load_config(None, ["rollout.starts=evaluation", "eval.episodes=5", "rollout.max_steps=9"])
-    episodes = training_episodes(config, SUITE, [0], 1)
+    episodes = make_schedule(config, SUITE, [0]).episodes(1)
     assert {(episode.init_state, episode.max_steps) for episode in episodes} == {(index, 9) for index in range(5)}

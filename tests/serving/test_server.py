@@ -55,7 +55,7 @@ def serving(model, **settings):
 
 def model(checkpoints, kind="compact"):
     config = quiz_config(checkpoints, kind)
-    return Model(config.policy.path, config)
+    return Model(config.policy.path, config.policy, None, config.run.device)
 
 
 def observation(seed=0, prompt="go left", **changes):

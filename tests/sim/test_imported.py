@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from vla_rl import UserError, make_env, make_vector_env
-from vla_rl.sim import egl, rendering
+from vla_rl.sim.rendering import egl
+from vla_rl.sim.rendering import opengl as rendering
 
 
 def test_a_registered_environment_runs_with_scaled_actions():

@@ -16,11 +16,14 @@ from gymnasium.utils.env_checker import check_env
 from tests.support import reference
 from tests.support.libero import physics_state, stock_env, stock_state
 from vla_rl import UserError, make_env
+from vla_rl.config.schema import Env
+from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.libero import assets
 from vla_rl.sim.libero.stock import import_libero, import_robosuite
 from vla_rl.sim.libero.suite import STEP_LIMITS, read_states
-from vla_rl.sim.protocol import CAMERAS, IDLE_ACTION, Ending, Episode, Playthrough
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.registry import find_suite
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
 
@@ -66,7 +69,7 @@ def test_reference_trajectories(index):
 )
 def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping):
     """These tasks have the samplers that make each stock reset differ from the one before."""
-    suite, actions = find_suite(name, stepping=stepping), np.random.default_rng(0).uniform(-1, 1, (2, 6, 7))
+    suite, actions = find_suite(name, Env(stepping=stepping)), np.random.default_rng(0).uniform(-1, 1, (2, 6, 7))
     stock, expected = stock_env(suite, task, camera_heights=64, camera_widths=64), []
     stock.seed(3)
     for index in range(2):
@@ -75,7 +78,7 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping)
         expected.append([first, *(stock.step(action)[0] for action in actions[index])])
     stock.close()
 
-    with closing(suite.open(CAMERAS, 64)) as simulator:
+    with closing(suite.open(LIBERO_ROBOT.cameras, 64)) as simulator:
         worlds = {index: simulator.start(Episode(task, 3, 99, init_state=index, reset_index=index)) for index in (1, 0)}
         assert worlds[0].stage is worlds[1].stage
         for step in range(7):
@@ -92,7 +95,7 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping)
 def test_success_is_flagged_on_the_same_step_as_stock():
     suite, actions, touches = find_suite("libero_object"), [], []
     with closing(suite.open((), 64)) as simulator:
-        play = Playthrough(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10))
+        play = EpisodeRunner(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10), suite.robot)
         while not play.ending:
             actions.append(suite.expert()(play.world))
             play.step(actions[-1])
@@ -112,7 +115,7 @@ def test_success_is_flagged_on_the_same_step_as_stock():
     stock.seed(0)
     stock.reset()
     stock.set_init_state(suite.evaluation_states(0)[0])
-    flags = [stock.step(action)[2] for action in [IDLE_ACTION] * 10 + actions]
+    flags = [stock.step(action)[2] for action in [np.array(LIBERO_ROBOT.idle_action)] * 10 + actions]
     assert flags.index(True) + 1 - 10 == play.steps
     assert np.array_equal(stock.get_sim_state(), final)
 
@@ -133,8 +136,8 @@ def test_every_scene_runs_from_a_drawn_start(name):
     suite = find_suite(name)
     with closing(suite.open((), 64)) as simulator:
         for task in range(0, len(suite.tasks), len(suite.tasks) // 10):
-            play = Playthrough(simulator, Episode(task, 1, 5, settle_steps=10))
-            play.step(IDLE_ACTION)
+            play = EpisodeRunner(simulator, Episode(task, 1, 5, settle_steps=10), suite.robot)
+            play.step(np.array(LIBERO_ROBOT.idle_action))
             assert not play.ending
             assert np.isfinite(play.world.state()).all()
         assert len(simulator._stages) <= 2
@@ -213,10 +216,10 @@ def test_diverging_physics_is_a_fault(suite, tmp_path, monkeypatch):
         env.reset(seed=0)
         world = env._play.world
         getattr(world, "stage", world).data.qvel[-1] = 1e12
-        _, reward, terminated, truncated, info = env.step(IDLE_ACTION)
+        _, reward, terminated, truncated, info = env.step(np.array(LIBERO_ROBOT.idle_action))
         assert (reward, terminated, truncated, info["fault"]) == (0, False, True, True)
         env.reset(seed=0)
-        assert not env.step(IDLE_ACTION)[4]["fault"]
+        assert not env.step(np.array(LIBERO_ROBOT.idle_action))[4]["fault"]
 
 
 def test_a_folder_of_bddl_files_with_and_without_init_states(tmp_path):
@@ -272,7 +275,7 @@ def test_the_expert_solves_most_of_libero_object():
     with closing(suite.open((), 64)) as simulator:
         for task in range(10):
             for index in range(3):
-                play = Playthrough(simulator, Episode(task, 0, 280, init_state=index, settle_steps=10))
+                play = EpisodeRunner(simulator, Episode(task, 0, 280, init_state=index, settle_steps=10), suite.robot)
                 while not play.ending:
                     play.step(suite.expert()(play.world))
                 solved.append(play.success)

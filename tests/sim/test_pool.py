@@ -14,9 +14,10 @@ from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
 from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openvla.images import EvalTransform
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode, View
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.registry import find_suite
 
 VIEW = View(("scene",), 16)
 
@@ -25,14 +26,14 @@ VIEW = View(("scene",), 16)
     ("suite", "transform"), [("tabletop", ResizeWithPad(28, True)), ("libero_goal", EvalTransform(28, True))]
 )
 def test_workers_never_load_torch(libero_assets, suite, transform):
-    with WorkerPool(find_suite(suite), View(("scene",), 32, transform), 1) as pool:
+    with WorkerPool(find_suite(suite), View(("scene",), 32, transform), PoolSettings()) as pool:
         (packages,) = pool.map(quiz.loaded_packages, [Episode(0, 0, 5)])
     assert "mujoco" in packages
     assert not packages & {"torch", "triton", "transformers"}
 
 
 def test_map_keeps_the_order():
-    with WorkerPool(quiz.QuizSuite(), VIEW, 3) as pool:
+    with WorkerPool(quiz.QuizSuite(), VIEW, PoolSettings(workers=3)) as pool:
         assert list(pool.map(quiz.double, range(50))) == list(range(0, 100, 2))
 
 
@@ -50,7 +51,10 @@ def test_a_workers_failure_is_reported(function, argument, message):
     faults = Faults(
         simulator_timeout_s=3 if function is quiz.hang else 60, simulator_restarts=int(function is quiz.die)
     )
-    with WorkerPool(quiz.QuizSuite(), VIEW, 2, faults=faults) as pool, pytest.raises(WorkerError, match=message):
+    with (
+        WorkerPool(quiz.QuizSuite(), VIEW, PoolSettings(workers=2, faults=faults)) as pool,
+        pytest.raises(WorkerError, match=message),
+    ):
         list(pool.map(function, [argument]))
 
 
@@ -58,14 +62,14 @@ def test_a_workers_failure_is_reported(function, argument, message):
 def test_a_replaced_worker_carries_its_episodes_on(how):
     def play(harm):
         chunks, before = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 7)), set(psutil.Process().children())
-        with WorkerPool(find_suite("tabletop"), VIEW, 1, 3, Faults(simulator_timeout_s=4)) as pool:
+        with WorkerPool(find_suite("tabletop"), VIEW, PoolSettings(1, 3, Faults(simulator_timeout_s=4))) as pool:
             (worker,) = set(psutil.Process().children()) - before
             for step, commands in enumerate([[Episode(0, seed, 50) for seed in range(3)], *chunks]):
                 if harm and step == 3:
                     worker.send_signal(how)
                 pool.submit(enumerate(commands))
-                outcomes = pool.ready()
-            return outcomes, pool.observations.states.tobytes(), pool.observations.images.tobytes()
+                results = pool.ready()
+            return [result._replace(state=result.state.tobytes(), images=result.images.tobytes()) for result in results]
 
     expected = play(harm=False)
     with pytest.warns(UserWarning, match="replaying 3 episodes"):

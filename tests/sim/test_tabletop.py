@@ -8,8 +8,10 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from vla_rl import UserError, make_env
-from vla_rl.sim.protocol import IDLE_ACTION, Ending, Episode, Playthrough
-from vla_rl.sim.suites import find_suite
+from vla_rl.sim.episode_runner import EpisodeRunner
+from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.registry import find_suite
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 SUITE = find_suite("tabletop")
 SCENE = """
@@ -25,8 +27,8 @@ tasks:
 
 def play(suite, task, seed, policy, goal_of=None):
     simulator = suite.open((), 64)
-    episode = Playthrough(simulator, Episode(task, seed, suite.tasks[task].max_steps))
-    guide = episode if goal_of is None else Playthrough(simulator, Episode(goal_of, seed, 1000))
+    episode = EpisodeRunner(simulator, Episode(task, seed, suite.tasks[task].max_steps), suite.robot)
+    guide = episode if goal_of is None else EpisodeRunner(simulator, Episode(goal_of, seed, 1000), suite.robot)
     while not episode.ending:
         action = policy(guide.world)
         for one in {episode, guide}:
@@ -37,7 +39,7 @@ def play(suite, task, seed, policy, goal_of=None):
 @pytest.mark.parametrize("task", range(len(SUITE.tasks)), ids=[task.name for task in SUITE.tasks])
 def test_the_expert_solves_it_and_idling_does_not(task):
     assert all(play(SUITE, task, seed, SUITE.expert()).success for seed in range(10))
-    idle = play(SUITE, task, 0, lambda world: IDLE_ACTION)
+    idle = play(SUITE, task, 0, lambda world: np.array(LIBERO_ROBOT.idle_action))
     assert (idle.ending, idle.steps) == (Ending.TIME_LIMIT, SUITE.tasks[task].max_steps)
 
 
@@ -51,7 +53,7 @@ def test_a_block_is_held_by_friction_and_falls_when_let_go():
     world = play(SUITE, 0, 0, SUITE.expert()).world
     assert all(world.step(np.array([0.0] * 6 + [1])) for _ in range(10))
     for _ in range(10):
-        world.step(IDLE_ACTION)
+        world.step(np.array(LIBERO_ROBOT.idle_action))
     assert world.position("red_block")[2] == pytest.approx(0.02, abs=0.002)
 
 
@@ -59,7 +61,7 @@ def test_each_action_value_moves_its_own_part_of_the_state():
     env = make_env("tabletop", cameras=[])
     for axis in range(6):
         start = env.reset(seed=0)[0]["state"]
-        moved = (env.step(IDLE_ACTION + 0.5 * np.eye(7)[axis])[0]["state"] - start)[:6]
+        moved = (env.step(np.array(LIBERO_ROBOT.idle_action) + 0.5 * np.eye(7)[axis])[0]["state"] - start)[:6]
         assert np.abs(moved).argmax() == axis
         assert moved[axis] > 0.005
 

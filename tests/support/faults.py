@@ -72,7 +72,7 @@ class Victim:
             self.driver.wait()
             self.start()
         else:
-            rng.choice(self.named("sim.worker") if "simulator" in kind else ranks).send_signal(how)
+            rng.choice(self.named("sim.pool.worker") if "simulator" in kind else ranks).send_signal(how)
 
     def finish(self):
         """The merged weights."""

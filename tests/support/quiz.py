@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vla_rl.sim.protocol import Ending, Suite, Task
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 
 class QuizWorld:
@@ -48,6 +49,7 @@ class QuizSimulator:
 @dataclass(frozen=True)
 class QuizSuite(Suite):
     name = "quiz"
+    robot = LIBERO_ROBOT
     tasks = (Task("left", "go left", 1), Task("right", "go right now", 1))  # prompts of different lengths
 
     def open(self, cameras, image_size):

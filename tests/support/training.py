@@ -11,20 +11,18 @@ import torch
 from tests.support import tiny, words
 from tests.support.quiz import QuizSuite
 from vla_rl.checkpoint.state import read_state
+from vla_rl.cluster.launch import Cluster
+from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
-from vla_rl.learner.sharding import local, share_of, whole
-from vla_rl.learner.targets import estimate
-from vla_rl.learner.update import Learner
+from vla_rl.learner.sharding import full_tensor, local_slices, local_tensor
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import Ranks, choose_device, run_alone
 from vla_rl.rewards import success_reward
-from vla_rl.rollout.buffer import ReplayBuffer
-from vla_rl.rollout.collector import Collector
-from vla_rl.rollout.rollouts import Plan
-from vla_rl.rollout.schedule import training_episodes
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.train import reinforce
+from vla_rl.rollout.collector import no_progress
+from vla_rl.run_spec import RunSpec
+from vla_rl.runtime.ranks import Ranks, run_alone
+from vla_rl.train import train_loop
+from vla_rl.trainer import Trainer
 
 ALONE = Ranks()
 # Odd counts and small micro-batches, so that the ranks have unequal shares and numbers of batches.
@@ -59,12 +57,21 @@ def quiz_config(checkpoints, kind, **settings):
         "learner__epochs": 1,
         "learner__minibatches": 2,
     }
-    return load_config(None, words(**defaults | {f"policy__{key}": value for key, value in options.items()} | settings))
+    policy_keys = {f"policy__{key}": value for key, value in options.items()}
+    return load_config(None, words(**defaults | policy_keys | settings))
+
+
+def quiz_spec(config, reward=success_reward):
+    return RunSpec(config, Checkpoint.find(config.policy.path), QuizSuite(), [0, 1], reward)
 
 
 def run_quiz(config, run, reward=success_reward, ranks=ALONE, display=None):
     run.mkdir(exist_ok=True)
-    reinforce(config, run, Checkpoint.find(config.policy.path), QuizSuite(), [0, 1], reward, ranks, display or Silent())
+    train_loop(quiz_spec(config, reward), run, ranks, display or Silent())
+
+
+def open_cluster(config, shared=None):
+    return Cluster(ClusterSettings.from_config(config), shared)
 
 
 def saved_state(run):
@@ -72,44 +79,61 @@ def saved_state(run):
 
 
 def graded_reward(trajectory):
-    """Between 0 and 1, and differs between any two attempts."""
+    """Return a reward between 0 and 1 that differs between any two attempts."""
     return (1 + math.tanh(trajectory.actions.sum())) / 2
 
 
 def predictions(policy):
     rng = np.random.default_rng(0)
     images = list(rng.integers(256, size=(2, 32, 32, 3), dtype=np.uint8))
-    state, noise = rng.uniform(-0.5, 0.5, 8), rng.standard_normal((policy.horizon, 32))
+    state = rng.uniform(-0.5, 0.5, 8)
+    noise = rng.standard_normal((policy.horizon, 32))
     return np.stack([policy.predict(images, text, state=state, noise=noise) for text in ("go left", "go right now")])
 
 
 class Collected:
-    """A learner whose trainable weights have been moved off their start, with one iteration in its buffer."""
+    """An algorithm whose trainable weights have been moved off their start, with one iteration in its buffer."""
 
     def __init__(self, config, folder, ranks=ALONE):
-        suite, self.ranks = QuizSuite(), ranks
-        plan = Plan(config, Checkpoint.find(config.policy.path), suite, [0, 1])
-        self.learner = Learner(policy := plan.policy(), config, ranks, choose_device(config.run.device), plan.critic())
-        self.agent, generator = self.learner.agent, torch.Generator().manual_seed(1)
-        with torch.no_grad():
-            for parameter in self.agent.trainable().values():
-                moved = 0.05 * torch.randn(parameter.shape, generator=generator)[share_of(parameter)]
-                local(parameter).add_(moved.to(local(parameter).device))
-        self.buffer = ReplayBuffer(1, math.inf, folder)
-        episodes = training_episodes(config, suite, [0, 1], 1)
-        chunks = math.ceil(episodes[0].max_steps / policy.chunk)
-        steps = self.buffer.begin(1, ranks.share(list(range(len(episodes)))), chunks)
-        with WorkerPool(suite, policy.view, 1, 8) as pool, self.learner.layout.acting():
-            collector = Collector(pool, self.learner.layout.actor, [0, 1], config.rollout.batch_size)
-            self.trajectories = ranks.join(collector.collect(ranks.share(episodes), config.rollout.temperature, steps))
-        rewards = [graded_reward(one) for one in self.trajectories]
-        steps.assign(estimate(self.trajectories, rewards, policy.chunk, chunks, config.algo)[0])
+        trainer = Trainer(quiz_spec(config, graded_reward), folder, ranks)
+        self.ranks = ranks
+        self.algorithm = trainer.algorithm
+        self.agent = trainer.model.agent
+        self.buffer = trainer.buffer
+        self._perturb_weights()
+
+        experience = trainer.new_experience(1)
+        episodes = trainer.schedule.episodes(1)
+        experience.start_round(len(episodes))
+        with trainer.open_rollouts() as rollouts:
+            rollouts.sync_weights(0)
+            trajectories = rollouts.collect(episodes, experience.storage, no_progress)
+            rollouts.finish_iteration()
+        experience.add(trajectories, trainer.reward_manager.score(trajectories, experience.storage))
+        self.algorithm.add_targets(experience, self.buffer)
+        self.data = experience.storage.data
+        self.data["old_logp"] = self.data["behaviour_logp"].clone()
+
+    def _perturb_weights(self):
+        generator = torch.Generator().manual_seed(1)
+        for parameter in self.agent.trainable().values():
+            noise = 0.05 * torch.randn(parameter.shape, generator=generator)
+            shard = local_tensor(parameter)
+            shard.add_(noise[local_slices(parameter)].to(shard.device))
+
+    def update(self, iteration=1):
+        """Train on the buffer, and return the metrics."""
+        return self.algorithm.add_old_logp(self.buffer) | self.algorithm.train(self.buffer, iteration)
 
     def gradient(self, minibatches=1, value_only=False):
-        """Of the first minibatch, with its metrics."""
+        """Return the gradient of the first minibatch, and its metrics."""
         minibatch = next(self.buffer.sample(minibatches, np.random.default_rng(0), self.ranks))
-        metrics = self.learner.accumulate(self.buffer, minibatch, value_only)
-        gradient = {name: whole(p.grad).cpu() for name, p in self.agent.trainable().items() if p.grad is not None}
+        metrics = self.algorithm.updater.accumulate_gradient(self.buffer, minibatch, value_only)
+        gradient = {
+            name: full_tensor(parameter.grad).cpu()
+            for name, parameter in self.agent.trainable().items()
+            if parameter.grad is not None
+        }
         self.agent.zero_grad()
         return gradient, metrics
 
@@ -118,7 +142,7 @@ class Collected:
 
 
 def assert_same_gradient(actual, expected, tolerance=1e-4):
-    """Each tensor, relative to its own size, down to a thousandth of the largest."""
+    """Compare each tensor relative to its own size, down to a thousandth of the largest."""
     assert actual.keys() == expected.keys()
     largest = max(tensor.norm() for name, tensor in expected.items() if name.startswith("policy."))
     assert largest > 0
@@ -127,14 +151,14 @@ def assert_same_gradient(actual, expected, tolerance=1e-4):
 
 
 def save_gradients(configs, folder, ranks, display):
-    """A job for `Cluster.run`. The second minibatch is one row, so that a rank has none."""
-    found = []
+    """Run as a job of `Cluster.run`. The second minibatch is one row, so that a rank has none."""
+    results = []
     for config in configs:
         collected = Collected(config, folder, ranks)
         gradients = [collected.gradient(1), collected.gradient(1000)]
-        found.append((gradients, collected.learner.update(collected.buffer, 1)))
-    if ranks.first:
-        torch.save(found, folder / "gradients.pt")
+        results.append((gradients, collected.update()))
+    if ranks.is_main:
+        torch.save(results, folder / "gradients.pt")
 
 
 def without_actors(jobs, ranks, display):
@@ -142,7 +166,7 @@ def without_actors(jobs, ranks, display):
 
 
 def run_quizzes(jobs, ranks, display):
-    """A job for `Cluster.run`."""
+    """Run as a job of `Cluster.run`."""
     for config, run in jobs:
         run_quiz(config, run, graded_reward, ranks, display)
 
@@ -150,18 +174,18 @@ def run_quizzes(jobs, ranks, display):
 def assert_one_ranks_gradient(checkpoints, folder, cluster, cases, device="cpu"):
     """Each case is a kind of policy, other settings, and the settings that spread it over the ranks."""
 
-    def gradients(launch, spread):
+    def run_cases(launch, spread):
         configs = [
-            quiz_config(checkpoints, kind, run__device=device, **UNEVEN | more | (layout if spread else {}))
-            for kind, more, layout in cases
+            quiz_config(checkpoints, kind, run__device=device, **UNEVEN | settings | (layout if spread else {}))
+            for kind, settings, layout in cases
         ]
         launch(partial(save_gradients, configs, folder), Silent())
         return torch.load(folder / "gradients.pt")
 
-    for (alone, update), (sharded, sharded_update) in zip(
-        gradients(run_alone, False), gradients(cluster.run, True), strict=True
-    ):
-        for (expected, metrics), (actual, sharded_metrics) in zip(alone, sharded, strict=True):
+    alone = run_cases(run_alone, spread=False)
+    sharded = run_cases(cluster.run, spread=True)
+    for (gradients, update), (sharded_gradients, sharded_update) in zip(alone, sharded, strict=True):
+        for (expected, metrics), (actual, sharded_metrics) in zip(gradients, sharded_gradients, strict=True):
             assert_same_gradient(actual, expected, tolerance=1e-3)
             assert sharded_metrics == pytest.approx(metrics, abs=1e-3)
         assert sharded_update == pytest.approx(update, rel=1e-2, abs=1e-3)

@@ -7,29 +7,35 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.checkpoint.merge import write_merged
-from vla_rl.config.schema import Config
+from vla_rl.config import schema
+from vla_rl.config.options import Trait
 from vla_rl.display import Silent
+from vla_rl.model_files.card import Base, Card, write_card
+from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
-from vla_rl.policies.card import Base, Card, write_card
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora import Adapter, save_adapter
-from vla_rl.policies.weights import EXPLORATION_FILE
+from vla_rl.policies.lora.adapter import Adapter, save_adapter
 
 _EXPLORATION = "exploration."
-_OF_THIS_MACHINE = {"path", "dtype", "attention", "tokenizer", "stats_path"}  # options that a checkpoint does not keep
 
 
 class Exporter:
     def __init__(
-        self, base: Checkpoint, policy: Policy, config: Config, suite: str, tasks: tuple[str, ...] | None
+        self,
+        base: Checkpoint,
+        policy: Policy,
+        given: schema.Policy,
+        lora: schema.Lora,
+        suite: str,
+        tasks: tuple[str, ...] | None,
     ) -> None:
-        self._base, self._policy, self._lora = base, policy, config.lora
+        self._base, self._policy, self._lora = base, policy, lora
         self.fingerprint = base.fingerprint()
-        options = base.options(config.policy, suite).model_dump(
-            mode="json", exclude=_OF_THIS_MACHINE, exclude_unset=True
-        )
+        local_keys = {"path", "dtype", *given.keys_with(Trait.LOCAL)}  # they describe this machine
+        options = base.options(given, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
         self._card = Card(
-            policy=options | {"family": options.get("family") or policy.family, "stats_key": policy.stats_key},
+            policy=options
+            | {"family": options.get("family") or base.family(given, suite).name, "stats_key": policy.stats_key},
             suite=suite,
             tasks=tasks,
         )

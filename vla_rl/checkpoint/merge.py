@@ -11,17 +11,17 @@ from torch import Tensor
 from vla_rl.display import Display, Silent
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder
-from vla_rl.policies import lora
-from vla_rl.policies.card import read_card, write_card
+from vla_rl.model_files.card import read_card, write_card
+from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, find_folder
-from vla_rl.policies.tensor_files import SafetensorsFile
-from vla_rl.policies.weights import EXPLORATION_FILE, OFT_PARTS, Weights
+from vla_rl.policies.lora.adapter import CONFIG_FILE, TENSOR_FILE, UPSTREAM_FOLDER, Adapter
+from vla_rl.policies.registry import companion_patterns, open_weights
+from vla_rl.policies.source import find_folder
 
 # An adapter beside the shards is already in them, and would invite a second merge. Pickles of a trainer's state are
 # large and no longer true.
-_LEFT_BEHIND = (lora.UPSTREAM_FOLDER, lora.CONFIG_FILE, lora.TENSOR_FILE, "optimizer.pt")
-_COMPANIONS = (EXPLORATION_FILE, TOKENIZER_FILE, STATISTICS_FILE, "dataset_statistics.json", OFT_PARTS)
+_LEFT_BEHIND = (UPSTREAM_FOLDER, CONFIG_FILE, TENSOR_FILE, "optimizer.pt")
 _BLOCK = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
 
 
@@ -29,7 +29,7 @@ def merge(
     adapter: str | Path, out: Path, base: str | None = None, force: bool = False, display: Display | None = None
 ) -> float:
     """Returns the share of the adapter's effect that rounding to the base's dtype lost, by Frobenius norm."""
-    found = lora.Adapter(find_folder(adapter))
+    found = Adapter(find_folder(adapter))
     checkpoint = Checkpoint.find(base or found.base(), found.folder)
     folder = checkpoint.folder.resolve()
     if not found.card.base and _ships_with(found, folder) and not force:
@@ -43,15 +43,15 @@ def merge(
         return write_merged(found, folder, scratch, display or Silent())
 
 
-def _ships_with(adapter: lora.Adapter, base: Path) -> bool:
+def _ships_with(adapter: Adapter, base: Path) -> bool:
     """Whether this adapter, or a copy of it, lies beside the base's weights."""
-    beside = [folder for folder in (base, base / lora.UPSTREAM_FOLDER) if (folder / lora.TENSOR_FILE).is_file()]
-    copies = {Weights([SafetensorsFile(folder / lora.TENSOR_FILE)]).fingerprint() for folder in beside}
+    beside = [folder for folder in (base, base / UPSTREAM_FOLDER) if (folder / TENSOR_FILE).is_file()]
+    copies = {Weights([SafetensorsFile(folder / TENSOR_FILE)]).fingerprint() for folder in beside}
     return adapter.folder.resolve().parent == base or adapter.weights.fingerprint() in copies
 
 
-def write_merged(adapter: lora.Adapter, base: Path, out: Path, display: Display) -> float:
-    weights = Weights.of_model(base)
+def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> float:
+    weights = open_weights(base)
     merger = _Merger(adapter, weights, display)
     _copy_files(base, out, {file.path for file in weights.files})
     weights.copy(base, out, {name: partial(merger.merged, name) for name in merger.names})
@@ -77,17 +77,19 @@ def _copy_files(source: Path, out: Path, skip: Collection[Path]) -> None:
 
 def _bring_companions(home: Path, out: Path) -> None:
     """Files that were trained with the adapter replace the base's."""
-    for path in (path for pattern in _COMPANIONS for path in home.glob(pattern)):
-        part, dashes, _ = path.name.partition("--")
-        for other_step in out.glob(f"{part}--*") if dashes else []:
-            other_step.unlink()
-        shutil.copyfile(path, out / path.name)
+    for pattern in (EXPLORATION_FILE, *companion_patterns(home)):
+        companions = list(home.glob(pattern))
+        if companions:
+            for outdated in out.glob(pattern):
+                outdated.unlink()
+        for path in companions:
+            shutil.copyfile(path, out / path.name)
 
 
 class _Merger:
     """Works in float32, and tallies what storing the results in the base's dtype loses."""
 
-    def __init__(self, adapter: lora.Adapter, weights: Weights, display: Display) -> None:
+    def __init__(self, adapter: Adapter, weights: Weights, display: Display) -> None:
         self._adapter, self._weights, self._display = adapter, weights, display
         self.names = {f"{module}.weight" for module in adapter.modules} | adapter.replaced.keys()
         self._done, self._effect, self._error = 0, 0.0, 0.0

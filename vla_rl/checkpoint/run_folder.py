@@ -1,15 +1,14 @@
-"""A run's folder: its lock, its recorded config and its metrics."""
+"""A run's folder: its lock, its recorded config and its remote copy."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from vla_rl.checkpoint.merge import merge
+from vla_rl.checkpoint.metrics_file import rewind_metrics
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.saves import (
     clear_unfinished,
@@ -20,22 +19,23 @@ from vla_rl.checkpoint.saves import (
     run_identity,
     saved_iteration,
 )
+from vla_rl.config import schema
+from vla_rl.config.options import OpenSection, Trait
 from vla_rl.config.parsing import parse_yaml, validate
 from vla_rl.config.recipes import RUN_HEADER, as_yaml, flatten, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
-from vla_rl.files import check_format, flush, make_folder, write_text
+from vla_rl.files import make_folder, write_text
 
-METRICS_FORMAT = 1
 # These say how long, where and how fast a run goes, not what it learns, so they may change when it resumes.
 _MAY_CHANGE = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.patience", "run.remote", "run.device",
     "run.threads",
-    "env.workers", "env.episodes_per_worker", "env.assets", "env.stepping",
+    "env.workers", "env.episodes_per_worker",
     "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",
     "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "learner.reuse_vision",
-    "policy.attention", "cluster.", "faults.", "log.", "eval.",
+    "cluster.", "faults.", "log.", "eval.",
 )  # fmt: skip
 
 
@@ -52,7 +52,7 @@ def check_folder(run: Path, config: Config) -> Remote | None:
 
 
 @contextmanager
-def claim(run: Path, config: Config) -> Iterator[None]:
+def lock_run(run: Path, config: Config) -> Iterator[None]:
     """Take a new folder, or one that holds this same run, and keep other processes out of it."""
     make_folder(run)
     lock = FileLock(run / ".lock")
@@ -109,46 +109,15 @@ def merged_model(run: Path, base: str) -> Path:
 def _refuse_conflicts(run: Path | str, recorded: Config, config: Config) -> None:
     was, now = flatten(recorded), flatten(config)
     if was["policy.path"] and now["policy.path"]:
-        del now["policy.path"]  # the base may move: saves record its fingerprint
+        del was["policy.path"], now["policy.path"]  # the base may move: saves record its fingerprint
+    owned: dict[str, type[OpenSection]] = {"policy": schema.Policy, "env": schema.Env, "algo": schema.Algo}
+    may_change = {f"{name}.{key}" for name, section in owned.items() for key in section.keys_with(Trait.MAY_CHANGE)}
     changed = [
-        f"{key} was {was[key]} and is now {now[key]}"
-        for key in now
-        if was[key] != now[key] and not key.startswith(_MAY_CHANGE)
+        f"{key} was {was.get(key)} and is now {now.get(key)}"
+        for key in now | was
+        if was.get(key) != now.get(key) and not key.startswith(_MAY_CHANGE) and key not in may_change
     ]
     if changed:
         raise UserError(
             f"{run} holds a run with other settings: {'; '.join(changed)}. Restore them, or set another run.dir."
         )
-
-
-def _lines(run: Path) -> list[str]:
-    path = run / "metrics.jsonl"
-    return path.read_text().splitlines() if path.exists() else []
-
-
-def _write_lines(run: Path, lines: list[str]) -> None:
-    write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in lines))
-
-
-def rewind_metrics(run: Path, iteration: int) -> None:
-    """Lines after the last save belong to iterations that will be run again."""
-    _write_lines(run, _lines(run)[:iteration])
-
-
-def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
-    with (run / "metrics.jsonl").open("a") as file:
-        file.write(json.dumps({"format": METRICS_FORMAT} | metrics) + "\n")
-    flush(run / "metrics.jsonl")
-
-
-def amend_metrics(run: Path, metrics: dict[str, Any]) -> None:
-    """Add to the last line. It has to be on the disk before a save, and so before that save's cost is known."""
-    *earlier, last = _lines(run)
-    _write_lines(run, [*earlier, json.dumps(json.loads(last) | metrics)])
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    lines = [json.loads(line) for line in _lines(run)]
-    for line in lines:
-        check_format(line.get("format"), METRICS_FORMAT, run / "metrics.jsonl")
-    return lines

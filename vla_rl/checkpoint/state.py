@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from vla_rl.errors import UserError
-from vla_rl.learner.sharding import local, share_of
-from vla_rl.policies.tensor_files import SafetensorsFile
+from vla_rl.learner.sharding import local_slices, local_tensor
+from vla_rl.model_files.tensor_files import SafetensorsFile
 
 _PLAIN_DATA = {
     "torch.distributed.checkpoint.metadata": (
@@ -84,7 +84,7 @@ def restore_unsharded(path: Path, state: dict[str, Tensor]) -> None:
     file = SafetensorsFile(path)
     _check_fit(path, {key: spec.shape for key, spec in file.specs.items()}, state)
     for key, tensor in state.items():
-        local(tensor).copy_(file.read(key, share_of(tensor)))
+        local_tensor(tensor).copy_(file.read(key, local_slices(tensor)))
 
 
 def read_state(folder: Path) -> dict[str, Tensor]:

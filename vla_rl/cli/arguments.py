@@ -33,6 +33,6 @@ def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
 def use_threads(config: "Config") -> None:
     import torch
 
-    from vla_rl.ranks import default_threads
+    from vla_rl.runtime.devices import default_threads
 
     torch.set_num_threads(config.run.threads or default_threads(1))

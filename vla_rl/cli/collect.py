@@ -12,7 +12,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
-    from vla_rl.demos.collect import collect
+    from vla_rl.data.collect import CollectSettings, collect
     from vla_rl.display import Terminal
 
-    collect(load_config(*split_settings(arguments.settings)), arguments.out, Terminal())
+    config = load_config(*split_settings(arguments.settings))
+    collect(CollectSettings.from_config(config), arguments.out, Terminal())

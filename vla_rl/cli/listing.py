@@ -12,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import shipped_recipes
     from vla_rl.display import Terminal
-    from vla_rl.sim.suites import BUILT_IN, find_suite
+    from vla_rl.sim.registry import find_suite, suite_names
 
     say = Terminal().say
     if arguments.suite:
@@ -24,4 +24,4 @@ def run(arguments: Namespace) -> None:
         header = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
         purpose = " ".join(line[2:] for line in header).split(". ")[0].removesuffix(".")
         say(textwrap.fill(purpose, 100, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
-    say(f"\nSuites (`vla-rl list NAME` lists its tasks):\n  {', '.join(BUILT_IN)}")
+    say(f"\nSuites (`vla-rl list NAME` lists its tasks):\n  {', '.join(suite_names())}")

@@ -34,4 +34,6 @@ def run(arguments: Namespace) -> None:
     settings = Settings(api_key=os.environ.get(KEY_VARIABLE), **flags)
     settings.check()  # before the minutes that loading can take
     use_threads(config)
-    asyncio.run(Server(Model(arguments.checkpoint, config), settings, Terminal()).run_until_stopped())
+    suite = config.env.suite if "suite" in config.env.model_fields_set else None
+    model = Model(arguments.checkpoint, config.policy, suite, config.run.device)
+    asyncio.run(Server(model, settings, Terminal()).run_until_stopped())

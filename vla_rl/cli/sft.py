@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
-    from vla_rl.cluster.launch import fitted, ranks_only
-    from vla_rl.demos.sft import fine_tune
+    from vla_rl.cluster.launch import fit_to_machine, ranks_only
     from vla_rl.display import Terminal
+    from vla_rl.sft import fine_tune
 
-    use_threads(config := fitted(config))
+    use_threads(config := fit_to_machine(config))
     with ranks_only(config, arguments.out) as cluster:
         fine_tune(config, arguments.demos, arguments.out, Terminal(), cluster.run)

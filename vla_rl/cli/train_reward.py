@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> None:
 
     config = load_config(*split_settings(arguments.settings))
 
-    from vla_rl.cluster.launch import fitted, ranks_only
-    from vla_rl.demos.reward_training import train_reward
+    from vla_rl.cluster.launch import fit_to_machine, ranks_only
     from vla_rl.display import Terminal
+    from vla_rl.train_reward import train_reward
 
-    use_threads(config := fitted(config))
+    use_threads(config := fit_to_machine(config))
     with ranks_only(config, arguments.out) as cluster:
         train_reward(config, arguments.rollouts, arguments.out, Terminal(), cluster.run)

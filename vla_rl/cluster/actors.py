@@ -13,10 +13,11 @@ import torch.distributed as dist
 from vla_rl.cluster.member import CONTROL, Lost, Member
 from vla_rl.cluster.placement import Placement
 from vla_rl.cluster.rollouts import RolloutActor
+from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.cluster.simulators import RemoteWorker
-from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
-from vla_rl.ranks import Job, Ranks, join_group, release_memory
+from vla_rl.runtime.devices import release_memory
+from vla_rl.runtime.ranks import Job, Ranks, init_process_group
 
 _POLL_S = 0.2
 _START_S = 300  # at least this long for a first sign of life: importing torch from a network disk is slow
@@ -26,9 +27,9 @@ class _Rank(Member):
     def run(self, job: Job, timeout_s: float) -> Exception | None:
         def work() -> None:
             if not dist.is_initialized():
-                store = dist.FileStore(self.ranks.meeting, -1)  # a TCP store would listen on every interface
-                join_group(store, self.ranks, torch.device(self.ranks.device or "cpu"), timeout_s)
-            job(self.ranks, self if self.ranks.first else Silent())
+                store = dist.FileStore(self.ranks.rendezvous_file, -1)  # a TCP store would listen on every interface
+                init_process_group(store, self.ranks, torch.device(self.ranks.device or "cpu"), timeout_s)
+            job(self.ranks, self if self.ranks.is_main else Silent())
             release_memory()
 
         return self.attempt(work)
@@ -37,8 +38,10 @@ class _Rank(Member):
 class Group:
     """Runs one job after another. After a failure it is good only for closing."""
 
-    def __init__(self, config: Config, placement: Placement, device: str, threads: int | None, shared: Path) -> None:
-        self._faults, self._members = config.faults, dict[str, Any]()
+    def __init__(
+        self, settings: ClusterSettings, placement: Placement, device: str, threads: int | None, shared: Path
+    ) -> None:
+        self._faults, self._members = settings.faults, dict[str, Any]()
         places, meeting = iter(placement.members()), str(shared / secrets.token_hex(4))
 
         def start(kind: type[Member], title: str, count: int, actors: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -50,8 +53,8 @@ class Group:
                 self._members[name] = remote.options(**next(places)).remote(name, ranks, threads, str(Path.cwd()))
             return tuple(self._members[f"{title} {number}"] for number in range(count))
 
-        actors = start(RolloutActor, "Rollout actor", config.rollout.actors, ())
-        self._ranks = start(_Rank, "Rank", config.learner.ranks, actors)
+        actors = start(RolloutActor, "Rollout actor", settings.actors, ())
+        self._ranks = start(_Rank, "Rank", settings.ranks, actors)
         self._patience = dict.fromkeys(self._members, max(_START_S, self._faults.heartbeat_timeout_s))
 
     def run(self, job: Job, display: Display) -> None:

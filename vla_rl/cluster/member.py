@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.errors import UserError, WorkerError
-from vla_rl.ranks import Ranks, talk_through
+from vla_rl.runtime.ranks import Ranks, use_network_interface
 
 T = TypeVar("T")
 CONTROL = "control"  # the concurrency group of the methods that answer while a member is at work
@@ -33,7 +33,7 @@ class Member:
         warnings.showwarning = lambda message, *_, **__: self._messages.put(("warn", (str(message),)))
         with suppress(OSError):
             os.chdir(folder)  # the driver's, for relative paths
-        talk_through(ray.util.get_node_ip_address())
+        use_network_interface(ray.util.get_node_ip_address())
 
     def say(self, text: str) -> None:
         self._messages.put(("say", (text,)))
@@ -48,7 +48,7 @@ class Member:
     def attempt(self, work: Callable[[], T]) -> T | Exception:
         """An error is returned, not raised, so that Ray does not rewrap it."""
         try:
-            if not (shared := Path(self.ranks.meeting).parent).is_dir():
+            if not (shared := Path(self.ranks.rendezvous_file).parent).is_dir():
                 node = ray.util.get_node_ip_address()
                 raise UserError(f"The node {node} cannot see {shared.parent}. Use a folder that all nodes share.")
             torch.set_num_threads(self._threads or int(ray.get_runtime_context().get_assigned_resources()["CPU"]))

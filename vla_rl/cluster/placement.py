@@ -6,7 +6,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from vla_rl.config.schema import Config
+from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.errors import UserError
 
 Bundle = dict[str, float]
@@ -27,12 +27,12 @@ def _words(bundle: Bundle) -> str:
 class Placement:
     """A *member* is a rank or a rollout actor. Each takes a core, and one more for each simulator beside it."""
 
-    def __init__(self, config: Config, gpu: bool) -> None:
-        self._config, self._apart = config, config.cluster.simulators == "cpu_nodes"
-        self._members = config.learner.ranks + config.rollout.actors
+    def __init__(self, settings: ClusterSettings, gpu: bool) -> None:
+        self._settings, self._apart = settings, settings.cluster.simulators == "cpu_nodes"
+        self._members = settings.ranks + settings.actors
         # Ranks evaluate and actors collect, but never at the same time, so they take turns at the simulators' cores.
-        self._simulators = self._apart * config.env.workers * max(config.learner.ranks, config.rollout.actors)
-        self._bundle: Bundle = {"CPU": 1 if self._apart else 1 + config.env.workers} | ({"GPU": 1} if gpu else {})
+        self._simulators = self._apart * settings.workers * max(settings.ranks, settings.actors)
+        self._bundle: Bundle = {"CPU": 1 if self._apart else 1 + settings.workers} | ({"GPU": 1} if gpu else {})
         self._groups: list[PlacementGroup] = []
 
     def check(self) -> None:
@@ -58,11 +58,11 @@ class Placement:
             with_gpus = ",".join(name for name, node in _nodes().items() if node.get("GPU"))
             where = [{"ray.io/node-id": f"!in({with_gpus})"} if with_gpus else {}] * self._simulators
             self._reserve([{"CPU": 1}] * self._simulators, "PACK", bundle_label_selector=where)
-        self._reserve([self._bundle] * self._members, self._config.cluster.strategy.upper())
+        self._reserve([self._bundle] * self._members, self._settings.cluster.strategy.upper())
 
     def _reserve(self, bundles: list[Bundle], strategy: str, **options: Any) -> None:
         self._groups.append(placement_group(bundles, strategy, **options))
-        if not self._groups[-1].wait(timeout := self._config.cluster.placement_timeout_s):
+        if not self._groups[-1].wait(timeout := self._settings.cluster.placement_timeout_s):
             self.release()
             self.check()
             raise UserError(
@@ -79,7 +79,7 @@ class Placement:
 
     def simulators(self, member: int) -> list[dict[str, Any]]:
         """Actor options for the simulators of a rank, or of an actor, with this number. Empty: they are beside it."""
-        workers = self._apart * self._config.env.workers
+        workers = self._apart * self._settings.workers
         return [{"num_cpus": 1} | _within(self._groups[0], member * workers + index) for index in range(workers)]
 
     def release(self) -> None:

@@ -3,6 +3,7 @@
 import math
 import secrets
 import tempfile
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
@@ -14,15 +15,17 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.cluster.member import CONTROL, Member, results
-from vla_rl.cluster.weights import Inbox, buckets
-from vla_rl.learner.sharding import whole
-from vla_rl.meter import Seconds, timing
+from vla_rl.cluster.weight_sync import WeightReceiver, buckets
+from vla_rl.learner.sharding import full_tensor
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.tuning import make_agent
-from vla_rl.ranks import Ranks, release_memory
-from vla_rl.rollout.buffer import Steps
-from vla_rl.rollout.collector import Collector, Trajectory, Usage
-from vla_rl.rollout.rollouts import Plan, Progress
+from vla_rl.rollout.collector import Progress
+from vla_rl.rollout.rollouts import RolloutSpec
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.runtime.devices import release_memory
+from vla_rl.runtime.profiling import Seconds, timing
+from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.base import Usage
 from vla_rl.sim.protocol import Episode
 
 
@@ -47,18 +50,19 @@ class _Packed(NamedTuple):
 
 
 class RolloutActor(Member):
-    def open(self, plan: Plan) -> Exception | None:
+    def open(self, spec: RolloutSpec, build_agent: Callable[[], Agent]) -> Exception | None:
         def work() -> None:
-            config, agent = plan.config, make_agent(plan.policy(), plan.config, plan.critic())
+            agent = build_agent()
             agent.read_weights(torch.device(self.ranks.device or "cpu"))
-            self._inbox, self._pool = Inbox(agent.acting_weights()), plan.pool(agent.policy, self.ranks)
-            self._collector = Collector(self._pool, agent, plan.tasks, config.rollout.batch_size)
-            self._settings, self._chunk = config.rollout, agent.policy.chunk
+            self._inbox = WeightReceiver(agent.acting_weights())
+            self._collector, self._pool = spec.open_collector(agent, self.ranks)
+            self._settings = spec.settings
+            self._chunk = agent.policy.chunk
 
         return self.attempt(work)
 
     def join(self, meeting: str, timeout_s: float) -> None:
-        self._group = _broadcast_group(meeting, 1 + self.ranks.rank, 1 + self.ranks.size, timeout_s)
+        self._group = _broadcast_group(meeting, 1 + self.ranks.rank, 1 + self.ranks.world_size, timeout_s)
 
     @ray.method(concurrency_group=CONTROL)
     def receive(self, version: int, offset: int, bucket: np.ndarray | int) -> None:
@@ -74,11 +78,19 @@ class RolloutActor(Member):
 
         def work() -> tuple[list[Trajectory], list[tuple[int, int]], dict[str, _Packed], Usage]:
             chunks = math.ceil(max(episode.max_steps for episode in episodes) / self._chunk)
-            steps = Steps(list(range(len(episodes))), chunks, math.inf, Path(tempfile.gettempdir()))
-            played = self._collector.collect(episodes, self._settings.temperature, steps, refresh=self._inbox.refresh)
+            storage = RolloutStorage(len(episodes), chunks, math.inf, Path(tempfile.gettempdir()))
+            storage.add_episodes(list(range(len(episodes))))
+            played = self._collector.collect(
+                episodes, self._settings.temperature, storage, refresh_weights=self._inbox.refresh
+            )
             places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks) + 1)]
-            rows = steps.data[tuple(torch.tensor(places).T)]
-            return played, places, {key: _Packed.of(column) for key, column in rows.items()}, self._collector.usage()
+            rows = storage.data[tuple(torch.tensor(places).T)]
+            return (
+                played,
+                places,
+                {key: _Packed.of(column) for key, column in rows.items()},
+                self._collector.pop_usage(),
+            )
 
         return self.attempt(work)
 
@@ -91,23 +103,23 @@ class RolloutActor(Member):
 class ActorRollouts:
     """`rollout.rollouts.Rollouts`. Frames go from an actor to the rank that trains on them, not through the driver."""
 
-    def __init__(self, plan: Plan, agent: Agent, ranks: Ranks) -> None:
+    def __init__(self, spec: RolloutSpec, agent: Agent, build_agent: Callable[[], Agent], ranks: Ranks) -> None:
         self._parameters, self._ranks, self._actors = agent.acting_weights(), ranks, ranks.actors
-        self._timeout_s, self._bucket = plan.config.faults.timeout_s, int(plan.config.rollout.bucket_mib * 2**18)
+        self._timeout_s, self._bucket = spec.pool.faults.timeout_s, int(spec.settings.bucket_mib * 2**18)
         self._pending: dict[tuple[Episode, ...], list[Any]] = {}
         self._group, self._seconds, self._usages = None, Seconds(float), list[Usage]()
-        if ranks.first:
-            results([actor.open.remote(plan) for actor in self._actors], self._timeout_s)
-            if plan.config.rollout.sync == "broadcast":
-                meeting = f"{ranks.meeting}-{secrets.token_hex(4)}"
+        if ranks.is_main:
+            results([actor.open.remote(spec, build_agent) for actor in self._actors], self._timeout_s)
+            if spec.settings.sync == "broadcast":
+                meeting = f"{ranks.rendezvous_file}-{secrets.token_hex(4)}"
                 joined = [actor.join.remote(meeting, self._timeout_s) for actor in self._actors]
                 self._group = _broadcast_group(meeting, 0, 1 + len(self._actors), self._timeout_s)
                 results(joined, self._timeout_s)
 
-    def publish(self, version: int) -> None:
+    def sync_weights(self, version: int) -> None:
         """Returns when every actor holds the whole update, so that none can begin another batch without it."""
-        tensors, offset = (whole(parameter) for parameter in self._parameters), 0
-        for bucket in buckets(tensors, self._bucket) if self._ranks.first else ():
+        tensors, offset = (full_tensor(parameter) for parameter in self._parameters), 0
+        for bucket in buckets(tensors, self._bucket) if self._ranks.is_main else ():
             content = len(bucket) if self._group else ray.put(bucket.numpy())
             received = [actor.receive.remote(version, offset, content) for actor in self._actors]
             if self._group:
@@ -116,40 +128,40 @@ class ActorRollouts:
             offset += len(bucket)
         for _ in tensors:  # the other ranks only take part in gathering them
             pass
-        self._ranks.wait()
+        self._ranks.barrier()
 
-    def expect(self, episodes: list[Episode]) -> None:
+    def prefetch(self, episodes: list[Episode]) -> None:
         if tuple(episodes) not in self._pending:
-            mine = self._ranks.share(list(range(len(episodes))))
+            mine = self._ranks.shard(list(range(len(episodes))))
             parts = groupby(mine, lambda index: self._actors[index * len(self._actors) // len(episodes)])
             self._pending[tuple(episodes)] = [
                 actor.collect.remote([episodes[index] for index in part]) for actor, part in parts
             ]
 
-    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
-        self.expect(episodes)
-        trajectories, total = list[Trajectory](), len(self._ranks.share(episodes))
+    def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
+        self.prefetch(episodes)
+        trajectories, total = list[Trajectory](), len(self._ranks.shard(episodes))
         for part in self._pending.pop(tuple(episodes)):
             progress(len(trajectories), total)
             with timing(self._seconds, "idle"):
                 ((played, places, columns, usage),) = results([part], self._timeout_s)
             self._usages.append(usage)
             places = [(len(trajectories) + index, chunk) for index, chunk in places]
-            steps.write(places, {key: column.unpack() for key, column in columns.items()})
+            storage.write(places, {key: column.unpack() for key, column in columns.items()})
             trajectories += [_owning_its_arrays(one) for one in played]
         progress(total, total)
         return trajectories
 
-    def rest(self) -> Usage:
+    def finish_iteration(self) -> Usage:
         """Times are the actors' mean, except that `idle` is this rank's wait for them."""
-        usages, serving = self._usages, max(1, len(self._actors) / self._ranks.size)
+        usages, serving = self._usages, max(1, len(self._actors) / self._ranks.world_size)
         seconds = {name: sum(one.seconds[name] for one in usages) / serving for name in usages[0].seconds}
         seconds |= self._seconds
         self._seconds, self._usages = Seconds(float), []
         return Usage(seconds, max(one.simulator_bytes for one in usages))
 
     def close(self) -> None:
-        if self._ranks.first:
+        if self._ranks.is_main:
             results([actor.close.remote() for actor in self._actors], self._timeout_s)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
-from vla_rl.sim.links import ONE_THREAD
-from vla_rl.sim.worker import Host, Message, Observations, Setup, report
+from vla_rl.sim.pool.links import ONE_THREAD
+from vla_rl.sim.pool.worker import Host, Message, Observations, Setup, report
 
 
 class _Simulator:
@@ -60,7 +60,7 @@ class RemoteWorker:
     def stop(self) -> None:
         ray.kill(self._actor)
 
-    def autopsy(self) -> str:
+    def failure_report(self) -> str:
         cause = self._cause
         self.stop()
         self._relay.join(5)

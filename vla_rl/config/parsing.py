@@ -18,6 +18,10 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
 
 S = TypeVar("S", bound=Section)
 
@@ -134,4 +138,4 @@ def _siblings(model: type[Section], location: tuple[Any, ...]) -> list[str]:
         if field := model.model_fields.get(part):
             candidates = (field.annotation, *get_args(field.annotation))
             model = next((c for c in candidates if isinstance(c, type) and issubclass(c, Section)), model)
-    return list(model.model_fields)
+    return model.known_keys()

@@ -1,6 +1,5 @@
-"""From a recipe's name and `key=value` words to a checked config."""
+"""From a recipe's name and `key=value` overrides to a checked config."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,60 +21,41 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def find_recipe(recipe: str) -> Path:
-    recipes, path = shipped_recipes(), Path(recipe).expanduser()
+    recipes = shipped_recipes()
     if recipe in recipes:
         return recipes[recipe]
+    path = Path(recipe).expanduser()
     if path.is_file():
         return path
     raise UserError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(recipe, recipes)}")
 
 
 def load_config(recipe: str | Path | None = None, overrides: Overrides = ()) -> Config:
-    """Overrides win over the recipe, and the recipe over the defaults."""
-    content: dict[str, Any] = {}
-    if recipe is not None:
-        # A section whose keys are all commented out reads as null.
-        content = {key: value for key, value in read_yaml(find_recipe(str(recipe))).items() if value is not None}
-    for word in (words := _words(overrides)):
-        _apply(content, word)
-    sources = [*([str(recipe)] if recipe else []), *(["the command line"] if words else [])]
-    return validate(Config, content, " with ".join(sources))
-
-
-def is_run(folder: Path) -> bool:
-    return (recorded := folder / "config.yaml").is_file() and recorded.read_bytes().startswith(RUN_HEADER.encode())
+    """Read a recipe. Overrides win over the recipe, and the recipe over the defaults."""
+    return _load(recipe, _parse_overrides(overrides))
 
 
 def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:
-    """For training, which has a default recipe and a folder. A run's own config means that run, wherever it now is."""
-    path = find_recipe(str(recipe := recipe or DEFAULT))
-    own = [f"run.dir={path.parent}"] if path.name == "config.yaml" and is_run(path.parent) else []
-    config = load_config(recipe, [*own, *_words(overrides)])
+    """Read a recipe for training, and return it with the run's folder.
+
+    A run's own `config.yaml` means that run, wherever it now is.
+    """
+    recipe = recipe or DEFAULT
+    path = find_recipe(str(recipe))
+    assignments = _parse_overrides(overrides)
+    if path.name == "config.yaml" and is_run(path.parent):
+        assignments.insert(0, ("run.dir", str(path.parent)))
+    config = _load(recipe, assignments)
     folder = config.run.dir or str(Path("checkpoints", path.stem))
     return config.changed("run", dir=folder), Path(folder)
 
 
-def _words(overrides: Overrides) -> list[str]:
-    return [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else list(overrides)
-
-
-def _word(key: str, value: Any) -> str:
-    structured = value is None or isinstance(value, list | tuple | dict)
-    return f"{key}={json.dumps(value, ensure_ascii=False, default=str) if structured else value}"
-
-
-def _apply(content: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    section, dot, name = key.strip().partition(".")
-    if not (equals and dot):
-        raise UserError(f"'{override}' should look like section.key=value, for example run.seed=1.")
-    if not isinstance(content.setdefault(section, {}), dict):
-        raise UserError(f"'{override}': {section} is not a section with keys.")
-    # Only lists, maps and null are read as YAML, so that a path with a `#` or a `:` in it stays a path.
-    value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
-    name, dot, inner = name.partition(".")
-    earlier = content[section].get(name)
-    content[section][name] = (earlier if isinstance(earlier, dict) else {}) | {inner: value} if dot else value
+def is_run(folder: Path) -> bool:
+    """Whether a folder holds a run: its `config.yaml` has our header, or lies beside one of our saves."""
+    recorded = folder / "config.yaml"
+    if not recorded.is_file():
+        return False
+    return recorded.read_bytes().startswith(RUN_HEADER.encode()) or (folder / "latest" / "state.json").is_file()
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -84,6 +64,77 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def as_yaml(config: Config) -> str:
-    """Policy keys that were left to the checkpoint stay out, so that it reads back as the same config."""
-    unset = {"policy": type(config.policy).model_fields.keys() - config.policy.model_fields_set}
-    return yaml.safe_dump(config.model_dump(mode="json", exclude=unset), sort_keys=False, allow_unicode=True)
+    """Write a config that reads back the same. Policy keys that were left to the checkpoint therefore stay out."""
+    content = config.model_dump(mode="json")
+    content["policy"] = config.policy.model_dump(mode="json", exclude_unset=True)
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _load(recipe: str | Path | None, assignments: list[tuple[str, Any]]) -> Config:
+    content: dict[str, Any] = {}
+    sources = []
+    if recipe is not None:
+        sections = read_yaml(find_recipe(str(recipe)))
+        # A section whose keys are all commented out reads as null.
+        content = {name: keys for name, keys in sections.items() if keys is not None}
+        sources.append(str(recipe))
+    for key, value in assignments:
+        _assign(content, key, value)
+    if assignments:
+        sources.append("the command line")
+    return validate(Config, content, " with ".join(sources))
+
+
+def _parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return [(str(key), _python_value(key, value)) for key, value in overrides.items()]
+    assignments = []
+    for word in overrides:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise _malformed(word)
+        assignments.append((key, _typed_value(key, text)))
+    return assignments
+
+
+def _typed_value(key: str, text: str) -> Any:
+    """Read only lists, maps and null as YAML, so that a path with a `#` or a `:` in it stays a path."""
+    if text.startswith(("[", "{")) or text == "null":
+        return parse_yaml(text, key)
+    return text
+
+
+def _python_value(key: str, value: Any) -> Any:
+    if value is None or isinstance(value, list | tuple | dict):
+        return _numbers_as_text(value)
+    return _typed_value(key, str(value))
+
+
+def _numbers_as_text(value: Any) -> Any:
+    """Give a value the form that it has in a recipe, so that a run resumes however its settings are given."""
+    if isinstance(value, dict):
+        return {str(key): _numbers_as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_numbers_as_text(item) for item in value]
+    return value if value is None or isinstance(value, bool) else str(value)
+
+
+def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    """Set `section.key`, or `section.key.entry` for a key that holds a map."""
+    section_name, *path = key.strip().split(".", maxsplit=2)
+    if not path:
+        raise _malformed(f"{key}={value}")
+    section = content.setdefault(section_name, {})
+    if not isinstance(section, dict):
+        raise UserError(f"'{key}={value}': {section_name} is not a section with keys.")
+    if len(path) == 1:
+        section[path[0]] = value
+        return
+    name, entry = path
+    if not isinstance(section.get(name), dict):
+        section[name] = {}
+    section[name][entry] = value
+
+
+def _malformed(override: str) -> UserError:
+    return UserError(f"'{override}' should look like section.key=value, for example run.seed=1.")

@@ -19,25 +19,25 @@ from PIL import Image
 from vla_rl.checkpoint.run_folder import check_folder
 from vla_rl.checkpoint.saves import saved_iteration
 from vla_rl.cluster.launch import Cluster, check_resources
+from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
-from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_footprint
+from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_footprint, published_agent
+from vla_rl.doctor.preflight import check_disk, check_policy, check_recipe, existing_parent, save_bytes
 from vla_rl.doctor.trial import RESULT_FILE, run_trial
 from vla_rl.errors import OutOfMemory, UserError, WorkerError
 from vla_rl.files import cache_dir, read_json
-from vla_rl.meter import GIB
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy, split_words
-from vla_rl.policies.loading import Checkpoint, published_outline
-from vla_rl.policies.tuning import make_agent
-from vla_rl.preflight import check_disk, check_policy, check_recipe, existing_parent, save_bytes
-from vla_rl.ranks import choose_device
-from vla_rl.rollout.rollouts import Plan
-from vla_rl.rollout.schedule import step_limit
-from vla_rl.sim.pool import WorkerPool
-from vla_rl.sim.protocol import CAMERAS, Episode, View
-from vla_rl.sim.rendering import choose_backend
-from vla_rl.sim.suites import configured_suite, select_tasks
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.registry import from_scratch_family, published_families
+from vla_rl.run_spec import RunSpec, make_schedule
+from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.profiling import GIB
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.factory import open_pool
+from vla_rl.sim.protocol import Episode, View
+from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.rendering.opengl import choose_backend
 
 _RATIO_LIMIT = 0.02  # rounding stays far below this, and the clip far above
 
@@ -106,12 +106,13 @@ class _Examination:
 
     def __init__(self, config: Config, run: Path, scratch: Path) -> None:
         self._config, self._run, self._scratch = config, run, scratch
-        self._plan: Plan | None = None
+        self._plan: RunSpec | None = None
 
     def devices(self) -> str:
-        check_resources(config := self._config)
+        config = self._config
+        check_resources(ClusterSettings.from_config(config))
         if config.cluster.address:
-            with Cluster(config):
+            with Cluster(ClusterSettings.from_config(config)):
                 return f"the cluster at {config.cluster.address} has room"
         cuda = choose_device(config.run.device).type == "cuda"
         gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if cuda else "no GPU in use"
@@ -125,7 +126,7 @@ class _Examination:
     def suite(self) -> str:
         self._suite = suite = configured_suite(self._config.env)
         self._tasks = select_tasks(suite, self._config.env.tasks)
-        assets = f", with assets in {folder}" if (folder := getattr(suite, "assets", None)) else ""
+        assets = f", with assets in {folder}" if (folder := suite.asset_folder()) else ""
         return f"{len(self._tasks)} of {suite.name}'s {len(suite.tasks)} tasks{assets}"
 
     def settings(self) -> str:
@@ -136,30 +137,25 @@ class _Examination:
         config = self._config
         check_policy(config, self._suite, self._tasks, self._run)
         base = Checkpoint.trainable(config.policy.path or self._write_stand_in())
-        self._plan = Plan(config, base, self._suite, self._tasks)
+        self._plan = RunSpec(config, base, self._suite, self._tasks)
         if config.policy.path is None:
             return "none, so the run imitates the expert first. A random compact policy stands in here"
-        policy = self._plan.policy()
+        policy = self._plan.load_policy()
         return f"{policy.family} in {base.name}" + (f", statistics '{policy.stats_key}'" if policy.stats_key else "")
 
     def _write_stand_in(self) -> str:
         suite, folder = self._suite, self._scratch / "base"
-        words = tuple(sorted({word for task in suite.tasks for word in split_words(task.instruction)}))
-        sizes = {
-            "state_mean": [0] * suite.state_size,
-            "state_scale": [1] * suite.state_size,
-            "action_size": suite.action_size,
-        }
+        family = from_scratch_family(self._config.policy)
+        assert family
+        instructions = [task.instruction for task in suite.tasks]
         folder.mkdir()
-        CompactPolicy(CompactConfig(vocabulary=words, **sizes | self._config.compact.model_dump())).save(folder)
+        family.save(family.create(self._config.compact, suite.robot, instructions, None), folder)
         return str(folder)
 
     def frame(self) -> str:
-        view = self._plan.policy().view if self._plan else View(CAMERAS[:1], 256)
-        with WorkerPool(self._suite, view, 1, faults=self._config.faults) as pool:
-            pool.submit([(0, Episode(self._tasks[0], 0, 1, settle_steps=self._suite.settle_steps))])
-            pool.ready()
-            images = pool.observations.images[0].copy()
+        view = self._plan.load_policy().view if self._plan else View(self._suite.robot.cameras[:1], 256)
+        with open_pool(self._suite, view, PoolSettings(faults=self._config.faults)) as pool:
+            images = pool.first_images(Episode(self._tasks[0], 0, 1, settle_steps=self._suite.settle_steps))
         if any((image == image[0, 0]).all() for image in images):
             raise UserError(f"A camera's image is blank under {choose_backend()}. Set MUJOCO_GL to osmesa or egl.")
         Image.fromarray(np.hstack(list(images))).save(path := cache_dir() / "doctor.png")
@@ -169,14 +165,13 @@ class _Examination:
         """With the length of its prompts."""
         config, plan = self._config, self._plan
         if plan:
-            policy = plan.policy()
-            return make_agent(policy, config, plan.critic()), policy.prompts(plan.instructions).shape[1]
-        if config.policy.family in (None, "compact"):
+            agent = plan.build_agent()
+            return agent, agent.policy.prompts(plan.instructions).shape[1]
+        if config.policy.family not in published_families():
             raise UserError(
                 "It cannot be estimated until the checkpoint is right, or policy.family names a published one."
             )
-        critic = published_outline(config.policy) if config.critic.separate else None
-        return make_agent(published_outline(config.policy), config, critic), PROMPT_TOKENS
+        return published_agent(config), PROMPT_TOKENS
 
     def memory(self) -> str:
         config, (agent, tokens) = self._config, self._agent()
@@ -198,7 +193,7 @@ class _Examination:
 
     def batches(self) -> str:
         config, settings = self._config, self._config.learner
-        limit = step_limit(config, self._suite, self._tasks)
+        limit = make_schedule(config, self._suite, self._tasks).longest_episode
         self._rows = config.rollout.episodes * math.ceil(limit / self._chunk)
         if settings.minibatches > self._rows * config.rollout.keep_iterations:
             raise UserError(f"An iteration has at most {self._rows} chunks. Lower learner.minibatches to that or less.")
@@ -225,7 +220,7 @@ class _Examination:
     def trial(self) -> str:
         assert self._plan
         try:
-            with Cluster(self._config, self._scratch) as cluster:
+            with Cluster(ClusterSettings.from_config(self._config), self._scratch) as cluster:
                 cluster.run(partial(run_trial, self._plan, self._scratch), Silent())
         except OutOfMemory:
             raise UserError("The update ran out of memory. Lower learner.micro_batch.") from None
@@ -234,6 +229,7 @@ class _Examination:
         first, self._timed = read_json(self._scratch / RESULT_FILE)["rounds"]
         if not (first["optimizer_steps"] and first["grad_norm"]):
             raise UserError("The gradient is zero or not finite. Check the tune.* keys, algo.loss and the checkpoint.")
+        first.setdefault("first_ratio_error", 0.0)
         if first["first_ratio_error"] > _RATIO_LIMIT:
             raise UserError(
                 f"Before any step, a ratio is {first['first_ratio_error']:.2g} away from 1, so acting and scoring "

@@ -12,9 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from vla_rl.config import schema
 from vla_rl.config.schema import Config
+from vla_rl.learner.algorithm import AlgorithmSettings
+from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs, set_parameter
+from vla_rl.policies.base import Inputs, Policy, set_parameter
+from vla_rl.policies.registry import published_model
 
 PROMPT_TOKENS = 30  # where there is no tokenizer: a long LIBERO instruction, in OpenVLA's template
 
@@ -48,6 +52,26 @@ class Allocations(TorchDispatchMode):
     def _release(self, storage: int, size: int) -> None:
         self._known.discard(storage)
         self._held -= size
+
+
+class _PublishedNetworks:
+    """A `NetworkLoader` that reads no file. Every network is the policy's, at its published size."""
+
+    def __init__(self, options: schema.Policy, depths: tuple[int, int] | None) -> None:
+        self._options = options
+        self._depths = depths
+
+    def load_policy(self) -> Policy:
+        return published_model(self._options, self._depths)
+
+    def load_network(self, path: str, key: str) -> Policy:
+        return self.load_policy()
+
+
+def published_agent(config: Config, depths: tuple[int, int] | None = None) -> Agent:
+    """Build a recipe's agent on the meta device without its checkpoint, optionally with fewer layers."""
+    algorithm = make_algorithm(AlgorithmSettings.from_config(config))
+    return algorithm.build_agent(_PublishedNetworks(config.policy, depths))
 
 
 def example_inputs(agent: Agent, rows: int, prompt_tokens: int) -> Inputs:

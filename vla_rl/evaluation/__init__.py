@@ -1,1 +1,1 @@
-"""Success rates, videos and reports."""
+"""Success rates, comparisons and videos."""

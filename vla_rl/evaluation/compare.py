@@ -3,25 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from vla_rl.config.schema import Config
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.evaluate import FORMAT as RESULTS_FORMAT
 from vla_rl.evaluation.evaluate import failures_first
 from vla_rl.evaluation.journal import Journal
-from vla_rl.evaluation.report import write_comparison
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired
-from vla_rl.evaluation.video import Film, Take, shoot
+from vla_rl.evaluation.video import Clip, Video, render_videos
 from vla_rl.files import check_format, new_folder, read_json, write_json
-from vla_rl.sim.imported import PREFIX
 from vla_rl.sim.protocol import Ending
-from vla_rl.sim.suites import find_suite, suite_name
+from vla_rl.sim.registry import find_suite, imports_code, suite_name
 
 FORMAT = 1
 _EPISODE = ("suite", "task", "init_state", "seed", "reset_index")
 
 
-def compare(first: Path, second: Path, out: Path, config: Config, display: Display) -> dict[str, Any]:
+def compare(first: Path, second: Path, out: Path, config: EvalSettings, display: Display) -> dict[str, Any]:
     """Gains are the second's. Only episodes that both ran count."""
     a, b = _read(first), _read(second)
     _require_same_rules(a, b)
@@ -58,7 +56,6 @@ def compare(first: Path, second: Path, out: Path, config: Config, display: Displ
                 {"file": str(film.path.relative_to(folder)), "instruction": film.instruction} for film in films
             ]
         write_json(folder / "comparison.json", comparison)
-        write_comparison(folder, comparison)
     return comparison
 
 
@@ -88,7 +85,7 @@ def _require_same_rules(a: dict[str, Any], b: dict[str, Any]) -> None:
             )
 
 
-def _film(name: str, first: Path, second: Path, videos: Path, config: Config, display: Display) -> list[Film]:
+def _film(name: str, first: Path, second: Path, videos: Path, config: EvalSettings, display: Display) -> list[Video]:
     """Episodes whose outcome changed, losses first."""
     before, after = Journal(first).read(), Journal(second).read()
     sound = [one for _, one in sorted(after.items(), key=lambda item: repr(item[0])) if one.episode in before]
@@ -97,20 +94,22 @@ def _film(name: str, first: Path, second: Path, videos: Path, config: Config, di
     changed = changed[: config.eval.videos]
     if not changed:
         return []
-    if name.startswith(PREFIX) and suite_name(config.env.suite) != name:  # a results file does not get to run code
+    if imports_code(name) and suite_name(config.env.suite) != name:  # a results file does not get to run code
         display.say(f"No videos: replaying imports {name}. To allow that, add env.suite={name}.")
         return []
-    suite = find_suite(name, config.env.assets, config.env.stepping)
+    suite = find_suite(name, config.env)
+    if not suite.capabilities.replay:
+        return []
     films = [
-        Film.of(
+        Video.of(
             videos,
             suite,
             b.episode,
             "gained" if b.success else "lost",
-            Take(a.actions, a.success, "A: "),
-            Take(b.actions, b.success, "B: "),
+            Clip(a.actions, a.success, "A: "),
+            Clip(b.actions, b.success, "B: "),
         )
         for a, b in changed
     ]
-    shoot(suite, films, config.env.workers, display, config.faults)
+    render_videos(suite, films, config.pool, display)
     return films

@@ -1,5 +1,6 @@
 """Evaluating a checkpoint into a folder: `results.json`, `videos/` and `report.html`."""
 
+import dataclasses
 import json
 import platform
 import shutil
@@ -13,22 +14,24 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vla_rl.config.schema import Config
+from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.journal import Journal
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
-from vla_rl.evaluation.report import write_report
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import summarise
-from vla_rl.evaluation.video import Film, Take, shoot
+from vla_rl.evaluation.video import Clip, Video, render_videos
 from vla_rl.files import make_folder, read_json, require_new, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import Launch, Ranks, choose_device, run_alone
-from vla_rl.rollout.collector import Collector, Trajectory
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.ranks import Launch, Ranks, run_alone
+from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Suite
-from vla_rl.sim.suites import select_tasks
+from vla_rl.sim.registry import select_tasks
 
 FORMAT = 1
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
@@ -38,18 +41,20 @@ _PICTURE = "model_view.png"
 class Evaluation:
     """One checkpoint on one suite. Making one checks the settings and the files, and runs nothing."""
 
-    def __init__(self, config: Config, suite: Suite, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EvalSettings, suite: Suite, checkpoint: Checkpoint) -> None:
         self._config, self.suite, self._checkpoint = config, suite, checkpoint
         self._tasks = select_tasks(suite, config.env.tasks)
-        outline = checkpoint.outline(config.policy, suite.name)
-        outline.check_fits(suite.name, suite.action_size, suite.state_size)
-        self._protocol = protocol = choose_protocol(config, suite, outline.family, outline.discrete)
+        outline = checkpoint.meta_model(config.policy, suite.name)
+        outline.check_robot(suite.name, suite.robot)
+        self._protocol = protocol = choose_protocol(
+            config.eval, suite, checkpoint.family(config.policy, suite.name), outline
+        )
         outline.truncate(config.eval.top_k, config.eval.top_p)
-        self.episodes = evaluation_episodes(config, suite, self._tasks, protocol)
+        self.episodes = evaluation_episodes(config.eval, suite, self._tasks, protocol, config.env.max_steps)
         self._temperature = protocol.temperature if config.eval.temperature is None else config.eval.temperature
         if (config.eval.top_k or config.eval.top_p) and not self._temperature:
             raise UserError("eval.top_k and eval.top_p have no effect on greedy actions. Set eval.temperature.")
-        asked = (protocol.policy if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
+        asked = (protocol.policy_options if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
         self._options = checkpoint.options(config.policy.model_copy(update=asked), suite.name)
 
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
@@ -60,7 +65,7 @@ class Evaluation:
             if replace:  # what an interrupted start or removal left
                 shutil.rmtree(out, ignore_errors=True)
             require_new(out)
-        elif changed := [key for key in settings if settings[key] != earlier.get(key)]:
+        elif changed := [key for key in settings if settings[key] != _with_new_defaults(earlier).get(key)]:
             if not replace:
                 raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
             shutil.rmtree(out)
@@ -72,7 +77,6 @@ class Evaluation:
             launch(partial(self._play, out.resolve()), display)
             done = journal.read()
         results = self._results([done[episode] for episode in self.episodes], settings, out, display)
-        write_report(out, "Evaluation", {".": results})
         write_json(finished, results)
         return results
 
@@ -94,27 +98,28 @@ class Evaluation:
 
     def _play(self, out: Path, ranks: Ranks, display: Display) -> None:
         config, env, journal = self._config, self._config.env, Journal(out)
-        if ranks.first:
+        if ranks.is_main:
             journal.mend()
-        ranks.wait()
+        ranks.barrier()
         done = journal.read()
-        ranks.wait()
-        episodes = [episode for episode in ranks.share(self.episodes) if episode not in done]
-        if not episodes and not ranks.first:
+        ranks.barrier()
+        episodes = [episode for episode in ranks.shard(self.episodes) if episode not in done]
+        if not episodes and not ranks.is_main:
             return
-        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.run.device))
+        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.device))
         policy.truncate(config.eval.top_k, config.eval.top_p)
-        batch_size = min(config.rollout.batch_size, len(self.episodes))  # the same after an interruption
+        batch_size = min(config.batch_size, len(self.episodes))  # the same after an interruption
         workers = min(env.workers, max(1, len(episodes)))
-        with WorkerPool(
-            self.suite, policy.view, workers, env.episodes_per_worker, config.faults, ranks.start_worker
-        ) as pool:
-            if ranks.first:
-                pool.submit([(0, self.episodes[0])])
-                pool.ready()
-                Image.fromarray(np.hstack(list(pool.observations.images[0]))).save(out / _PICTURE)
-            Collector(pool, Agent(policy), self._tasks, batch_size).collect(
-                episodes, self._temperature, progress=partial(display.progress, "Evaluating"), finished=journal.append
+        pool_settings = dataclasses.replace(config.pool, workers=workers, start_worker=ranks.start_worker)
+        instructions = [self.suite.tasks[task].instruction for task in self._tasks]
+        with open_pool(self.suite, policy.view, pool_settings) as pool:
+            if ranks.is_main:
+                Image.fromarray(np.hstack(list(pool.first_images(self.episodes[0])))).save(out / _PICTURE)
+            Collector(pool, Agent(policy), instructions, batch_size).collect(
+                episodes,
+                self._temperature,
+                progress=partial(display.progress, "Evaluating"),
+                on_finished=journal.append,
             )
 
     def _results(
@@ -127,16 +132,16 @@ class Evaluation:
         shutil.rmtree(out / "videos", ignore_errors=True)
         (out / "videos").mkdir()
         films = [
-            Film.of(
+            Video.of(
                 out / "videos",
                 suite,
                 one.episode,
                 "success" if one.success else "failure",
-                Take(one.actions, one.success),
+                Clip(one.actions, one.success),
             )
-            for one in failures_first(sound)[:count]
+            for one in failures_first(sound)[: count if suite.capabilities.replay else 0]
         ]
-        shoot(suite, films, self._config.env.workers, display, self._config.faults)
+        render_videos(suite, films, self._config.pool, display)
         totals = summarise([one.success for one in sound])
         return {
             "format": FORMAT,
@@ -163,6 +168,12 @@ class Evaluation:
     def _record(self, trajectory: Trajectory) -> dict[str, Any]:
         start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}
         return {"suite": self.suite.name, **start, "success": trajectory.success, "steps": trajectory.steps}
+
+
+def _with_new_defaults(recorded: dict[str, Any]) -> dict[str, Any]:
+    """Recorded settings list every family's keys. Those of a family that was added since count as unset."""
+    defaults = schema.Policy().model_dump(mode="json", exclude={"path"})
+    return recorded | {"policy": defaults | recorded.get("policy", {})}
 
 
 def failures_first(trajectories: list[Trajectory]) -> list[Trajectory]:

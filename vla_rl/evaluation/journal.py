@@ -10,7 +10,7 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, write_text
-from vla_rl.rollout.collector import Trajectory
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Episode
 
 FORMAT = 1

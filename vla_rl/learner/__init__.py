@@ -1,1 +1,1 @@
-"""The update step, the optimizer and sharding."""
+"""Algorithms and supervised training, with their optimizer, micro-batches and sharding."""

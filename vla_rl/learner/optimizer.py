@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vla_rl.config import schema
-from vla_rl.learner.sharding import holders, local, whole
-from vla_rl.ranks import Ranks
+from vla_rl.learner.sharding import full_tensor, local_tensor, replica_count
+from vla_rl.runtime.ranks import Ranks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -71,9 +71,9 @@ class Optimizer:
         shards = defaultdict(list)
         for parameter in self._parameters.values():
             if parameter.grad is not None:
-                shards[holders(parameter, self._ranks.size)].append(local(parameter.grad))
+                shards[replica_count(parameter, self._ranks.world_size)].append(local_tensor(parameter.grad))
         mine = sum(torch.nn.utils.get_total_norm(part).item() ** 2 / copies for copies, part in shards.items())
-        norm = math.sqrt(sum(self._ranks.gather(mine)))
+        norm = math.sqrt(sum(self._ranks.all_gather(mine)))
         if (factor := (self._config.max_grad_norm / (torch.tensor(norm) + 1e-6)).item()) < 1:
             for part in shards.values():
                 torch._foreach_mul_(part, factor)
@@ -93,7 +93,7 @@ class Optimizer:
         exported = {}
         for key, tensor in self.state().items():
             if key.startswith(prefix):
-                gathered = whole(tensor)
+                gathered = full_tensor(tensor)
                 if keep:
                     exported[key.removeprefix(prefix)] = gathered.to("cpu", copy=True).contiguous()
         return exported

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.errors import UserError
+from vla_rl.model_files.tensor_files import Box
+from vla_rl.model_files.weights import Weights
 from vla_rl.policies.distributions import Distribution, Truncation
-from vla_rl.policies.tensor_files import Box
-from vla_rl.policies.weights import Weights
 from vla_rl.sim.protocol import View
+from vla_rl.sim.robot import RobotSpec
 
 Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
@@ -52,6 +53,11 @@ class Decision(NamedTuple):
     @classmethod
     def of(cls, distribution: Distribution, choice: Tensor, features: Tensor) -> "Decision":
         return cls(choice, distribution.log_prob(choice), distribution.entropy(), features)
+
+
+def is_image_features(images: Tensor) -> bool:
+    """Whether `Inputs.images` holds what `Policy.perceive` returned. Frames are uint8, and features floating point."""
+    return images.is_floating_point()
 
 
 def set_parameter(root: nn.Module, name: str, values: Tensor, trainable: bool) -> None:
@@ -128,8 +134,12 @@ class Policy(nn.Module, ABC):
         """Lets float32 trainable weights work beside frozen bfloat16 ones."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    def check_robot(self, name: str, robot: RobotSpec) -> None:
+        """Refuse the robot of a suite or dataset, `name`, if this policy cannot drive it."""
+        self.view.check(robot)
+        self.check_fits(name, robot.action_size, robot.state_size)
+
     def check_fits(self, name: str, action_size: int, state_size: int) -> None:
-        self.view.check()
         if self.action_size != action_size or self.state_size not in (0, state_size):
             raise UserError(
                 f"This policy has {self.action_size} action and {self.state_size} state values, but {name} "

@@ -1,6 +1,5 @@
 """Finding a checkpoint's files, and filling a network from them."""
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +10,14 @@ import torch
 from torch import nn
 
 from vla_rl.config import schema
+from vla_rl.config.options import Options, OptionsT
 from vla_rl.errors import MissingStatistics, UserError, name_some
 from vla_rl.files import read_json
+from vla_rl.model_files import hub
+from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.base import Policy, set_parameter
-from vla_rl.policies.tensor_files import SafetensorsFile
-from vla_rl.policies.weights import EXPLORATION_FILE, Weights
+from vla_rl.policies.options import StatisticsOptions
 
 # Where an adapter and its merge keep files that the base lacked and the user named.
 TOKENIZER_FILE, STATISTICS_FILE = "paligemma_tokenizer.model", "norm_stats.json"
@@ -28,26 +30,18 @@ def find_folder(name: str | Path) -> Path:
         return path
     if path.exists():
         raise UserError(f"{path} is a file. Name the checkpoint's folder.")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
+    if not hub.is_hub_name(name):
         raise UserError(
             f"There is no folder {path}. A checkpoint is a folder, or a hub name such as openvla/openvla-7b."
         )
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(str(name)))
-    except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
-        raise UserError(
-            f"There is no folder {name}, and it could not be downloaded from the hub ({type(error).__name__}). "
-            "Check the name, the network and `hf auth login`."
-        ) from None
+    return hub.download(name)
 
 
 def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
-    """Those that would have no effect."""
-    for name, field in schema.Policy.model_fields.items():
-        if name not in ("path", "family", "dtype", *accepted) and getattr(options, name) != field.default:
-            raise UserError(f"policy.{name} does not apply to {what}. Remove it.")
+    """Refuse the families' keys that would have no effect on `what`, which takes only the `accepted` ones."""
+    for key in options.foreign_keys(Options):
+        if key not in accepted:
+            raise UserError(f"policy.{key} does not apply to {what}. Remove it.")
 
 
 def leave_unread(policy: Policy, dtype: str) -> None:
@@ -82,15 +76,20 @@ class Source:
     def accept_options(self, what: str, *names: str) -> None:
         refuse_options(self.options, f"{what}, which {self.folder} holds", *names)
 
+    def parse_options(self, model: type[OptionsT]) -> OptionsT:
+        """Return the `policy.*` keys of a family's model, validated by it."""
+        return self.options.parse_options(model, f"policy.* for {self.folder}")
+
     def choose_statistics(self, keys: Sequence[str], own: Sequence[str], shared: Sequence[str] = ()) -> str:
         """The key that was named, else the suite's, else (with no suite) the only one of the checkpoint's `own`.
 
         `shared` are further keys that belong to this suite.
         """
-        named = self.options.stats_key or self.suite
+        stats_key = self.parse_options(StatisticsOptions).stats_key
+        named = stats_key or self.suite
         if named is None and len(own) == 1:
             return own[0]
-        wanted = [named, f"{named}_no_noops", *([] if self.options.stats_key else shared)]
+        wanted = [named, f"{named}_no_noops", *([] if stats_key else shared)]
         if found := [key for key in wanted if key in keys]:
             return str(found[0])
         problem = f"has no action statistics for '{named}'" if named else "has several sets of action statistics"

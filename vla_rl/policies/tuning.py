@@ -1,52 +1,62 @@
 """Choosing what trains: each part of a policy takes LoRA, trains in full, or stays frozen."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from vla_rl.config.schema import Config
-from vla_rl.policies.agent import Agent
+from vla_rl.config import schema
 from vla_rl.policies.base import Policy
-from vla_rl.policies.lora import PRIME, add_lora
+from vla_rl.policies.lora.inject import add_lora
 
 
-def make_agent(policy: Policy, config: Config, critic: Policy | None = None) -> Agent:
-    """The new weights are the same in every process."""
-    torch.manual_seed(config.run.seed)
-    policy.truncate(config.rollout.top_k, config.rollout.top_p)
-    make_trainable(policy, config, second=PRIME if config.prime_weight else None)
-    if critic:
-        make_trainable(critic, config, judges=True)
-    values = policy.chunk if config.algo.step == "action" else 1
-    agent = Agent(policy, not config.algo.grouped, values, critic).eval()
-    # Another critic has other towers, and kept iterations may come from a save that holds no features.
-    reusable = config.tune.vision == "frozen" and not config.critic.path and config.rollout.keep_iterations == 1
-    agent.reuses_vision = config.learner.reuse_vision and policy.perceives and reusable
-    return agent
+@dataclass(frozen=True)
+class TuningSettings:
+    tune: schema.Tune
+    lora: schema.Lora
+    activation_checkpointing: bool
+
+    @classmethod
+    def from_config(cls, config: schema.Config) -> Self:
+        return cls(config.tune, config.lora, config.learner.activation_checkpointing)
 
 
 def make_trainable(
-    policy: Policy, config: Config, second: str | None = None, judges: bool = False, untrained: tuple[str, ...] = ()
+    policy: Policy,
+    settings: TuningSettings,
+    second_adapter: str | None = None,
+    features_only: bool = False,
+    new_parts: tuple[str, ...] = (),
 ) -> None:
-    """Everything that trains is float32, whatever the dtype of the rest.
+    """Add adapters and unfreeze parameters, in place. All that trains is float32, whatever the dtype of the rest.
 
-    A network that only `judges` has no use for its head. Parts that begin with an `untrained` name train in full.
+    With `features_only`, the network feeds a value head, so its own head and its exploration stay frozen. The modules
+    whose names begin with one of `new_parts` have random weights, and train in full.
     """
-    parts = config.tune.model_dump() | {None: "frozen"} | ({"head": "frozen"} if judges else {})
+    modes = settings.tune.model_dump()
+    if features_only:
+        modes["head"] = "frozen"
 
-    def mode(name: str) -> str:
-        return "full" if name.startswith(untrained) else parts[policy.part(name)]
+    def mode_of(name: str) -> str:
+        if name.startswith(new_parts):
+            return "full"
+        part = policy.part(name)
+        return "frozen" if part is None else modes[part]
 
-    in_full = [parameter for name, parameter in policy.named_parameters() if mode(name) == "full"]
+    trained_in_full = [parameter for name, parameter in policy.named_parameters() if mode_of(name) == "full"]
     layers = [name for name, module in policy.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    if targets := [name for name in layers if mode(name) == "lora"]:
-        add_lora(policy, targets, config.lora.rank, config.lora.scale, second)
-    for parameter in [*in_full, *([] if judges else policy.exploration.parameters())]:
+    lora_targets = [name for name in layers if mode_of(name) == "lora"]
+    if lora_targets:
+        add_lora(policy, lora_targets, settings.lora.rank, settings.lora.scale, second_adapter)
+    if not features_only:
+        trained_in_full += policy.exploration.parameters()
+    for parameter in trained_in_full:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
-    if config.learner.activation_checkpointing:
+
+    if settings.activation_checkpointing:
         for block in policy.blocks():
             # Wrapping the method leaves the names of parameters alone, and FSDP's hooks outside the recomputation.
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

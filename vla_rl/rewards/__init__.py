@@ -1,10 +1,10 @@
-"""What episodes earn. A `Reward` passed to `train` stands in for the task's own success."""
+"""From an episode to its rewards. A `SuccessReward` that is passed to `train` stands in for the task's own success."""
 
 from collections.abc import Callable
 
-from vla_rl.rollout.collector import Trajectory
+from vla_rl.rollout.trajectory import Trajectory
 
-Reward = Callable[[Trajectory], float]
+SuccessReward = Callable[[Trajectory], float]
 
 
 def success_reward(trajectory: Trajectory) -> float:

@@ -4,8 +4,9 @@ Its score is the probability of success: the logistic function of the head's mea
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,24 +16,23 @@ from torch import Tensor
 
 from vla_rl.config import schema
 from vla_rl.config.parsing import Section, validate
-from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json, write_json
-from vla_rl.learner.sharding import Layout
+from vla_rl.model_files.card import Base
+from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy, set_parameter
-from vla_rl.policies.card import Base
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.tensor_files import SafetensorsFile
-from vla_rl.policies.tuning import make_trainable
-from vla_rl.ranks import Ranks
+from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.rewards.function import Rollout
+from vla_rl.runtime.ranks import Ranks
 
 FORMAT = 1
-_SETTINGS_FILE, _TENSOR_FILE = "reward_model.json", "reward_model.safetensors"
+_CONFIG_FILE = "reward_model.json"
+_TENSOR_FILE = "reward_model.safetensors"
 
 
-class Settings(Section):
+class RewardModelConfig(Section):
     format: int = FORMAT
     base: Base
     suite: str
@@ -44,75 +44,113 @@ class Settings(Section):
     validation: dict[str, float]
 
 
-def make_judge(network: Policy, config: Config) -> Agent:
-    torch.manual_seed(config.run.seed)
-    make_trainable(network, config, judges=True)
+class ShardedModel(Protocol):
+    """What scoring needs of the learner's `ParallelModel`."""
+
+    @property
+    def tp_size(self) -> int: ...
+
+    def all_gather_batch(self, batch: TensorDict) -> TensorDict: ...
+
+    def local_rows(self, gathered: Tensor) -> Tensor: ...
+
+
+def make_reward_network(network: Policy, tuning: TuningSettings, seed: int) -> Agent:
+    """Put new adapters on a network, and a head on top. They are the same in every process."""
+    torch.manual_seed(seed)
+    make_trainable(network, tuning, features_only=True)
     return Agent(network, critic=True).eval()
 
 
 def last_frames(end: int, frames: int, stride: int) -> np.ndarray:
-    """The first observation stands in for those that a short episode lacks."""
-    return (end - stride * np.arange(frames)[::-1]).clip(min=0)
+    """Return the steps that a model reads, oldest first. The first stands in for those that a short episode lacks."""
+    steps_back = stride * np.arange(frames - 1, -1, -1)
+    return (end - steps_back).clip(min=0)
 
 
-def write_model(folder: Path, settings: Settings, trained: dict[str, Tensor]) -> None:
-    content = settings.model_dump(mode="json") | {"policy": settings.policy.model_dump(mode="json", exclude_unset=True)}
-    write_json(folder / _SETTINGS_FILE, content)
+def write_reward_model(folder: Path, config: RewardModelConfig, trained: dict[str, Tensor]) -> None:
+    content = config.model_dump(mode="json")
+    content["policy"] = config.policy.model_dump(mode="json", exclude_unset=True)
+    write_json(folder / _CONFIG_FILE, content)
     save_file(trained, folder / _TENSOR_FILE)
 
 
-def read_settings(folder: Path) -> Settings:
-    if not (path := folder / _SETTINGS_FILE).is_file():
-        raise UserError(f"reward.model: {folder} has no {_SETTINGS_FILE}. `vla-rl train-reward` makes one.")
-    check_format((content := read_json(path)).get("format"), FORMAT, path)
-    return validate(Settings, content, str(path))
+def read_reward_model_config(folder: Path) -> RewardModelConfig:
+    path = folder / _CONFIG_FILE
+    if not path.is_file():
+        raise UserError(f"reward.model: {folder} has no {_CONFIG_FILE}. `vla-rl train-reward` makes one.")
+    content = read_json(path)
+    check_format(content.get("format"), FORMAT, path)
+    return validate(RewardModelConfig, content, str(path))
 
 
 class RewardModel:
-    """Making one checks it against the policy whose episodes it will see. `place` then reads and shards it."""
+    """Making one checks it against the policy whose episodes it will see. `load_weights` then reads and shards it."""
 
-    def __init__(self, config: Config, policy: Policy) -> None:
-        folder = Path(config.reward.model or "")
-        self._settings = settings = read_settings(folder)
-        base = Checkpoint.trainable(settings.base.locate(folder))
-        if base.fingerprint() != settings.base.fingerprint:
+    def __init__(self, folder: Path, policy: Policy, named_family: str | None, instructions: Sequence[str]) -> None:
+        """`named_family` is the user's `policy.family`. `instructions` are all that any rank's episodes can have."""
+        config = read_reward_model_config(folder)
+        base = Checkpoint.trainable(config.base.locate(folder))
+        if base.fingerprint() != config.base.fingerprint:
             raise UserError(f"{folder} was trained on other weights than those now in {base.name}.")
-        if ":" in (settings.policy.family or "") and settings.policy.family != config.policy.family:
-            raise UserError(f"{folder} needs the plug-in {settings.policy.family}, which only policy.family may name.")
-        self._network = base.outline(settings.policy, settings.suite)
-        if (self._network.view, settings.stride) != (policy.view, policy.chunk):
+        if config.policy.names_user_code() and config.policy.family != named_family:
+            raise UserError(f"{folder} needs the plug-in {config.policy.family}, which only policy.family may name.")
+        network = base.meta_model(config.policy, config.suite)
+        if network.view != policy.view or config.stride != policy.chunk:
             raise UserError(
                 f"{folder} reads other images, or chunks of another length, than this policy's episodes have."
             )
+        self._config = config
+        self._network = network
+        self._instructions = instructions
         self._file = SafetensorsFile(folder / _TENSOR_FILE)
-        self._config = config.model_copy(update={"tune": settings.tune, "lora": settings.lora})
 
-    def place(self, ranks: Ranks, device: torch.device) -> None:
-        self._ranks, self._judge = ranks, make_judge(self._network, self._config)
-        shapes = {name: parameter.shape for name, parameter in self._judge.trainable().items()}
+    def load_weights(
+        self, parallelize: Callable[[Agent], ShardedModel], ranks: Ranks, micro_batch: int, seed: int
+    ) -> None:
+        tuning = TuningSettings(self._config.tune, self._config.lora, activation_checkpointing=False)
+        self._agent = make_reward_network(self._network, tuning, seed)
+        shapes = {name: parameter.shape for name, parameter in self._agent.trainable().items()}
         if shapes != {name: spec.shape for name, spec in self._file.specs.items()}:
-            raise UserError(f"{self._file.path} does not fit the network that {_SETTINGS_FILE} describes.")
+            raise UserError(f"{self._file.path} does not fit the network that {_CONFIG_FILE} describes.")
         for name in shapes:
-            set_parameter(self._judge, name, self._file.read(name), trainable=False)
-        self._layout = Layout(self._judge, self._config.learner, ranks.size, device)
+            set_parameter(self._agent, name, self._file.read(name), trainable=False)
+        self._model = parallelize(self._agent)
+        self._ranks = ranks
+        self._batch_size = max(1, micro_batch // self._model.tp_size)
+        self._prompts = dict(zip(self._instructions, self._network.prompts(self._instructions), strict=True))
 
     @torch.no_grad()
-    def score(self, rollouts: Sequence[Rollout], instructions: Sequence[str]) -> list[float]:
-        """Every rank must call it, each with its own episodes and all with the same list of possible instructions."""
-        frames, size = self._settings.frames, max(1, self._config.learner.micro_batch // self._layout.peers)
-        prompts = dict(zip(instructions, self._network.prompts(instructions), strict=True))
-        rows = [(one, at) for one in rollouts for at in last_frames(len(one.states) - 1, frames, 1)]
-        examples = self._ranks.join([(one.images[at].shape, one.states[at].shape) for one, at in rows[:1]])
+    def score(self, rollouts: Sequence[Rollout]) -> list[float]:
+        """Return each episode's probability of success. Every rank must call it, with its own episodes."""
+        frames = self._config.frames
+        observations = [
+            (rollout, step) for rollout in rollouts for step in last_frames(len(rollout.states) - 1, frames, stride=1)
+        ]
+        # Every rank runs equally many batches of one shape, even a rank that has no episode to take it from.
+        batches = math.ceil(max(self._ranks.all_gather(len(observations))) / self._batch_size)
+        shapes = self._ranks.concatenate([(rollout.images.shape, rollout.states.shape) for rollout in rollouts[:1]])
+
         logits = [torch.zeros(0)]
-        for first in range(0, size * math.ceil(max(self._ranks.gather(len(rows))) / size), size):
-            images, states = np.zeros((size, *examples[0][0]), np.uint8), np.zeros((size, *examples[0][1]), np.float32)
-            prompt = prompts[instructions[0]].repeat(size, 1)
-            for row, (one, at) in enumerate(rows[first : first + size]):
-                images[row], states[row], prompt[row] = one.images[at], one.states[at], prompts[one.instruction]
-            batch = TensorDict({"images": images, "state": states, "prompt": prompt}, size).to(self._network.device)
-            batch = self._layout.pool(batch)
-            logits.append(self._layout.own(self._judge.appraise(Inputs(*(batch[key] for key in Inputs._fields)))).cpu())
-        scores = torch.cat(logits)[: len(rows)].view(-1, frames).mean(1).sigmoid()
+        for start in range(0, batches * self._batch_size, self._batch_size):
+            batch = self._padded_batch(observations[start : start + self._batch_size], *shapes[0])
+            batch = self._model.all_gather_batch(batch.to(self._network.device))
+            values = self._agent.value(Inputs(batch["images"], batch["state"], batch["prompt"]))
+            logits.append(self._model.local_rows(values).cpu())
+        scores = torch.cat(logits)[: len(observations)].view(-1, frames).mean(1).sigmoid()
         if not scores.isfinite().all():
             raise UserError(f"The scores from {self._file.path} are not finite. Train it again, with a lower sft.lr.")
         return scores.tolist()
+
+    def _padded_batch(
+        self, observations: list[tuple[Rollout, int]], images_shape: tuple[int, ...], states_shape: tuple[int, ...]
+    ) -> TensorDict:
+        """The shapes are those of some episode's arrays, whose first axis is its steps."""
+        images = np.zeros((self._batch_size, *images_shape[1:]), np.uint8)
+        states = np.zeros((self._batch_size, *states_shape[1:]), np.float32)
+        prompts = self._prompts[self._instructions[0]].repeat(self._batch_size, 1)
+        for row, (rollout, step) in enumerate(observations):
+            images[row] = rollout.images[step]
+            states[row] = rollout.states[step]
+            prompts[row] = self._prompts[rollout.instruction]
+        return TensorDict({"images": images, "state": states, "prompt": prompts}, self._batch_size)

@@ -1,207 +1,192 @@
-"""Runs episodes on a worker pool, answering whichever are ready with one batch of inference."""
+"""Runs episodes on a pool of environments, and answers whichever are ready with one batch of inference."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from vla_rl.errors import UserError
-from vla_rl.meter import Seconds, timing
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
-from vla_rl.ranks import keep_freed_memory, threads
-from vla_rl.rollout.buffer import Steps
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.runtime.devices import keep_freed_memory, torch_threads
+from vla_rl.runtime.profiling import Seconds, timing
+from vla_rl.sim.pool.base import Command, EnvPool, StepResult, Usage
 from vla_rl.sim.protocol import Ending, Episode
-from vla_rl.sim.worker import Command, Outcome
+
+Progress = Callable[[int, int], None]  # is told how many are done, and of how many
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
 
 
 @dataclass
-class Trajectory:
-    """What happened in an episode, without its frames."""
+class _Rollout:
+    """An episode that waits or runs."""
 
-    episode: Episode
-    ending: Ending | None = None
-    steps: int = 0
-    chunks: list[np.ndarray] = field(default_factory=list)  # as sent to the simulator
-    values: list[Any] = field(default_factory=list)  # before each chunk: a number, or a list with one for each action
-    final_value: float = 0.0  # of the observation at which the step limit cut it off
-
-    @property
-    def success(self) -> bool:
-        return self.ending is Ending.SUCCESS
-
-    @property
-    def actions(self) -> np.ndarray:
-        """[steps, D]: those that ran."""
-        return np.concatenate(self.chunks)[: self.steps]
-
-
-class Usage(NamedTuple):
-    """What collecting cost. `simulate` and `render` are a worker's mean, and overlap `infer` and `idle`."""
-
-    seconds: dict[str, float]
-    simulator_bytes: int
-
-
-@dataclass
-class _Running:
     index: int
     trajectory: Trajectory
     rng: np.random.Generator
 
+    @property
+    def position(self) -> tuple[int, int]:
+        """Where in the storage its next row goes."""
+        return self.index, len(self.trajectory.chunks)
+
 
 class Collector:
-    """An episode's result depends on neither the number of workers nor their timing: it has its own generator, and
-    every batch has one shape, because float32 results move with the shape."""
+    """Plays episodes with an agent.
 
-    def __init__(self, pool: WorkerPool, agent: Agent, tasks: Sequence[int], batch_size: int) -> None:
-        self._pool, self._agent, self._batch_size = pool, agent, batch_size
-        prompts = agent.policy.prompts([pool.suite.tasks[task].instruction for task in tasks])
-        self._prompts = dict(zip(tasks, prompts, strict=True))
+    An episode's result depends on neither the pool's size nor its timing. It has its own generator, and every batch
+    has one shape, because float32 results move with the shape.
+    """
+
+    def __init__(self, pool: EnvPool, agent: Agent, instructions: Sequence[str], batch_size: int) -> None:
+        """`instructions` are all that the episodes can give. They are tokenised together, to one width."""
+        self._pool = pool
+        self._agent = agent
+        self._batch_size = batch_size
+        self._prompts = dict(zip(instructions, agent.policy.prompts(instructions), strict=True))
+        self._running: dict[int, _Rollout] = {}  # by slot
         self._seconds = Seconds(float)
         keep_freed_memory()
 
-    def usage(self) -> Usage:
-        """Since it was last asked for."""
-        seconds, self._seconds = dict(self._seconds), Seconds(float)
-        return Usage(seconds, self._pool.memory_bytes())
+    def pop_usage(self) -> Usage:
+        """Return the cost since the last call. The pool's times overlap this process's `infer` and `idle`."""
+        pool_usage = self._pool.pop_usage()
+        seconds = dict(self._seconds) | pool_usage.seconds
+        self._seconds = Seconds(float)
+        return Usage(seconds, pool_usage.simulator_bytes)
 
     @torch.no_grad()
     def collect(
         self,
         episodes: Sequence[Episode],
         temperature: float,
-        steps: Steps | None = None,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-        finished: Callable[[Trajectory], None] = lambda trajectory: None,
-        refresh: Callable[[], int] = lambda: 0,
+        storage: RolloutStorage | None = None,
+        progress: Progress = no_progress,
+        on_finished: Callable[[Trajectory], None] = lambda trajectory: None,
+        refresh_weights: Callable[[], int] = lambda: 0,
     ) -> list[Trajectory]:
-        """Run the episodes, recording what the learner needs in `steps`.
+        """Run the episodes, and record what the learner needs in `storage`.
 
-        `refresh` is called before each batch. It may change the weights, and returns their version.
+        `refresh_weights` is called before each batch. It may change the weights, and returns their version.
         """
-        trajectories = [Trajectory(episode) for episode in episodes]
-        waiting = deque(_Running(index, one, one.episode.rng()) for index, one in enumerate(trajectories))
-        running: dict[int, _Running] = {}
-        self._pool.submit(self._start(waiting, running))
-        ready: list[Outcome] = []
-        done = 0
-        progress(done, len(episodes))
-        with threads(max(1, torch.get_num_threads() // 2)):  # the workers need cores too
-            while running:
-                ready += self._receive(block=not ready)
-                while len(ready) < self._batch_size and not self._holds_up_a_worker(ready):
-                    ready += self._receive(block=True)  # a partial batch costs as much as a full one
+        rollouts = [_Rollout(index, Trajectory(episode), episode.rng()) for index, episode in enumerate(episodes)]
+        waiting = deque(rollouts)
+        ready: deque[StepResult] = deque()
+        finished = 0
+        self._running = {}
+        self._pool.submit(self._start_episodes(waiting))
+        progress(finished, len(episodes))
+
+        with torch_threads(max(1, torch.get_num_threads() // 2)):  # the simulators need cores too
+            while self._running:
+                self._wait_for_batch(ready)
                 batch, ended = self._take_batch(ready)
-                commands = self._answer(batch, running, temperature, steps, refresh()) if batch else []
-                if steps is not None and ended:
-                    self._keep_final([outcome.slot for outcome in ended], running, steps)
-                for slot, length, ending in ended:
-                    trajectory = running.pop(slot).trajectory
-                    trajectory.steps, trajectory.ending = length, ending
-                    finished(trajectory)
-                    done += 1
-                    progress(done, len(episodes))
-                self._pool.submit(commands + self._start(waiting, running) if ended and waiting else commands)
-        return trajectories
+                commands = self._act(batch, temperature, storage, refresh_weights()) if batch else []
+                if ended and storage is not None:
+                    self._store_final_observations(ended, storage)
+                for result in ended:
+                    trajectory = self._running.pop(result.slot).trajectory
+                    trajectory.steps = result.steps
+                    trajectory.ending = result.ending
+                    on_finished(trajectory)
+                    finished += 1
+                    progress(finished, len(episodes))
+                if ended and waiting:
+                    commands += self._start_episodes(waiting)
+                self._pool.submit(commands)
+        return [rollout.trajectory for rollout in rollouts]
 
-    def _receive(self, block: bool) -> list[Outcome]:
+    def _start_episodes(self, waiting: deque[_Rollout]) -> list[tuple[int, Command]]:
+        """Move waiting episodes, in order, into the slots that the pool chooses."""
+        waiting_episodes = [rollout.trajectory.episode for rollout in waiting]
+        running_episodes = {slot: rollout.trajectory.episode for slot, rollout in self._running.items()}
+        commands: list[tuple[int, Command]] = []
+        for slot in self._pool.choose_slots(waiting_episodes, running_episodes):
+            self._running[slot] = waiting.popleft()
+            commands.append((slot, self._running[slot].trajectory.episode))
+        return commands
+
+    def _wait_for_batch(self, ready: deque[StepResult]) -> None:
+        """A partial batch costs as much as a full one, so wait for more as long as that leaves no simulator idle."""
         with timing(self._seconds, "idle"):
-            outcomes = self._pool.ready(block)
-        costs = self._pool.observations.seconds[[outcome.slot for outcome in outcomes]].sum(0) / self._pool.workers
-        for name, cost in zip(("simulate", "render"), costs.tolist(), strict=True):
-            self._seconds[name] += cost
-        return outcomes
+            ready.extend(self._pool.ready(block=not ready))
+            while len(ready) < self._batch_size and not any(self._pool.is_idle(result.slot) for result in ready):
+                ready.extend(self._pool.ready(block=True))
 
-    def _holds_up_a_worker(self, ready: list[Outcome]) -> bool:
-        return any(self._pool.is_idle(self._pool.worker_of(outcome.slot)) for outcome in ready)
-
-    def _start(self, waiting: deque[_Running], running: dict[int, _Running]) -> list[tuple[int, Command]]:
-        """Move episodes into free slots, in order. Workers get equal shares, of few tasks if those are costly."""
-        pool, started = self._pool, list[tuple[int, Command]]()
-        free: list[list[int]] = [[] for _ in range(pool.workers)]
-        hosted: list[list[int]] = [[] for _ in range(pool.workers)]  # each running episode's task
-        for slot in range(pool.slots):
-            if slot in running:
-                hosted[pool.worker_of(slot)].append(running[slot].trajectory.episode.task)
-            else:
-                free[pool.worker_of(slot)].append(slot)
-        share, costly = math.ceil((len(running) + len(waiting)) / pool.workers), bool(pool.suite.tasks_per_worker)
-        while waiting:
-            episode = waiting[0].trajectory.episode
-            offers = [
-                (costly and episode.task not in tasks, len(tasks), worker)
-                for worker, tasks in enumerate(hosted)
-                if free[worker]
-                and len(tasks) < share
-                and len({*tasks, episode.task}) <= (pool.suite.tasks_per_worker or share)
-            ]
-            if not offers:
-                break
-            worker = min(offers)[-1]
-            slot = free[worker].pop()
-            hosted[worker].append(episode.task)
-            running[slot] = waiting.popleft()
-            started.append((slot, episode))
-        return started
-
-    def _take_batch(self, ready: list[Outcome]) -> tuple[list[Outcome], list[Outcome]]:
-        """Remove a batch's worth of outcomes. Returns those that need inference, and those that end an episode."""
-        batch: list[Outcome] = []
+    def _take_batch(self, ready: deque[StepResult]) -> tuple[list[StepResult], list[StepResult]]:
+        """Remove a batch's worth of results. Return those that need inference, and those that end an episode."""
+        has_critic = self._agent.value_head is not None
+        batch: list[StepResult] = []
         ended = []
         while ready and len(batch) < self._batch_size:
-            outcome = ready.pop(0)
-            if outcome.ending:
-                ended.append(outcome)
-            # A critic also values the observation at which an episode was cut off.
-            if not outcome.ending or (outcome.ending is Ending.TIME_LIMIT and self._agent.value_head is not None):
-                batch.append(outcome)
+            result = ready.popleft()
+            if result.ending:
+                ended.append(result)
+            needs_final_value = has_critic and result.ending is Ending.TIME_LIMIT
+            if not result.ending or needs_final_value:
+                batch.append(result)
         return batch, ended
 
-    def _inputs(self, slots: list[int], running: dict[int, _Running]) -> Inputs:
-        shared = self._pool.observations
-        prompts = torch.stack([self._prompts[running[slot].trajectory.episode.task] for slot in slots])
-        return Inputs(torch.from_numpy(shared.images[slots]), torch.from_numpy(shared.states[slots]).float(), prompts)
+    def _inputs(self, results: list[StepResult]) -> Inputs:
+        images = np.stack([result.images for result in results])
+        states = np.stack([result.state for result in results])
+        prompts = torch.stack([self._prompts[result.instruction] for result in results])
+        return Inputs(torch.from_numpy(images), torch.from_numpy(states).float(), prompts)
 
-    def _keep_final(self, slots: list[int], running: dict[int, _Running], steps: Steps) -> None:
-        """Rewards look at how an episode ended."""
-        places = [(running[slot].index, len(running[slot].trajectory.chunks)) for slot in slots]
-        steps.write(places, self._inputs(slots, running)._asdict())
+    def _store_final_observations(self, ended: list[StepResult], storage: RolloutStorage) -> None:
+        """Keep the observations at which episodes ended, for rewards to look at."""
+        positions = [self._running[result.slot].position for result in ended]
+        storage.write(positions, self._inputs(ended)._asdict())
 
-    def _answer(
-        self, batch: list[Outcome], running: dict[int, _Running], temperature: float, steps: Steps | None, version: int
+    def _act(
+        self, batch: list[StepResult], temperature: float, storage: RolloutStorage | None, version: int
     ) -> list[tuple[int, Command]]:
-        policy, shared, padding = self._agent.policy, self._pool.observations, self._batch_size - len(batch)
-        runs = [running[outcome.slot] for outcome in batch]
-        slots = [outcome.slot for outcome in batch] + [batch[0].slot] * padding
-        inputs = self._inputs(slots, running)
-        rngs = [run.rng for run in runs] + [np.random.default_rng(0)] * padding
+        """Run the agent on a batch, and return the next chunk of each episode that goes on."""
+        policy = self._agent.policy
+        rollouts = [self._running[result.slot] for result in batch]
+        padding = self._batch_size - len(batch)
+        padded_batch = batch + [batch[0]] * padding
+        rngs = [rollout.rng for rollout in rollouts] + [np.random.default_rng(0)] * padding
+
+        columns = self._infer(self._inputs(padded_batch), temperature, rngs)
+        columns["version"] = torch.full((self._batch_size,), version)
+        actions = policy.decode(columns["choice"], np.stack([result.state for result in padded_batch]))
+        chunks = policy.to_simulator(actions[:, : policy.chunk])
+
+        continuing = [row for row, result in enumerate(batch) if not result.ending]
+        if continuing and storage is not None:
+            positions = [rollouts[row].position for row in continuing]
+            storage.write(positions, {key: column[continuing].cpu() for key, column in columns.items()})
+        for row, value in enumerate(columns["value"][: len(batch)].tolist()):
+            trajectory = rollouts[row].trajectory
+            if batch[row].ending:
+                trajectory.final_value = value[0] if isinstance(value, list) else value
+            else:
+                trajectory.chunks.append(chunks[row])
+                trajectory.values.append(value)
+        return [(batch[row].slot, chunks[row]) for row in continuing]
+
+    def _infer(self, inputs: Inputs, temperature: float, rngs: list[np.random.Generator]) -> dict[str, torch.Tensor]:
+        """Return the inputs and the agent's outputs, under the names of their columns."""
+        columns = inputs._asdict()
         with timing(self._seconds, "infer"):
-            given = inputs.to(policy.device)
-            seen = {"seen": policy.perceive(given.images)} if self._agent.reuses_vision else {}
-            decision, values = self._agent.act(given._replace(images=seen.get("seen", given.images)), temperature, rngs)
-            choice, logp, values = decision.choice.cpu(), decision.logp.cpu(), values.cpu()
-        if not logp.isfinite().all():
+            inputs = inputs.to(self._agent.policy.device)
+            if self._agent.reuses_vision:
+                columns["image_features"] = self._agent.policy.perceive(inputs.images)
+                inputs = inputs._replace(images=columns["image_features"])
+            decision, values = self._agent.act(inputs, temperature, rngs)
+            columns["choice"] = decision.choice.cpu()
+            columns["behaviour_logp"] = decision.logp.cpu()
+            columns["value"] = values.cpu()
+        if not columns["behaviour_logp"].isfinite().all():
             raise UserError(
                 "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
             )
-        chunks = policy.to_simulator(policy.decode(choice, shared.states[slots])[:, : policy.chunk])
-
-        acting = [row for row, outcome in enumerate(batch) if not outcome.ending]
-        if steps is not None and acting:
-            places = [(runs[row].index, len(runs[row].trajectory.chunks)) for row in acting]
-            columns = inputs._asdict() | seen | {"choice": choice, "old_logp": logp, "value": values}
-            columns["version"] = torch.full((len(values),), version)
-            steps.write(places, {key: column[acting].cpu() for key, column in columns.items()})
-        for outcome, run, chunk, value in zip(batch, runs, chunks, values.tolist(), strict=False):
-            if outcome.ending:
-                run.trajectory.final_value = value[0] if isinstance(value, list) else value
-            else:
-                run.trajectory.chunks.append(chunk)
-                run.trajectory.values.append(value)
-        return [(slots[row], chunks[row]) for row in acting]
+        return columns

@@ -1,112 +1,83 @@
-"""Where a rank's training episodes come from: its own simulators here, or the actors of `cluster.rollouts`."""
+"""Where a rank's training episodes come from: its own pool, here, or the actors of `cluster.rollouts`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from vla_rl.config.schema import Config
-from vla_rl.errors import UserError
+from vla_rl.config import schema
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Policy
-from vla_rl.policies.loading import Checkpoint
-from vla_rl.ranks import Ranks
-from vla_rl.rollout.buffer import Steps
-from vla_rl.rollout.collector import Collector, Trajectory, Usage
-from vla_rl.rollout.schedule import step_limit, training_episodes
-from vla_rl.sim.pool import WorkerPool
+from vla_rl.rollout.collector import Collector, Progress
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.base import EnvPool, PoolSettings, Usage
+from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, Suite
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What is trained, and on what."""
+class RolloutSpec:
+    """What a process needs, besides an agent, to collect training episodes."""
 
-    config: Config
-    base: Checkpoint
     suite: Suite
-    tasks: list[int]
+    instructions: list[str]
+    pool: PoolSettings
+    settings: schema.Rollout
 
-    @property
-    def max_steps(self) -> int:
-        return step_limit(self.config, self.suite, self.tasks)
-
-    @property
-    def instructions(self) -> list[str]:
-        return [self.suite.tasks[task].instruction for task in self.tasks]
-
-    def episodes(self, iteration: int, refill: int = 0, groups: int | None = None) -> list[Episode]:
-        return training_episodes(self.config, self.suite, self.tasks, iteration, refill, groups)
-
-    def policy(self) -> Policy:
-        """With its weights still unread."""
-        return self.base.outline(self.config.policy, self.suite.name)
-
-    def critic(self) -> Policy | None:
-        """A separate critic's network. It is given the policy's inputs, so it has to read them the same way."""
-        if not self.config.critic.separate:
-            return None
-        if self.config.critic.path is None:
-            return self.policy()
-        critic = Checkpoint.trainable(self.config.critic.path).outline(self.config.policy, self.suite.name)
-        policy = self.policy()
-        if (critic.view, critic.state_size) != (policy.view, policy.state_size) or any(
-            critic.tokenize(text) != policy.tokenize(text) for text in self.instructions
-        ):
-            raise UserError(f"critic.path, {self.config.critic.path}, takes other images or tokens than the policy.")
-        return critic
-
-    def pool(self, policy: Policy, ranks: Ranks) -> WorkerPool:
-        env = self.config.env
-        return WorkerPool(
-            self.suite, policy.view, env.workers, env.episodes_per_worker, self.config.faults, ranks.start_worker
-        )
+    def open_collector(self, agent: Agent, ranks: Ranks) -> tuple[Collector, EnvPool]:
+        """Return a collector, and its pool for the caller to close."""
+        pool = open_pool(self.suite, agent.policy.view, replace(self.pool, start_worker=ranks.start_worker))
+        return Collector(pool, agent, self.instructions, self.settings.batch_size), pool
 
 
 class Rollouts(Protocol):
     """Every rank makes the same calls, with all ranks' episodes."""
 
-    def publish(self, version: int) -> None:
-        """The learner's weights are now this version: the number of iterations done."""
+    def sync_weights(self, version: int) -> None:
+        """Give the learner's weights to whoever acts. Their version is the number of iterations done."""
 
-    def expect(self, episodes: list[Episode]) -> None:
-        """These will be asked for, and may be run from now on."""
+    def prefetch(self, episodes: list[Episode]) -> None:
+        """Announce episodes that will be collected. They may be run from now on."""
 
-    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
-        """This rank's share of them."""
+    def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
+        """Return this rank's shard of the episodes, and write their rows to `storage`."""
 
-    def rest(self) -> Usage:
-        """The iteration has all its episodes, so the learner may have its memory back. Returns what they cost."""
+    def finish_iteration(self) -> Usage:
+        """Give the learner its memory back, and return what the iteration's episodes cost."""
 
     def close(self) -> None: ...
 
 
-class OwnRollouts:
-    """`actor` has the learner's weights inside `acting`, which lasts from `publish` to `rest`."""
+class LocalRollouts:
+    """Collects in the learner's own process. `actor` has the learner's weights only inside `gather_weights()`."""
 
     def __init__(
-        self, plan: Plan, actor: Agent, acting: Callable[[], AbstractContextManager[None]], ranks: Ranks
+        self, spec: RolloutSpec, actor: Agent, gather_weights: Callable[[], AbstractContextManager[None]], ranks: Ranks
     ) -> None:
-        self._acting, self._ranks, self._settings, self._version = acting, ranks, plan.config.rollout, 0
-        self._pool, self._awake = plan.pool(actor.policy, ranks), ExitStack()
-        self._collector = Collector(self._pool, actor, plan.tasks, self._settings.batch_size)
+        self._temperature = spec.settings.temperature
+        self._gather_weights = gather_weights
+        self._ranks = ranks
+        self._version = 0
+        self._gathered = ExitStack()
+        self._collector, self._pool = spec.open_collector(actor, ranks)
 
-    def publish(self, version: int) -> None:
+    def sync_weights(self, version: int) -> None:
         self._version = version
-        self._awake.enter_context(self._acting())
+        self._gathered.enter_context(self._gather_weights())
 
-    def expect(self, episodes: list[Episode]) -> None:
-        pass
+    def prefetch(self, episodes: list[Episode]) -> None:
+        """Do nothing: this process cannot collect while it updates."""
 
-    def collect(self, episodes: list[Episode], steps: Steps, progress: Progress) -> list[Trajectory]:
-        mine, temperature = self._ranks.share(episodes), self._settings.temperature
-        return self._collector.collect(mine, temperature, steps, progress, refresh=lambda: self._version)
+    def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
+        shard = self._ranks.shard(episodes)
+        return self._collector.collect(
+            shard, self._temperature, storage, progress, refresh_weights=lambda: self._version
+        )
 
-    def rest(self) -> Usage:
-        self._awake.close()
-        return self._collector.usage()
+    def finish_iteration(self) -> Usage:
+        self._gathered.close()
+        return self._collector.pop_usage()
 
     def close(self) -> None:
         self._pool.close()

@@ -1,35 +1,47 @@
 """Which episodes an iteration trains on. They follow from the seed and the iteration, so resuming needs no more."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from vla_rl.config.schema import Config
 from vla_rl.sim.protocol import Episode, Suite
 
 
-def training_episodes(
-    config: Config, suite: Suite, tasks: list[int], iteration: int, refill: int = 0, groups: int | None = None
-) -> list[Episode]:
-    """Tasks take turns, and a group's episodes are consecutive."""
-    group_size = config.algo.group_size if config.algo.grouped else 1
-    groups = groups or config.rollout.episodes // group_size
-    seeds = np.random.default_rng([config.run.seed, iteration, 1, refill]).integers(2**32, size=groups).tolist()
-    # Sorted by task, so that a worker has few scenes open at once.
-    turns = sorted(tasks[((iteration - 1) * groups + refill + group) % len(tasks)] for group in range(groups))
-    states = (suite.init_states or config.eval.episodes) if config.rollout.starts == "evaluation" else None
-    return [
-        Episode(
-            task,
-            seed,
-            step_limit(config, suite, [task]),
-            init_state=seed % states if states else None,
-            sample=sample,
-            settle_steps=suite.settle_steps,
-        )
-        for task, seed in zip(turns, seeds, strict=True)
-        for sample in range(group_size)
-    ]
+@dataclass(frozen=True)
+class EpisodeSchedule:
+    suite: Suite
+    tasks: list[int]
+    seed: int
+    episodes_per_iteration: int
+    group_size: int = 1  # episodes that share a start
+    max_steps: int | None = None  # replaces each task's own limit
+    init_states: int | None = None  # train on this many evaluation states, and not on drawn starts
 
+    @property
+    def longest_episode(self) -> int:
+        return max(self._step_limit(task) for task in self.tasks)
 
-def step_limit(config: Config, suite: Suite, tasks: list[int]) -> int:
-    """Of any training episode of these tasks."""
-    return config.rollout.max_steps or config.env.max_steps or max(suite.tasks[task].max_steps for task in tasks)
+    def episodes(self, iteration: int, refill: int = 0, groups: int | None = None) -> list[Episode]:
+        """Return an iteration's episodes, or some `groups` for a refill. Tasks take turns, a group at a time."""
+        if groups is None:
+            groups = self.episodes_per_iteration // self.group_size
+        rng = np.random.default_rng([self.seed, iteration, 1, refill])
+        seeds = rng.integers(2**32, size=groups).tolist()
+        first_turn = (iteration - 1) * groups + refill
+        tasks = [self.tasks[(first_turn + group) % len(self.tasks)] for group in range(groups)]
+        tasks.sort()  # so that a worker has few scenes open at once
+        return [
+            Episode(
+                task,
+                seed,
+                self._step_limit(task),
+                init_state=seed % self.init_states if self.init_states else None,
+                sample=sample,
+                settle_steps=self.suite.settle_steps,
+            )
+            for task, seed in zip(tasks, seeds, strict=True)
+            for sample in range(self.group_size)
+        ]
+
+    def _step_limit(self, task: int) -> int:
+        return self.max_steps or self.suite.tasks[task].max_steps

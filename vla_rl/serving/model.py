@@ -3,27 +3,26 @@
 import warnings
 from pathlib import Path
 
-from vla_rl.config.schema import Config
+from vla_rl.config import schema
+from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora import Adapter
-from vla_rl.policies.weights import Weights
-from vla_rl.ranks import choose_device
+from vla_rl.policies.lora.adapter import Adapter
+from vla_rl.policies.registry import open_weights
+from vla_rl.runtime.devices import choose_device
 
 
 class Model:
     """Use it from one thread: `refresh` changes the weights in place, so that the base is never loaded twice."""
 
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, options: schema.Policy, suite: str | None, device: str) -> None:
         path = Path(name).expanduser()
-        is_run = (path / "config.yaml").is_file() and (path / "metrics.jsonl").exists()
-        self._latest = path / "latest" if is_run else None
+        self._latest = path / "latest" if is_run(path) else None
         if self._latest and not self._latest.is_dir():
             raise UserError(f"The run in {path} has no save yet.")
         self._save = self._refused = self._latest.resolve() if self._latest else None
         self._checkpoint = Checkpoint.find(self._save / "adapter" if self._save else name)
-        suite = config.env.suite if "suite" in config.env.model_fields_set else None
-        self.policy = self._checkpoint.load(config.policy, suite, choose_device(config.run.device))
+        self.policy = self._checkpoint.load(options, suite, choose_device(device))
 
     @property
     def version(self) -> str | None:
@@ -36,7 +35,7 @@ class Model:
             return False
         try:
             adapter, current = Adapter(save / "adapter"), self._checkpoint.adapter
-            adapter.check(self._checkpoint.folder, Weights.of_model(self._checkpoint.folder))
+            adapter.check(self._checkpoint.folder, open_weights(self._checkpoint.folder))
             assert current
             if (adapter.weights.specs, adapter.scale) != (current.weights.specs, current.scale):
                 raise UserError("It trains other layers than the first one did. Restart the server.")

@@ -1,25 +1,16 @@
-"""What every simulator offers.
-
-Ours share LIBERO's conventions. An action is 7 values in [-1, 1] at 20 Hz: a position change (3), a rotation change (3)
-and the gripper (-1 opens, +1 closes). The state is the gripper's position (3), its axis-angle (3) and its two finger
-joints. Images are upright uint8 arrays [height, width, 3].
-"""
+"""What every simulator offers: a suite of tasks, and worlds to step. Images are upright uint8 [height, width, 3]."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from vla_rl.errors import UserError, suggest
-
-ACTION_SIZE = 7
-STATE_SIZE = 8
-CONTROL_HZ = 20
-CAMERAS = ("scene", "wrist")
-IDLE_ACTION = np.array([0.0, 0, 0, 0, 0, 0, -1])
+from vla_rl.errors import UserError
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
 ImageTransform = Callable[[np.ndarray], np.ndarray]
 
@@ -56,13 +47,9 @@ class View:
     size: int  # as rendered
     transform: ImageTransform | None = None  # NumPy only and picklable: it runs in the workers
 
-    def check(self) -> None:
-        """Refuse what no simulator here can render."""
-        for camera in self.cameras:
-            if camera not in CAMERAS:
-                raise UserError(
-                    f"There is no camera '{camera}'. {suggest(camera, CAMERAS)} For a policy, set policy.cameras."
-                )
+    def check(self, robot: RobotSpec = LIBERO_ROBOT) -> None:
+        """Refuse a camera that the robot lacks, or a size that cannot be rendered."""
+        robot.check_cameras(self.cameras)
         if not 8 <= self.size <= 2048:
             raise UserError(f"The image size is {self.size}. It should be between 8 and 2048.")
 
@@ -112,43 +99,57 @@ class Simulator(Protocol):
 Expert = Callable[[Any], np.ndarray]  # from one of its suite's worlds to an action
 
 
-class Suite(ABC):
-    """A list of tasks and the way to simulate them. Picklable, and loads no physics until it is opened."""
+@dataclass(frozen=True)
+class EvalProtocol:
+    """How a benchmark is evaluated: which episodes, for how long, and with what decoding."""
 
     name: str
+    seed: int = 0
+    seed_once_per_task: bool = False  # so that episode i is the i-th reset after seeding; else each is the first
+    max_steps: int | None = None  # None: the task's own
+    settle_steps: int | None = None  # None: the suite's own
+    temperature: float = 0.0
+    policy_options: dict[str, Any] = field(default_factory=dict)  # `policy.*` keys, in force when it is named
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a suite, and so a pool that runs it, can do besides playing episodes."""
+
+    replay: bool = True  # the same actions give the same episode, as videos and restarted workers need
+    snapshot: bool = True  # its worlds can return to an earlier moment
+    expert: bool = False  # `Suite.expert` gives a scripted controller
+
+
+class Suite(ABC):
+    """A robot, a list of tasks and the way to simulate them. It is picklable, and loads no physics until opened."""
+
+    name: str
+    robot: RobotSpec
     tasks: tuple[Task, ...]
-    action_size: int = ACTION_SIZE
-    state_size: int = STATE_SIZE
     init_states: int | None = None  # how many evaluation states a task has; None when there is no end to them
     settle_steps: int = 0
     tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
-    protocols: tuple[str, ...] = ("standard",)  # the evaluation protocols that apply
+    protocols: tuple[EvalProtocol, ...] = (EvalProtocol("standard"),)  # the first is the default
 
     @abstractmethod
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator: ...
 
-    def expert(self) -> Expert:
-        """A scripted controller that reads the simulator's own state."""
-        raise UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")
-
-
-class Playthrough:
-    """Settles a world, then counts its steps and ends it at the limit."""
-
-    def __init__(self, simulator: Simulator, episode: Episode) -> None:
-        self.episode = episode
-        self.world = simulator.start(episode)
-        self.steps = 0
-        self.ending: Ending | None = None
-        self._faulted = any(self.world.step(IDLE_ACTION) is Ending.FAULT for _ in range(episode.settle_steps))
-
     @property
-    def success(self) -> bool:
-        return self.ending is Ending.SUCCESS
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
 
-    def step(self, action: np.ndarray) -> None:
-        if not np.isfinite(action).all():
-            raise ValueError(f"The action {action} is not finite.")
-        self.steps += 1
-        ending = Ending.FAULT if self._faulted else self.world.step(action)
-        self.ending = ending or (Ending.TIME_LIMIT if self.steps >= self.episode.max_steps else None)
+    def expert(self) -> Expert:
+        """Return a scripted controller that reads the simulator's own state. Only a suite that has one overrides it."""
+        raise self._no_expert()
+
+    def require_expert(self) -> None:
+        if not self.capabilities.expert:
+            raise self._no_expert()
+
+    def asset_folder(self) -> Path | None:
+        """Return where its meshes and textures are, if it needs any from outside its package."""
+        return None
+
+    def _no_expert(self) -> UserError:
+        return UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")

@@ -13,14 +13,15 @@ from pydantic import Field
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from vla_rl.config.parsing import Section, validate
-from vla_rl.files import check_format, write_json
+from vla_rl.config.parsing import Section
+from vla_rl.errors import UserError
+from vla_rl.files import write_json
 from vla_rl.policies.base import Decision, Inputs, Part, Policy
 from vla_rl.policies.compact.network import KEYPOINTS, LANGUAGE_WIDTH, MAX_WORDS, Eye, Language, Trunk
 from vla_rl.policies.distributions import Tokens
 from vla_rl.policies.images import Resize
-from vla_rl.policies.source import Source
-from vla_rl.sim.protocol import ACTION_SIZE, STATE_SIZE, View
+from vla_rl.sim.protocol import View
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
 FORMAT = 1
 _PARTS: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
@@ -34,9 +35,9 @@ class CompactConfig(Section):
     cameras: tuple[str, ...]
     image_size: int
     chunk: int = Field(ge=1)
-    state_mean: tuple[float, ...] = (0.0,) * STATE_SIZE
-    state_scale: tuple[float, ...] = (1.0,) * STATE_SIZE
-    action_size: int = Field(ACTION_SIZE, ge=1)
+    state_mean: tuple[float, ...] = (0.0,) * LIBERO_ROBOT.state_size
+    state_scale: tuple[float, ...] = (1.0,) * LIBERO_ROBOT.state_size
+    action_size: int = Field(LIBERO_ROBOT.action_size, ge=1)
     bins: int = Field(21, ge=2)
     width: int = Field(256, ge=1)
 
@@ -96,6 +97,11 @@ class CompactPolicy(Policy):
         labels = (-(distance**2) / 2).softmax(-1)
         return -(labels * Tokens(self(inputs)[0], 1.0).log_probs).sum(-1).mean(-1)
 
+    def check_robot(self, name: str, robot: RobotSpec) -> None:
+        super().check_robot(name, robot)
+        if set(robot.action_low) != {-1} or set(robot.action_high) != {1}:
+            raise UserError(f"A compact policy's actions run from -1 to 1, and those of {name} have other bounds.")
+
     def part(self, name: str) -> Part | None:
         return _PARTS.get(name.partition(".")[0])
 
@@ -111,13 +117,3 @@ class CompactPolicy(Policy):
             {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()},
             folder / "model.safetensors",
         )
-
-
-def load(source: Source, family: str) -> CompactPolicy:
-    path = source.folder / "config.json"
-    source.accept_options("a compact policy")
-    check_format(source.config.get("format"), FORMAT, path)
-    with torch.device("meta"):
-        policy = CompactPolicy(validate(CompactConfig, source.config, str(path)))
-    source.fill(policy)
-    return policy

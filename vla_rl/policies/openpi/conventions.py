@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.config import schema
 from vla_rl.errors import MissingStatistics, UserError, suggest
 from vla_rl.files import read_json
-from vla_rl.policies.scaling import Scaling
+from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.source import STATISTICS_FILE, Source
-from vla_rl.policies.tensor_files import SafetensorsFile
-from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, STATE_SIZE
+from vla_rl.sim.robot import LIBERO_ROBOT
 
-DELTA_COLUMNS = 6  # of an action, which `delta_actions` measures from the state
 LIBERO_ASSET = "physical-intelligence/libero"
 _LEROBOT_MODES = {"MEAN_STD": "zscore", "QUANTILES": "quantile", "QUANTILE10": "decile", "MIN_MAX": "bounds"}
 _LEROBOT_UNSUPPORTED = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
@@ -30,7 +29,7 @@ class Conventions:
     max_tokens: int
     normalization: str
     chunk: int = 5
-    cameras: tuple[str, ...] = CAMERAS
+    cameras: tuple[str, ...] = LIBERO_ROBOT.cameras
     action_size: int | None = None  # None: as long as the statistics
     delta_actions: bool = False
     state_in_prompt: bool = False
@@ -40,11 +39,11 @@ class Conventions:
 PRESETS = {
     "pi0": {
         # LIBERO's actions are changes already, but these checkpoints were trained with the state taken off once more.
-        "pi0_libero": Conventions(50, 48, "zscore", action_size=ACTION_SIZE, delta_actions=True),
+        "pi0_libero": Conventions(50, 48, "zscore", action_size=LIBERO_ROBOT.action_size, delta_actions=True),
         "pi0_default": Conventions(50, 48, "zscore"),
     },
     "pi05": {
-        "pi05_libero": Conventions(10, 200, "quantile", action_size=ACTION_SIZE),
+        "pi05_libero": Conventions(10, 200, "quantile", action_size=LIBERO_ROBOT.action_size),
         "pi05_default": Conventions(50, 200, "quantile", state_in_prompt=True),
     },
 }
@@ -52,8 +51,8 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Statistics:
-    state: Scaling
-    actions: Scaling
+    state: Normalizer
+    actions: Normalizer
     key: str | None = None
     borrowed: Path | None = None  # the file, if it lies outside the checkpoint
 
@@ -62,18 +61,20 @@ def is_lerobot(source: Source) -> bool:
     return source.config.get("type") in PRESETS
 
 
-def read_conventions(source: Source, family: str) -> tuple[Conventions, Statistics]:
-    conventions = choose_conventions(source, family)
-    return conventions, (_lerobot_statistics if is_lerobot(source) else _openpi_statistics)(source, conventions)
+def read_conventions(source: Source, options: Pi0Options, family: str) -> tuple[Conventions, Statistics]:
+    conventions = choose_conventions(source, options, family)
+    if is_lerobot(source):
+        return conventions, _lerobot_statistics(source, conventions)
+    return conventions, _openpi_statistics(source, options, conventions)
 
 
-def choose_conventions(source: Source, family: str) -> Conventions:
-    found = _lerobot_conventions(source, family) if is_lerobot(source) else _preset(source, family)
-    return overridden(found, source.options)
+def choose_conventions(source: Source, options: Pi0Options, family: str) -> Conventions:
+    found = _lerobot_conventions(source, options, family) if is_lerobot(source) else _preset(source, options, family)
+    return overridden(found, options)
 
 
-def overridden(found: Conventions, options: schema.Policy) -> Conventions:
-    chosen = {name: value for name in vars(found) if (value := getattr(options, name)) is not None}
+def overridden(found: Conventions, options: Pi0Options) -> Conventions:
+    chosen = {name: value for name in vars(found) if (value := getattr(options, name, None)) is not None}
     conventions = replace(found, **chosen)
     if options.chunk and conventions.chunk > conventions.horizon:
         raise UserError(
@@ -82,8 +83,8 @@ def overridden(found: Conventions, options: schema.Policy) -> Conventions:
     return replace(conventions, chunk=min(conventions.chunk, conventions.horizon))
 
 
-def _preset(source: Source, family: str) -> Conventions:
-    presets, name = PRESETS[family], source.options.preset
+def _preset(source: Source, options: Pi0Options, family: str) -> Conventions:
+    presets, name = PRESETS[family], options.preset
     if name is None:
         raise UserError(
             f"The files in {source.folder} do not say how its inputs and actions are scaled. "
@@ -95,10 +96,10 @@ def _preset(source: Source, family: str) -> Conventions:
     return replace(presets[name], horizon=horizon or presets[name].horizon)
 
 
-def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
-    key, named = None, source.options.stats_path
+def _openpi_statistics(source: Source, options: Pi0Options, conventions: Conventions) -> Statistics:
+    key, named = None, options.stats_path
     path = Path(named) if named else source.find(STATISTICS_FILE)
-    if path and source.options.stats_key:
+    if path and options.stats_key:
         raise UserError(f"The statistics come from {path}, which has no keys. Remove policy.stats_key.")
     if path is None:
         # openpi keeps them in assets/<id>/, and RLinf in <id>/.
@@ -110,15 +111,13 @@ def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
             raise MissingStatistics(
                 f"{source.folder} has no {STATISTICS_FILE}. Name the one that it was trained with in policy.stats_path."
             )
-        for_libero = (source.options.preset or "").endswith("_libero") and (source.suite or "libero").startswith(
-            "libero"
-        )
+        for_libero = (options.preset or "").endswith("_libero") and (source.suite or "libero").startswith("libero")
         key = source.choose_statistics(sorted(paths), sorted(paths), [LIBERO_ASSET] if for_libero else [])
         path = paths[key]
     statistics, mode = read_json(path)["norm_stats"], conventions.normalization
     # Lists may be padded with zeros to the network's width.
-    state = Scaling.of(statistics["state"], mode, 1e-6, str(path), _unpadded(statistics["state"], conventions))
-    actions = Scaling.of(
+    state = Normalizer.of(statistics["state"], mode, 1e-6, str(path), _unpadded(statistics["state"], conventions))
+    actions = Normalizer.of(
         statistics["actions"], mode, 1e-6, str(path), conventions.action_size or _used(statistics["actions"])
     )
     return Statistics(state, actions, key, path if named else None)
@@ -126,7 +125,9 @@ def _openpi_statistics(source: Source, conventions: Conventions) -> Statistics:
 
 def _unpadded(statistics: dict[str, Any], conventions: Conventions) -> int:
     return (
-        STATE_SIZE if conventions.action_size == ACTION_SIZE and _used(statistics) <= STATE_SIZE else _used(statistics)
+        LIBERO_ROBOT.state_size
+        if conventions.action_size == LIBERO_ROBOT.action_size and _used(statistics) <= LIBERO_ROBOT.state_size
+        else _used(statistics)
     )
 
 
@@ -134,10 +135,10 @@ def _used(statistics: dict[str, Any]) -> int:
     return len(np.trim_zeros(np.abs(statistics["mean"]) + np.abs(statistics["std"]), "b"))
 
 
-def _lerobot_conventions(source: Source, family: str) -> Conventions:
+def _lerobot_conventions(source: Source, options: Pi0Options, family: str) -> Conventions:
     config = source.config
     for name in ("preset", "stats_path", "stats_key", "normalization"):
-        if getattr(source.options, name):
+        if getattr(options, name):
             raise UserError(
                 f"{source.folder} is in LeRobot's layout, whose files hold its conventions. Remove policy.{name}."
             )
@@ -165,10 +166,10 @@ def _lerobot_conventions(source: Source, family: str) -> Conventions:
 
 
 def _lerobot_statistics(source: Source, conventions: Conventions) -> Statistics:
-    def scaling(processor: str, feature: str, kind: str, size: int | None) -> Scaling:
+    def scaling(processor: str, feature: str, kind: str, size: int | None) -> Normalizer:
         path, name = source.folder / f"policy_{processor}.json", source.config["normalization_mapping"][kind]
         if name == "IDENTITY":
-            return Scaling(np.zeros(size or 0), np.ones(size or 0))
+            return Normalizer(np.zeros(size or 0), np.ones(size or 0))
         files = [
             SafetensorsFile(source.folder / Path(step["state_file"]).name)
             for step in read_json(path)["steps"]
@@ -184,7 +185,7 @@ def _lerobot_statistics(source: Source, conventions: Conventions) -> Statistics:
             raise MissingStatistics(
                 f"{path} has no statistics for {feature}. A base model needs fine-tuning before it can act."
             )
-        return Scaling.of(values, _LEROBOT_MODES[name], 1e-8, str(path), size)
+        return Normalizer.of(values, _LEROBOT_MODES[name], 1e-8, str(path), size)
 
     state_size = source.config["input_features"]["observation.state"]["shape"][0]
     return Statistics(

@@ -7,31 +7,30 @@ from accelerate import init_empty_weights
 from sentencepiece import SentencePieceProcessor
 
 from vla_rl.errors import UserError
+from vla_rl.model_files.tensor_files import check_present
 from vla_rl.policies.base import Policy
+from vla_rl.policies.flow import NoiseHead
 from vla_rl.policies.openpi import network
-from vla_rl.policies.openpi.conventions import Conventions, is_lerobot, read_conventions
-from vla_rl.policies.openpi.flow import NoiseHead
+from vla_rl.policies.openpi.conventions import is_lerobot, read_conventions
 from vla_rl.policies.openpi.images import ResizeWithPad
+from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import Pi0Policy, Pi05Policy
 from vla_rl.policies.openpi.prompts import Prompter
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
-from vla_rl.policies.tensor_files import check_present
 from vla_rl.sim.protocol import View
 
 _HUB_TOKENIZER = "google/paligemma-3b-pt-224"
 _RENDER_SIZE = 256
-_OPTIONS = ("stats_key", "stats_path", "preset", "tokenizer", "attention", "bf16_rope", "flow", "noise_level")
 _RLINF_NOISE_HEAD = "noise_head.mlp_logvar.moduleList.{}.linear_1.{}"
 
 
-def load(source: Source, family: str) -> Policy:
-    options, adaptive, lerobot = source.options, family == "pi05", is_lerobot(source)
-    overrides = [name for name in Conventions.__annotations__ if adaptive or name != "state_in_prompt"]
-    source.accept_options(family, *_OPTIONS, *overrides)
+def load(source: Source, options: Pi0Options, family: str) -> Policy:
+    adaptive = family == "pi05"
+    lerobot = is_lerobot(source)
     if options.attention == "flash":
         raise UserError(f"Flash attention cannot express {family}'s attention pattern. Use policy.attention=sdpa.")
     try:
-        conventions, statistics = read_conventions(source, family)
+        conventions, statistics = read_conventions(source, options, family)
     except KeyError as error:
         raise UserError(
             f"The JSON files of {source.folder} lack the key {error}. Copy or download them again."
@@ -44,7 +43,7 @@ def load(source: Source, family: str) -> Policy:
     except KeyError as error:
         raise UserError(f"{source.folder} is missing the tensor {error}. It is incomplete, or not {family}.") from None
 
-    tokenizer, vlm = _tokenizer_file(source), built.config.vlm_config
+    tokenizer, vlm = _tokenizer_file(source, options), built.config.vlm_config
     prompter = Prompter(
         _tokenizer(tokenizer, vlm.text_config.vocab_size), conventions.max_tokens, conventions.state_in_prompt, lerobot
     )
@@ -85,9 +84,9 @@ def _noise_head(source: Source, width: int, action_width: int) -> NoiseHead:
     return head
 
 
-def _tokenizer_file(source: Source) -> Path:
-    if source.options.tokenizer:
-        path = Path(source.options.tokenizer)
+def _tokenizer_file(source: Source, options: Pi0Options) -> Path:
+    if options.tokenizer:
+        path = Path(options.tokenizer)
         return path / "tokenizer.model" if path.is_dir() else path
     if found := source.find(TOKENIZER_FILE) or source.find("tokenizer.model"):
         return found

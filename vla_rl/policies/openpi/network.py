@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, PI0Config, PI0ForConditionalGeneration, PI05Config, PI05ForConditionalGeneration
 
+from vla_rl.policies.base import is_image_features
+
 _SIGLIP_HEADS = 16  # the one size that no shape reveals
 _VLM, _EXPERT = "paligemma_with_expert.paligemma.", "paligemma_with_expert.gemma_expert."
 # Tied, so either name may be stored.
@@ -130,7 +132,7 @@ def run_tower(network: Any, images: Tensor) -> Tensor:
 def run_prefix(network: Any, images: Tensor, prompt: Tensor) -> Prefix:
     """Images and prompt all see each other. A camera that is absent is left out, which equals masking it."""
     vlm = network.model.vlm
-    seen = vlm.multi_modal_projector(images if images.is_floating_point() else run_tower(network, images))
+    seen = vlm.multi_modal_projector(images if is_image_features(images) else run_tower(network, images))
     embeddings = torch.cat([seen, vlm.language_model.embed_tokens(prompt.clamp(min=0))], dim=1)
     mask, cache = pad(prompt >= 0, (seen.shape[1], 0), value=True), _Recording()
     hidden = vlm.language_model(

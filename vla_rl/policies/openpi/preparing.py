@@ -9,30 +9,30 @@ from safetensors.torch import save_file
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json, safe_name, write_json
-from vla_rl.policies.openpi.conventions import DELTA_COLUMNS, LIBERO_ASSET, choose_conventions, is_lerobot
-from vla_rl.policies.scaling import statistics_of
+from vla_rl.policies.normalizer import compute_statistics
+from vla_rl.policies.openpi.conventions import LIBERO_ASSET, choose_conventions, is_lerobot
+from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.source import STATISTICS_FILE, Source
+from vla_rl.sim.robot import assumed_robot
 
 _MOST_CHUNKS = 20_000  # that the statistics of relative actions are taken over
 
 
-def missing_parts(source: Source) -> tuple[str, ...]:
-    return ()
-
-
-def prepare(source: Source, family: str, out: Path, states: list[np.ndarray], actions: list[np.ndarray]) -> str | None:
+def prepare(
+    source: Source, options: Pi0Options, family: str, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
+) -> str | None:
     """Write them into `out`, from each episode's states and actions. Returns the key of the statistics."""
-    if source.options.stats_path:
+    if options.stats_path:
         raise UserError("policy.stats_path and sft.statistics=dataset both give statistics. Remove one.")
-    conventions = choose_conventions(source, family)
+    conventions = choose_conventions(source, options, family)
     if conventions.delta_actions:
         stride = 1 + sum(map(len, states)) // _MOST_CHUNKS
         actions = [_relative(*episode, conventions.horizon, stride) for episode in zip(states, actions, strict=True)]
-    state, action = statistics_of(np.concatenate(states)), statistics_of(np.concatenate(actions))
+    state, action = compute_statistics(np.concatenate(states)), compute_statistics(np.concatenate(actions))
     if is_lerobot(source):
         _write_processors(source, out, {"observation.state": state, "action": action})
         return None
-    for_libero = (source.options.preset or "").endswith("_libero") and (source.suite or "").startswith("libero")
+    for_libero = (options.preset or "").endswith("_libero") and (source.suite or "").startswith("libero")
     key = LIBERO_ASSET if for_libero else safe_name(Path(source.suite or "dataset").name)
     (out / "assets" / key).mkdir(parents=True)
     kept = [{name: one[name] for name in ("mean", "std", "q01", "q99", "min", "max")} for one in (state, action)]
@@ -43,7 +43,8 @@ def prepare(source: Source, family: str, out: Path, states: list[np.ndarray], ac
 def _relative(states: np.ndarray, actions: np.ndarray, horizon: int, stride: int) -> np.ndarray:
     starts = np.arange(0, len(actions), stride)
     chunks = actions.take(starts[:, None] + np.arange(horizon), axis=0, mode="clip")
-    chunks[..., :DELTA_COLUMNS] -= states[starts, None, :DELTA_COLUMNS]
+    columns = list(assumed_robot(actions.shape[1], states.shape[1]).delta_columns)
+    chunks[..., columns] -= states[starts, None][..., columns]
     return chunks.reshape(-1, actions.shape[1])
 
 

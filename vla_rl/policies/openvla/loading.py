@@ -8,10 +8,13 @@ from transformers.utils import is_flash_attn_2_available
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
+from vla_rl.model_files.tensor_files import check_present
 from vla_rl.policies.base import Policy
 from vla_rl.policies.distributions import Gaussian, Laplace
 from vla_rl.policies.images import Resize
+from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.openvla.images import EvalTransform
+from vla_rl.policies.openvla.options import OftOptions, OftTokenOptions
 from vla_rl.policies.openvla.policy import (
     AutoregressivePolicy,
     LearnedScale,
@@ -19,40 +22,35 @@ from vla_rl.policies.openvla.policy import (
     OftTokenPolicy,
     Settings,
 )
-from vla_rl.policies.scaling import Scaling
 from vla_rl.policies.source import Source
-from vla_rl.policies.tensor_files import check_present
-from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, View
+from vla_rl.sim.protocol import View
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 _RENDER_SIZE = 256
 _LIBERO_CHUNK = 8
 _TOWERS = ("dinov2", "siglip")
-_OPTIONS = ("stats_key", "attention", "normalization", "eval_transform", "head")
-_OFT_OPTIONS = (*_OPTIONS, "cameras", "chunk", "stop_token")
 _IGNORED = ("value_head.",)  # RLinf's critic
 
 
-def load(source: Source, family: str) -> Policy:
-    options, continuous = source.options, _has_l1_head(source, family)
+def load(source: Source, options: OftOptions, oft: bool) -> Policy:
+    continuous = _has_l1_head(source, options, oft)
     try:
         key, statistics = _statistics(source)
-        settings = _settings(source, family, continuous, key, statistics)
+        settings = _settings(source, options, oft, continuous, key, statistics)
         with init_empty_weights(include_buffers=False):
             policy: AutoregressivePolicy | OftTokenPolicy | OftContinuousPolicy
             if continuous:
-                source.accept_options("OFT with the L1 head", *_OFT_OPTIONS, "distribution", "initial_scale")
                 policy = OftContinuousPolicy(settings, Laplace if options.distribution == "laplace" else Gaussian)
-            elif family == "openvla":
-                source.accept_options("OpenVLA", *_OPTIONS)
+            elif not oft:
                 policy = AutoregressivePolicy(settings)
             else:
-                source.accept_options("OFT with the token head", *_OFT_OPTIONS)
+                source.accept_options("OFT with the token head", *OftTokenOptions.model_fields)
                 policy = OftTokenPolicy(settings)
     except KeyError as error:
         raise UserError(
             f"The JSON files in {source.folder} lack the key {error}. Copy or download them again."
         ) from None
-    policy.language_model.config._attn_implementation = _attention(source)
+    policy.language_model.config._attn_implementation = _attention(options, source.options.dtype)
     policy.stats_key = key
     source.fill(policy, _IGNORED)
     if continuous:
@@ -64,20 +62,20 @@ def _holds(source: Source, prefix: str) -> bool:
     return any(name.startswith(prefix) for name in source.weights.specs)
 
 
-def _has_l1_head(source: Source, family: str) -> bool:
+def _has_l1_head(source: Source, options: OftOptions, oft: bool) -> bool:
     if _holds(source, "action_head.noise_predictor.") or _holds(source, "noisy_action_projector."):
         raise UserError(
             f"{source.folder} has OFT's diffusion head, which is not supported. Use an L1 or a token checkpoint."
         )
     continuous = _holds(source, "action_head.")
-    if continuous and (family == "openvla" or source.options.head == "tokens"):
+    if continuous and (not oft or options.head == "tokens"):
         raise UserError(
             f"{source.folder} has a continuous action head, so it was never trained to give action tokens. "
             "Use policy.family=openvla-oft, and leave policy.head unset."
         )
-    if not continuous and source.options.head == "l1":
+    if not continuous and options.head == "l1":
         raise UserError(f"{source.folder} has no action_head--*_checkpoint.pt, which policy.head=l1 needs.")
-    if not continuous and _holds(source, "proprio_projector.") and source.options.head is None:
+    if not continuous and _holds(source, "proprio_projector.") and options.head is None:
         raise UserError(
             f"{source.folder} has a proprio projector but no action_head--*_checkpoint.pt. Copy that file too, "
             "or set policy.head=tokens if it was trained on tokens."
@@ -94,8 +92,10 @@ def _statistics(source: Source) -> tuple[str, dict[str, Any]]:
     return key, every[key]
 
 
-def _settings(source: Source, family: str, continuous: bool, key: str, statistics: dict[str, Any]) -> Settings:
-    config, options = source.config, source.options
+def _settings(
+    source: Source, options: OftOptions, oft: bool, continuous: bool, key: str, statistics: dict[str, Any]
+) -> Settings:
+    config = source.config
     processor = read_json(source.folder / "preprocessor_config.json")
     towers_known = len(config["timm_model_ids"]) == 2 and all(map(str.__contains__, config["timm_model_ids"], _TOWERS))
     if (
@@ -107,11 +107,11 @@ def _settings(source: Source, family: str, continuous: bool, key: str, statistic
             f"{source.folder} has another vision backbone than OpenVLA's DINOv2 and SigLIP, which is not supported."
         )
 
-    oft, proprio, where = family == "openvla-oft", _holds(source, "proprio_projector."), f"'{key}' in {source.folder}"
+    proprio, where = _holds(source, "proprio_projector."), f"'{key}' in {source.folder}"
     mode = options.normalization or "quantile"
-    actions = Scaling.of(statistics["action"], mode, 1e-8 if oft else 0.0, where)
+    actions = Normalizer.of(statistics["action"], mode, 1e-8 if oft else 0.0, where)
     # The files record none of these. Only the LIBERO checkpoints' values are safe to assume.
-    if oft and (len(actions) != ACTION_SIZE or "bridge" in key or (continuous and not proprio)):
+    if oft and (len(actions) != LIBERO_ROBOT.action_size or "bridge" in key or (continuous and not proprio)):
         unset = [f"policy.{name}" for name in ("chunk", "cameras", "normalization") if getattr(options, name) is None]
         if unset:
             raise UserError(
@@ -126,9 +126,13 @@ def _settings(source: Source, family: str, continuous: bool, key: str, statistic
         config,
         processor["tvf_normalize_params"],  # not `means` and `stds`: these are rounded to bfloat16, as in training
         _tokenizer(source),
-        View(options.cameras or (CAMERAS if proprio else CAMERAS[:1]), _RENDER_SIZE * size // 224, transform),
+        View(
+            options.cameras or (LIBERO_ROBOT.cameras if proprio else LIBERO_ROBOT.cameras[:1]),
+            _RENDER_SIZE * size // 224,
+            transform,
+        ),
         actions,
-        Scaling.of(statistics["proprio"], mode, 1e-8, where) if proprio else None,
+        Normalizer.of(statistics["proprio"], mode, 1e-8, where) if proprio else None,
         (options.chunk or _LIBERO_CHUNK) if oft else 1,
         film=_holds(source, "vision_backbone.featurizer.blocks.0.scale."),
         stop_token=options.stop_token,
@@ -146,10 +150,10 @@ def _tokenizer(source: Source) -> Tokenizer:
     return tokenizer
 
 
-def _attention(source: Source) -> str:
-    if source.options.attention != "flash":
-        return source.options.attention
-    if source.options.dtype != "bfloat16" or not is_flash_attn_2_available():
+def _attention(options: OftOptions, dtype: str) -> str:
+    if options.attention != "flash":
+        return options.attention
+    if dtype != "bfloat16" or not is_flash_attn_2_available():
         raise UserError(
             "policy.attention=flash needs a GPU, policy.dtype=bfloat16 and the `flash-attn` extra. Else use sdpa."
         )

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from vla_rl.policies.base import PAD, Decision, Inputs, Part, Policy
+from vla_rl.errors import UserError
+from vla_rl.policies.base import PAD, Decision, Inputs, Part, Policy, is_image_features
 from vla_rl.policies.distributions import Gaussian, Tokens
+from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.openvla.network import L1Head, Projector, TailMlp, VisionBackbone, language_model, output_rows
-from vla_rl.policies.scaling import Scaling
 from vla_rl.sim.protocol import View
+from vla_rl.sim.robot import RobotSpec
 
 _STOP = 2
 _SPACE = 29871  # the bare space piece, which ended every prompt in training
@@ -29,8 +31,8 @@ class Settings:
     pixel_statistics: list[dict[str, Any]]
     tokenizer: Tokenizer
     view: View
-    actions: Scaling
-    state: Scaling | None = None
+    actions: Normalizer
+    state: Normalizer | None = None
     chunk: int = 1
     film: bool = False
     stop_token: bool = True
@@ -83,9 +85,9 @@ class _OpenVla(Policy):
             language = total / (real.sum(1, keepdim=True) + 2)
         with self.autocast():
             images = inputs.images
-            seen = [self.projector(images if images.is_floating_point() else self.vision_backbone(images, language))]
+            seen = [self.projector(images if is_image_features(images) else self.vision_backbone(images, language))]
             if self.proprio_projector and self.settings.state:
-                seen.append(self.proprio_projector(self.settings.state.normalise(inputs.state).clamp(-1, 1))[:, None])
+                seen.append(self.proprio_projector(self.settings.state.normalize(inputs.state).clamp(-1, 1))[:, None])
         embeddings = torch.cat([start, *seen, text], dim=1)
         return embeddings, pad(real, (embeddings.shape[1] - real.shape[1], 0), value=True)
 
@@ -117,6 +119,11 @@ class _OpenVla(Policy):
     def features(self, inputs: Inputs) -> Tensor:
         return self.read_slots(inputs)[:, 0]
 
+    def check_robot(self, name: str, robot: RobotSpec) -> None:
+        super().check_robot(name, robot)
+        if robot.gripper_columns != (self.action_size - 1,):
+            raise UserError(f"{self.family} takes the last action value for the only gripper, and in {name} it is not.")
+
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
         """The policy's gripper runs from 0, closed, to 1, open."""
         return np.concatenate([actions[..., :-1], -np.sign(2 * actions[..., -1:] - 1)], axis=-1)
@@ -124,7 +131,7 @@ class _OpenVla(Policy):
     def targets(self, actions: np.ndarray) -> Tensor:
         """The simulator's actions, normalised as in training."""
         own = np.concatenate([actions[..., :-1], (1 - actions[..., -1:]) / 2], axis=-1)
-        normalised = self.settings.actions.normalise(torch.from_numpy(own).to(self.device))
+        normalised = self.settings.actions.normalize(torch.from_numpy(own).to(self.device))
         return normalised.nan_to_num().clamp(-1, 1)  # a constant value gives 0/0
 
     def part(self, name: str) -> Part | None:
@@ -176,7 +183,7 @@ class _TokenPolicy(_OpenVla):
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         interval = (self._bins - 1 - choice.numpy()).clip(max=self._bins - 2)
-        return self.settings.actions.restore(-1 + (2 * interval + 1) / (self._bins - 1))
+        return self.settings.actions.unnormalize(-1 + (2 * interval + 1) / (self._bins - 1))
 
     def encode(self, normalised: Tensor) -> Tensor:
         edges = torch.from_numpy(np.linspace(-1, 1, self._bins)).to(normalised.device)
@@ -255,7 +262,7 @@ class OftContinuousPolicy(_OpenVla):
         return Decision.of(self._noise(mean, temperature * self.exploration()), choice, features)
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
-        return self.settings.actions.restore(choice.numpy())
+        return self.settings.actions.unnormalize(choice.numpy())
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
         return (self(inputs)[0] - self.targets(actions)).abs().mean(-1)

@@ -3,10 +3,11 @@
 import numpy as np
 from accelerate import init_empty_weights
 
-from vla_rl.config import schema
 from vla_rl.policies.base import Policy
 from vla_rl.policies.distributions import Laplace
 from vla_rl.policies.images import Resize
+from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.openvla.options import OftOptions
 from vla_rl.policies.openvla.policy import (
     AutoregressivePolicy,
     LearnedScale,
@@ -14,12 +15,12 @@ from vla_rl.policies.openvla.policy import (
     OftTokenPolicy,
     Settings,
 )
-from vla_rl.policies.scaling import Scaling
 from vla_rl.policies.source import leave_unread
-from vla_rl.sim.protocol import ACTION_SIZE, CAMERAS, STATE_SIZE, View
+from vla_rl.sim.protocol import View
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 
-def outline(options: schema.Policy, depths: tuple[int, int] | None = None) -> Policy:
+def published_model(options: OftOptions, oft: bool, dtype: str, depths: tuple[int, int] | None) -> Policy:
     """`depths` replaces those of the language model and of the towers."""
     config = {
         "timm_model_ids": ["vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_224"],
@@ -29,9 +30,11 @@ def outline(options: schema.Policy, depths: tuple[int, int] | None = None) -> Po
         "pad_to_multiple_of": 64,
         "text_config": {"vocab_size": 32064, "num_hidden_layers": depths[0] if depths else 32},
     }
-    oft, continuous = options.family == "openvla-oft", options.head == "l1"
-    actions, state = (Scaling(np.zeros(size), np.ones(size)) for size in (ACTION_SIZE, STATE_SIZE))
-    view = View(options.cameras or CAMERAS[: 1 + continuous], 256, Resize(224))
+    continuous = options.head == "l1"
+    actions, state = (
+        Normalizer(np.zeros(size), np.ones(size)) for size in (LIBERO_ROBOT.action_size, LIBERO_ROBOT.state_size)
+    )
+    view = View(options.cameras or LIBERO_ROBOT.cameras[: 1 + continuous], 256, Resize(224))
     pixels, chunk = [{"mean": [0.5] * 3, "std": [0.5] * 3}] * 2, (options.chunk or 8) if oft else 1
     settings = Settings(config, pixels, None, view, actions, state if continuous else None, chunk)  # type: ignore[arg-type]
     with init_empty_weights(include_buffers=False):
@@ -39,7 +42,7 @@ def outline(options: schema.Policy, depths: tuple[int, int] | None = None) -> Po
             policy: Policy = OftContinuousPolicy(settings, Laplace)
         else:
             policy = (OftTokenPolicy if oft else AutoregressivePolicy)(settings)
-    leave_unread(policy, options.dtype)
+    leave_unread(policy, dtype)
     if continuous:
-        policy.exploration = LearnedScale(ACTION_SIZE, options.initial_scale)
+        policy.exploration = LearnedScale(LIBERO_ROBOT.action_size, options.initial_scale)
     return policy

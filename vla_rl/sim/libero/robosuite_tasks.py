@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.sim.libero.stock import import_robosuite
-from vla_rl.sim.protocol import CONTROL_HZ, Simulator, Suite, Task
+from vla_rl.sim.protocol import Simulator, Suite, Task
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class RobosuiteSuite(Suite):
         Task("PickPlaceCan", "put the can in its bin", 400),
     )
     tasks_per_worker = 2
+    robot = LIBERO_ROBOT
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         import_robosuite()
@@ -30,7 +32,7 @@ class RobosuiteSuite(Suite):
             self.tasks[task].name,
             robots="Panda",
             controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
-            control_freq=CONTROL_HZ,
+            control_freq=LIBERO_ROBOT.control_hz,
             use_camera_obs=False,
             has_offscreen_renderer=False,
             hard_reset=False,

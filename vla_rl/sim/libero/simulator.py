@@ -13,7 +13,8 @@ import numpy as np
 from robosuite.utils.observables import Observable
 
 from vla_rl.sim.libero.stage import Physics, Scenes, Stage
-from vla_rl.sim.protocol import CONTROL_HZ, Ending, Episode
+from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import diverged
 
 _CAMERA_NAMES = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
@@ -56,7 +57,7 @@ class LiberoWorld:
     def __init__(self, stage: Stage, episode: Episode, cameras: tuple[str, ...]) -> None:
         self.stage = stage
         self._sensor = _Sensor(stage, cameras)
-        self._observable = Observable("state", self._sensor, sampling_rate=CONTROL_HZ)
+        self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.control_hz)
         self._parked: Physics | None = None  # while another episode has the stage
         self.enter().begin(episode.seed, episode.reset_index, episode.init_state)
 

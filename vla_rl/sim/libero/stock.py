@@ -14,7 +14,7 @@ import yaml
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
-from vla_rl.sim.rendering import load_backend
+from vla_rl.sim.rendering.opengl import load_backend
 
 
 def import_robosuite() -> ModuleType:

@@ -12,8 +12,10 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.sim.libero.assets import find_assets
+from vla_rl.sim.libero.protocols import PROTOCOLS
 from vla_rl.sim.libero.stock import import_libero, package_root
-from vla_rl.sim.protocol import Expert, Simulator, Suite, Task
+from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 
@@ -29,7 +31,8 @@ class LiberoSuite(Suite):
     init_states: int | None
     settle_steps = 10
     tasks_per_worker = 2
-    protocols = ("openvla", "openpi", "simplevla", "rlinf")
+    protocols = PROTOCOLS
+    robot = LIBERO_ROBOT
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         import_libero(self.assets)
@@ -37,8 +40,16 @@ class LiberoSuite(Suite):
 
         return LiberoSimulator(self, cameras, image_size)
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(expert=self.name == "libero_object")
+
     def expert(self) -> Expert:
-        return _object_expert if self.name == "libero_object" else super().expert()
+        self.require_expert()
+        return _object_expert
+
+    def asset_folder(self) -> Path:
+        return self.assets
 
     def build(self, task: int) -> Any:
         options = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_reset": False, "ignore_done": True}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vla_rl.sim.protocol import IDLE_ACTION
+from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.simulator import ACTION_SCALE, LIFT_HEIGHT, TabletopWorld
 
 _OPEN, _CLOSE = -1.0, 1.0
@@ -13,7 +13,7 @@ _CLEARANCE = 0.035  # above the tallest object, when travelling
 def expert_action(world: TabletopWorld) -> np.ndarray:
     unmet = next((predicate for predicate in world.goal if not world.holds(*predicate)), None)
     if unmet is None:
-        return IDLE_ACTION.copy()
+        return np.array(LIBERO_ROBOT.idle_action)
     predicate, name, *target = unmet
     hand = world.data.qpos[:3]
     if not world.grasped(name):

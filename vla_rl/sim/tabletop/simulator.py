@@ -6,8 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.sim.protocol import CONTROL_HZ, Ending, Episode
-from vla_rl.sim.rendering import Renderer
+from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.rendering.opengl import Renderer
+from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import diverged
 from vla_rl.sim.tabletop.scene import FINGER_OPEN, compile_scene, draw_start
 from vla_rl.sim.tabletop.suite import Scene, TabletopSuite
@@ -28,7 +29,7 @@ class _Stage:
         self.fingers = {self.model.geom(side).id for side in ("left", "right")}
         self.table = self.model.geom("table").id
         self.hand = self.model.body("hand").id
-        self.substeps = round(1 / CONTROL_HZ / self.model.opt.timestep)
+        self.substeps = round(1 / LIBERO_ROBOT.control_hz / self.model.opt.timestep)
 
 
 class TabletopWorld:

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.parsing import Section, read_yaml, validate
 from vla_rl.errors import UserError, suggest
-from vla_rl.sim.protocol import Expert, Simulator, Suite, Task
+from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 FORMAT = 1
 REACH = 0.3  # metres from the table's centre, along x and y
@@ -99,6 +100,11 @@ class TabletopSuite(Suite):
     name: str
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # each task's
+    robot = LIBERO_ROBOT
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(expert=True)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         from vla_rl.sim.tabletop.simulator import TabletopSimulator

@@ -1,0 +1,206 @@
+"""The same episodes in each format must read the same."""
+
+import json
+import shutil
+
+import av
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from tests.support import edit_json, read_json, tiny
+from vla_rl import UserError, load_policy
+from vla_rl.config.schema import Demos
+from vla_rl.data.dataset import Dataset
+from vla_rl.data.hdf5 import read_demonstrations
+from vla_rl.data.lerobot_writer import LeRobotWriter
+from vla_rl.sim.robot import LIBERO_ROBOT
+
+KEYS = {"scene": "observation.images.image", "wrist": "observation.images.image2"}
+
+
+@pytest.fixture(scope="module")
+def demos(quickstart):
+    return read_demonstrations(quickstart / "demos", LIBERO_ROBOT.cameras)[5:9]  # of two tasks
+
+
+def place(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_video(path, frames):
+    with av.open(str(place(path)), "w") as container:
+        stream = container.add_stream("libx264", 20, {"crf": "0", "g": "7"}, width=64, height=64, pix_fmt="yuv444p")
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
+        container.mux(stream.encode())
+
+
+def write_videos(root, demos, version, gripper=lambda command: command):
+    """LeRobot's layouts with videos: in v2.1 a file an episode, and in v3.0 one for all."""
+    tasks, tables, episodes, first = sorted({demo.instruction for demo in demos}), [], [], 0
+    for number, demo in enumerate(demos):
+        length, actions = len(demo.labels), np.hstack([demo.labels[:, :6], gripper(demo.labels[:, 6:])])
+        indices = {"episode_index": [number] * length, "task_index": [tasks.index(demo.instruction)] * length}
+        tables.append(pa.table({"observation.state": list(demo.states), "action": list(actions)} | indices))
+        where = {"chunk_index": 0, "file_index": 0, "from_timestamp": first / 20}
+        episodes.append(
+            {"episode_index": number} | {f"videos/{key}/{k}": v for key in KEYS.values() for k, v in where.items()}
+        )
+        first += length
+    named = [{"task_index": index, "task": task} for index, task in enumerate(tasks)]
+    if version == "v2.1":
+        videos = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+        place(root / "meta/tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in named))
+        parts = {f"episode_{number:06d}": slice(number, number + 1) for number in range(len(demos))}
+    else:
+        videos, parts = (
+            "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+            {"file-000": slice(None)},
+        )
+        pq.write_table(pa.Table.from_pylist(named), place(root / "meta/tasks.parquet"))
+        pq.write_table(pa.Table.from_pylist(episodes), place(root / "meta/episodes/chunk-000/file-000.parquet"))
+    for name, part in parts.items():
+        pq.write_table(pa.concat_tables(tables[part]), place(root / f"data/chunk-000/{name}.parquet"))
+        for camera, key in KEYS.items():
+            video = videos.format(video_key=key, episode_chunk=0, episode_index=part.start, chunk_index=0, file_index=0)
+            write_video(root / video, np.concatenate([demo.images[camera] for demo in demos[part]]))
+    features = {key: {"dtype": "video"} for key in KEYS.values()} | {
+        key: {"dtype": "float32"} for key in ("observation.state", "action")
+    }
+    about = {"codebase_version": version, "fps": 20, "chunks_size": 1000, "total_episodes": len(demos)}
+    (root / "meta/info.json").write_text(json.dumps(about | {"video_path": videos, "features": features}))
+    return root
+
+
+def assert_reads_as(dataset, demos, levels=0):
+    assert len(dataset.recordings) == len(demos)
+    for recording, demo in zip(dataset.recordings, demos, strict=True):
+        assert (recording.instruction, recording.success) == (demo.instruction, demo.success)
+        np.testing.assert_allclose(
+            np.hstack([recording.states, recording.labels]), np.hstack([demo.states, demo.labels]), atol=1e-6
+        )
+        for camera, frames in dataset.frames(recording).items():
+            assert np.abs(frames.astype(int) - demo.images[camera]).max() <= levels
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_lerobot_videos(demos, tmp_path, version):
+    assert_reads_as(
+        Dataset.open(write_videos(tmp_path, demos, version), LIBERO_ROBOT.cameras, Demos()), demos, levels=4
+    )
+
+
+def test_what_we_write_as_lerobot_reads_back(demos, tmp_path):
+    writer = LeRobotWriter(tmp_path, fps=20)
+    writer.add(demos[:3])
+    writer.add(demos[3:])
+    writer.finish()
+    assert_reads_as(Dataset.open(tmp_path, LIBERO_ROBOT.cameras, Demos()), demos)
+
+
+@pytest.mark.parametrize(("name", "sign"), [("one_opens", -1), ("one_closes", 1)])
+def test_the_fingers_tell_the_grippers_convention(demos, tmp_path, name, sign):
+    dataset = Dataset.open(
+        write_videos(tmp_path, demos, "v2.1", lambda command: (1 + sign * command) / 2), LIBERO_ROBOT.cameras, Demos()
+    )
+    assert dataset.gripper == name
+    assert_reads_as(dataset, demos, levels=4)
+
+
+@pytest.mark.parametrize(
+    ("gripper", "message"),
+    [(lambda command: 0.04 - 0.04 * command, "run from 0 to 0.08"), (lambda command: 50 + 50 * command, "reach 199")],
+)
+def test_a_gripper_in_other_units_is_refused(demos, tmp_path, gripper, message):
+    with pytest.raises(UserError, match=message):
+        Dataset.open(write_videos(tmp_path, demos, "v2.1", gripper), LIBERO_ROBOT.cameras, Demos())
+
+
+def test_orientation_is_resolved_previewed_and_recorded(quickstart, tmp_path):
+    file = shutil.copy(next((quickstart / "demos").iterdir()), tmp_path)
+    upright = read_demonstrations(tmp_path, LIBERO_ROBOT.cameras)
+    with h5py.File(file, "r+") as opened:
+        opened["data"].attrs["macros_image_convention"] = "opencv"
+        for demo in opened["data"].values():
+            for key in ("obs/agentview_rgb", "obs/eye_in_hand_rgb"):
+                demo[key][:] = demo[key][:][:, ::-1]
+        del opened["data/demo_1"], upright[1]  # regenerated files have gaps
+    assert_reads_as(dataset := Dataset.open(file, LIBERO_ROBOT.cameras, Demos()), upright)
+    dataset.describe(tmp_path)
+    about = read_json(tmp_path / "dataset.json")
+    assert (about["orientation"], about["gripper"], about["episodes"]) == (["mirror"], "signed", 6)
+    np.testing.assert_allclose(about["action"]["mean"], np.concatenate([demo.labels for demo in upright]).mean(0))
+    tile = np.asarray(Image.open(tmp_path / "preview.png"))[32 + 20 : 32 + 160, :160]
+    assert np.array_equal(tile, np.asarray(Image.fromarray(upright[0].images["scene"][0]).resize((160, 160)))[20:])
+
+
+def test_a_large_dataset_is_read_a_window_at_a_time(quickstart):
+    dataset = Dataset.open(quickstart / "demos", LIBERO_ROBOT.cameras, Demos())
+    windows = [[id(one) for one, _ in window] for window in dataset.windows(0.003, None)]
+    assert max(map(len, windows)) < len(dataset.recordings) / 2
+    assert [one for window in windows for one in window] == [id(one) for one in dataset.recordings]
+
+
+def test_damaged_lerobot_datasets(demos, tmp_path):
+    root = write_videos(tmp_path, demos, "v2.1")
+    with pytest.raises(UserError, match=r"demos\.image_keys"):
+        Dataset.open(root, LIBERO_ROBOT.cameras, Demos(image_keys=("front", "hand")))
+    next(root.glob("videos/*/*/*0.mp4")).write_text("damaged")
+    with pytest.raises(UserError, match="cannot be read"):
+        Dataset.open(root, LIBERO_ROBOT.cameras, Demos()).describe(tmp_path)
+    next(root.glob("data/*/*3.parquet")).unlink()
+    with pytest.raises(UserError, match="3 of its 4 episodes"):
+        Dataset.open(root, LIBERO_ROBOT.cameras, Demos())
+    edit_json(root / "meta/info.json", codebase_version="v1.6")
+    with pytest.raises(UserError, match=r"version v1\.6"):
+        Dataset.open(root, LIBERO_ROBOT.cameras, Demos())
+
+
+def test_a_policys_successes_are_collected_and_imitated(quickstart, cli, tmp_path):
+    settings = {"policy__path": quickstart / "base", "demos__source": "policy", "demos__format": "lerobot"}
+    cli("collect", "quickstart", "--out", tmp_path / "demos", demos__episodes=2, **settings)
+    assert [one.success for one in Dataset.open(tmp_path / "demos", LIBERO_ROBOT.cameras, Demos()).recordings] == [
+        True
+    ] * 6
+    assert "lerobot, orientation upright" in cli("sft", tmp_path / "demos", "--out", tmp_path / "model", sft__steps=2)
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings", "chunk"),
+    [
+        ("tokens", {"policy__family": "openvla-oft", "policy__head": "l1", "policy__chunk": 3}, 3),
+        ("tokens", {"policy__family": "openvla"}, 1),
+        ("pi05", {"policy__preset": "pi05_libero", "sft__statistics": "dataset"}, 4),
+    ],
+)
+def test_a_base_model_takes_the_datasets_statistics(checkpoints, quickstart, cli, tmp_path, folder, settings, chunk):
+    """With an L1 head, it also becomes OFT."""
+    before = sorted((checkpoints / folder).rglob("*"))
+    printed = cli(
+        "sft",
+        quickstart / "demos",
+        "--out",
+        tmp_path / "out",
+        policy__path=checkpoints / folder,
+        sft__steps=3,
+        sft__batch_size=4,
+        **settings,
+    )
+    assert "Computed the dataset's statistics" in printed
+    assert sorted((checkpoints / folder).rglob("*")) == before
+    seen, actions = (
+        ([np.zeros((tiny.IMAGE_SIZE,) * 2 + (3,), np.uint8)] * 2, "pick up", np.zeros(8), np.zeros((4, 32))),
+        [],
+    )
+    for name in ("adapter", "merged"):
+        actions.append(load_policy(tmp_path / "out" / name).predict(*seen))
+        if name == "adapter":
+            shutil.rmtree(tmp_path / "out/start")  # the merged model stands alone
+    assert actions[0].shape == (chunk, 7)
+    np.testing.assert_allclose(*actions, atol=1e-4)
+    assert np.abs(actions[0][:, 3:6]).max() < 0.2  # these demonstrations hardly turn, unlike the base's statistics

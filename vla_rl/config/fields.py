@@ -1,0 +1,16 @@
+"""Types and validators that several sections share."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+
+
+def switched_off(given: Any) -> Any:
+    """Read `false` and its kin as None, for a key that takes a name."""
+    word = str(given).lower()
+    if word in ("true", "yes", "on"):
+        raise ValueError(f"it takes a name, not '{given}'.")
+    return None if word in ("false", "no", "off", "none") else given

@@ -1,0 +1,39 @@
+"""The optimizer, and how the model is spread over ranks."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from vla_rl.config.parsing import Section
+
+
+class Learner(Section):
+    ranks: int = Field(1, ge=1, description="More than one shards the policy with FSDP2, on Ray.")
+    replicas: int = Field(1, ge=1, description="Hybrid sharding: groups of ranks that each hold the whole policy.")
+    tensor_parallel: int = Field(1, ge=1, description="Ranks that split each large layer between them.")
+    offload: bool = Field(False, description="Keep weights, gradients and Adam's state in host memory.")
+    lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
+    value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
+    warmup_steps: int = Field(0, ge=0, description="Each learning rate rises linearly over its first steps.")
+    schedule: Literal["constant", "cosine"] = Field("constant", description="Of the rates, over `run.iterations`.")
+    final_lr_ratio: float = Field(0.1, ge=0, le=1, description="Where the cosine ends, as a share of each rate.")
+    beta2: float = Field(0.999, gt=0, lt=1, description="AdamW's decay of the second moment.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    epochs: int = Field(2, ge=1, description="MicroBatchRunner over the buffer per iteration.")
+    minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
+    micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
+    activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
+    reuse_vision: bool = Field(
+        False, description="Where the vision towers are frozen, store their output while acting."
+    )
+    compile: bool = Field(False, description="Run each block through `torch.compile`.")
+
+    @model_validator(mode="after")
+    def _ranks_divide(self) -> Self:
+        if self.ranks % (self.replicas * self.tensor_parallel):
+            raise ValueError(
+                f"ranks ({self.ranks}) should be a multiple of replicas ({self.replicas}) "
+                f"times tensor_parallel ({self.tensor_parallel})."
+            )
+        return self

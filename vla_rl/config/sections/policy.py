@@ -1,0 +1,57 @@
+"""Which policy is loaded, and which of its parts train."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from vla_rl.config.extensions import FAMILIES, ExtensionPoint
+from vla_rl.config.fields import Location
+from vla_rl.config.options import OpenSection
+from vla_rl.config.parsing import Section
+
+
+class Policy(OpenSection):
+    """The other `policy.*` keys belong to the families, each in its `options.py`."""
+
+    extension_point: ClassVar[ExtensionPoint] = FAMILIES
+
+    path: Location | None = Field(None, description="A folder or a hub name. Unset: imitate the expert first.")
+    family: str | None = Field(
+        None, description="Needed only where the checkpoint's files cannot tell. Your own: `file.py:name`."
+    )
+    dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of frozen weights and matrix products.")
+
+    def names_user_code(self) -> bool:
+        return ":" in (self.family or "")
+
+
+class Compact(Section):
+    cameras: tuple[str, ...] = Field(
+        ("scene", "wrist"), min_length=1, description="What a new compact policy sees, and what demonstrations record."
+    )
+    image_size: int = Field(64, ge=16, le=512, description="Its image size, which is also that of demonstrations.")
+    chunk: int = Field(4, ge=1, le=64, description="Actions per query.")
+
+
+Mode = Literal["lora", "full", "frozen"]
+
+
+class Tune(Section):
+    vision: Mode = Field("lora", description="The vision towers.")
+    language: Mode = Field("lora", description="The language model and the projectors into it.")
+    head: Mode = Field("lora", description="The output head, or pi0's action expert.")
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> Self:
+        if {self.vision, self.language, self.head} == {"frozen"}:
+            raise ValueError("every part is frozen. Set one to lora or full.")
+        return self
+
+
+class Lora(Section):
+    rank: int = Field(16, ge=1, description="Of the adapters.")
+    alpha: float | None = Field(None, gt=0, description="They are scaled by alpha / rank. Default: the rank.")
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank

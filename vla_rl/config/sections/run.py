@@ -1,0 +1,43 @@
+"""Where a run is kept, how long it lasts, and what it logs and evaluates."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from vla_rl.config.fields import Location, switched_off
+from vla_rl.config.parsing import Section
+
+
+class Run(Section):
+    dir: Location | None = Field(None, description="The run's folder. Default: `checkpoints/<recipe name>`.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides starts, sampling, shuffling and new weights.")
+    iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
+    save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
+    keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
+    keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
+    remote: Annotated[Location | None, BeforeValidator(switched_off)] = Field(
+        None, description="An fsspec URL. Saves are copied there, and resumed from there."
+    )
+    patience: int | None = Field(5, ge=1, description="Stop after so many iterations in a row with nothing to learn.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
+    threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
+
+
+class Log(Section):
+    tensorboard: bool = Field(True, description="Write the metrics to `tensorboard/` in the run's folder too.")
+    wandb: Annotated[str | None, BeforeValidator(switched_off)] = Field(
+        None, description="A Weights & Biases project to send them to. It needs the `wandb` extra."
+    )
+    profile: int | None = Field(
+        None, ge=1, description="The iteration to write a profiler trace and a CUDA memory snapshot of."
+    )
+
+
+class Eval(Section):
+    episodes: int = Field(50, ge=1, description="Per task.")
+    seeds: int = Field(1, ge=1, description="Runs of each start, with consecutive seeds.")
+    protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
+    temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
+    top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
+    top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
+    videos: int = Field(4, ge=0, description="Episodes to film, failures first.")

@@ -1,0 +1,1 @@
+"""Supervised training: imitation, and reward models."""

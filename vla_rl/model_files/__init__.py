@@ -1,0 +1,1 @@
+"""Checkpoint files: tensors, fingerprints and cards."""

@@ -1,0 +1,56 @@
+"""The family `compact`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vla_rl.config import schema
+from vla_rl.config.options import Options
+from vla_rl.config.parsing import validate
+from vla_rl.files import check_format
+from vla_rl.policies.compact.policy import FORMAT, CompactConfig, CompactPolicy, split_words
+from vla_rl.policies.family import FromScratchFamily
+from vla_rl.policies.source import Source
+from vla_rl.sim.robot import RobotSpec
+
+
+class Compact(FromScratchFamily):
+    name = "compact"
+
+    def matches(self, source: Source) -> bool:
+        return source.config.get("model_type") == "vla-rl-compact"
+
+    def load(self, source: Source, options: Options) -> CompactPolicy:
+        path = source.folder / "config.json"
+        check_format(source.config.get("format"), FORMAT, path)
+        config = validate(CompactConfig, source.config, str(path))
+        with torch.device("meta"):
+            policy = CompactPolicy(config)
+        source.fill(policy)
+        return policy
+
+    def create(
+        self, settings: schema.Compact, robot: RobotSpec, instructions: Sequence[str], states: np.ndarray | None
+    ) -> CompactPolicy:
+        if states is None:
+            state_mean = np.zeros(robot.state_size)
+            state_scale = np.ones(robot.state_size)
+        else:
+            state_mean = states.mean(0)
+            state_scale = np.maximum(states.std(0), robot.min_state_scale)
+        words = {word for instruction in instructions for word in split_words(instruction)}
+        config = CompactConfig(
+            vocabulary=tuple(sorted(words)),
+            cameras=settings.cameras,
+            image_size=settings.image_size,
+            chunk=settings.chunk,
+            state_mean=state_mean.tolist(),
+            state_scale=state_scale.tolist(),
+            action_size=robot.action_size,
+        )
+        return CompactPolicy(config)
+
+    def save(self, policy: CompactPolicy, folder: Path) -> None:
+        policy.save(folder)

@@ -1,0 +1,91 @@
+"""How a policy family plugs in. A built-in one is a folder of `policies/` whose `family.py` has a `Family`.
+
+Every family is asked about every checkpoint, so a `family.py` imports its network only inside the methods that need it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vla_rl.config import schema
+from vla_rl.config.options import Options
+from vla_rl.model_files.tensor_files import TensorFile
+from vla_rl.policies.base import Policy
+from vla_rl.policies.source import Source
+from vla_rl.sim.protocol import EvalProtocol
+from vla_rl.sim.robot import RobotSpec
+
+
+class Family(ABC):
+    """Recognises and loads one kind of checkpoint. Each `options` argument is an instance of its `options` model."""
+
+    name: ClassVar[str]  # the value of `policy.family`, and of its policies' `family`
+    options: ClassVar[type[Options]] = Options  # its own `policy.*` keys
+    default_protocol: ClassVar[str | None] = None  # of evaluation, on the suites that offer it
+
+    @abstractmethod
+    def matches(self, source: Source) -> bool:
+        """Whether the checkpoint's files could be this family's."""
+
+    @abstractmethod
+    def load(self, source: Source, options: Any) -> Policy:
+        """Build the policy on the meta device, and pass it to `source.fill`."""
+
+    def explain_unsupported(self, source: Source) -> str | None:
+        """Say what to do with a checkpoint that no family matches, if it is this one's in another layout."""
+        return None
+
+    def extra_weight_files(self, folder: Path) -> list[TensorFile]:
+        """Open the files in which this family keeps weights besides the usual shards."""
+        return []
+
+    def companion_patterns(self, folder: Path) -> list[str]:
+        """Return patterns of the files that were trained with the adapter in `folder`.
+
+        In a merge, those that match a pattern replace the base's that match it.
+        """
+        return []
+
+    def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
+        """Add what the protocol's authors do when they evaluate this family."""
+        return protocol
+
+
+class PretrainedFamily(Family):
+    """A family of published models, which scale states and actions by a dataset's statistics."""
+
+    statistics_files: ClassVar[tuple[str, ...]] = ()  # of a base, which must not be kept beside new statistics
+
+    @abstractmethod
+    def published_model(self, options: Any, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
+        """Build the network at its published size on the meta device, without any file, for measuring.
+
+        `depths` replaces the numbers of language layers and of vision layers.
+        """
+
+    @abstractmethod
+    def prepare(
+        self, source: Source, options: Any, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
+    ) -> str | None:
+        """Write a dataset's statistics and the missing parts into `out`. Return the statistics' key."""
+
+    def missing_parts(self, source: Source, options: Any) -> tuple[str, ...]:
+        """Return the names of the modules that the options ask for and the checkpoint lacks."""
+        return ()
+
+
+class FromScratchFamily(Family):
+    """A family that can start from random weights, for a run that has no `policy.path`."""
+
+    @abstractmethod
+    def create(
+        self, settings: schema.Compact, robot: RobotSpec, instructions: Sequence[str], states: np.ndarray | None
+    ) -> Policy:
+        """Build a new policy. `states` [steps, state size] are the demonstrations', if there are any yet."""
+
+    @abstractmethod
+    def save(self, policy: Any, folder: Path) -> None:
+        """Write a policy that `create` built as a whole checkpoint."""

@@ -1,0 +1,198 @@
+"""Sampling, scoring and imitation for flow-matching policies. A family supplies a context and a velocity.
+
+Time runs from 1, noise, to 0, actions: step k of N starts at 1 - k/N. B is the batch.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from vla_rl.errors import UserError
+from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.distributions import Gaussian, standard_normal
+from vla_rl.policies.normalizer import Normalizer
+
+# The range of flow-noise's deviations.
+_MIN_DEVIATION = 0.08
+_MAX_DEVIATION = 0.16
+
+
+def sde_step(x: Tensor, velocity: Tensor, step: Tensor, steps: int, noise_level: Tensor) -> Gaussian:
+    """Take a step of flow-SDE, which adds noise and the drift that keeps the marginals of the ODE.
+
+    `step` and `noise_level` are [B]. A noise level of 0 gives the plain Euler step.
+    """
+    time = (1 - step / steps)[:, None, None]
+    step_size = 1 / steps
+    # At the first step 1 - t is 0, and the second step's value stands in.
+    variance = noise_level[:, None, None] ** 2 * time / (1 - time).clamp(min=step_size)
+    drift = variance * step_size / (2 * time) * (x + (1 - time) * velocity)
+    mean = x - step_size * velocity - drift
+    return Gaussian(mean, (variance * step_size).sqrt())
+
+
+class NoiseHead(nn.Sequential):
+    """Predicts each value's deviation for flow-noise, from the hidden state that its velocity was read from."""
+
+    def __init__(self, width: int, action_width: int) -> None:
+        super().__init__(
+            nn.Linear(width, 128), nn.Tanh(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, action_width), nn.Tanh()
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        log_range = math.log(_MAX_DEVIATION / _MIN_DEVIATION)
+        return _MIN_DEVIATION * torch.exp(log_range * (super().forward(hidden) + 1) / 2)
+
+
+class FlowContext(Protocol):
+    """What all denoising steps of a batch share."""
+
+    @property
+    def features(self) -> Tensor:
+        """[B, feature size], for a value head."""
+
+
+ContextT = TypeVar("ContextT", bound=FlowContext)
+
+
+class FlowPolicy(Policy, Generic[ContextT]):
+    """A policy whose choice is its whole denoising chain, so that training can score the chain's steps again.
+
+    It explores by flow-SDE, in which one step of the chain is random. With a `NoiseHead` as its `exploration`, it
+    explores by flow-noise, in which every step is. The temperature multiplies the noise.
+    """
+
+    def __init__(
+        self, horizon: int, chunk: int, width: int, steps: int, noise_level: float, action_normalizer: Normalizer
+    ) -> None:
+        super().__init__()
+        self.horizon = horizon
+        self.chunk = chunk
+        self.width = width  # of the network's actions, which are padded with zeros
+        self.steps = steps
+        self.noise_level = noise_level
+        self.action_normalizer = action_normalizer
+        self.action_size = len(action_normalizer)
+
+    @abstractmethod
+    def context(self, inputs: Inputs) -> ContextT:
+        """Run the part of the network that reads the observation."""
+
+    @abstractmethod
+    def velocity(self, context: ContextT, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the velocity at x [B, horizon, width] and time [B], and the hidden states that it was read from."""
+
+    def action_offset(self, state: np.ndarray) -> np.ndarray:
+        """Return what the network's actions are measured from, as [B, 1, action size]."""
+        return np.zeros((len(state), 1, self.action_size))
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return self.context(inputs).features
+
+    def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
+        noise = standard_normal(rngs, (self.horizon, self.width), self.device)
+        return self._denoise(inputs, noise, temperature, rngs)
+
+    def greedy(self, inputs: Inputs, noise: Tensor) -> Tensor:
+        rngs = [np.random.default_rng(0)] * len(noise)
+        return self._denoise(inputs, noise, 0.0, rngs).choice
+
+    def starting_noise(self, given: np.ndarray | None) -> np.ndarray:
+        shape = (self.horizon, self.width)
+        if given is None:
+            return np.random.default_rng().standard_normal(shape, np.float32)
+        if np.shape(given) not in (shape, (1, *shape)):
+            raise UserError(f"noise should have the shape {list(shape)}, not {list(np.shape(given))}.")
+        return np.asarray(given, np.float32).reshape(shape)
+
+    def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
+        context = self.context(inputs)
+        chain, random_step = self.unpack(choice)
+        if self._learns_noise():
+            noisy_steps = [torch.full_like(random_step, step) for step in range(self.steps)]
+        else:
+            noisy_steps = [random_step]
+
+        rows = torch.arange(len(choice))
+        transitions = []
+        for step in noisy_steps:
+            distribution = self.transition(context, chain[rows, step], step, random_step, temperature)
+            transitions.append((distribution, chain[rows, step + 1]))
+        return self._decision(context, choice, transitions)
+
+    def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
+        chain, _ = self.unpack(choice)
+        normalized = chain[:, -1, :, : self.action_size]
+        return self.action_normalizer.unnormalize(normalized.numpy()) + self.action_offset(state)
+
+    def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        relative = actions - self.action_offset(inputs.state.cpu().numpy())
+        normalized = self.action_normalizer.normalize(torch.from_numpy(relative).to(self.device))
+        target = pad(normalized, (0, self.width - self.action_size))
+        time = 0.001 + 0.999 * torch.rand(len(target), device=self.device) ** (1 / 1.5)  # Beta(1.5, 1)
+        noise = torch.randn_like(target)
+        noisy_actions = target.lerp(noise, time[:, None, None])
+        velocity, _ = self.velocity(self.context(inputs), noisy_actions, time)
+        return (velocity - (noise - target)).square().mean(-1)
+
+    def transition(
+        self, context: ContextT, x: Tensor, step: Tensor, random_step: Tensor, temperature: float
+    ) -> Gaussian:
+        """Return where x goes at each row's `step`. `random_step` is the one at which flow-SDE adds noise."""
+        velocity, hidden = self.velocity(context, x, 1 - step / self.steps)
+        if self._learns_noise():
+            return Gaussian(x - velocity / self.steps, temperature * self.exploration(hidden))
+        noise_level = temperature * self.noise_level * (step == random_step)
+        return sde_step(x, velocity, step, self.steps, noise_level)
+
+    @staticmethod
+    def pack(chain: Tensor, random_step: Tensor) -> Tensor:
+        """Make one tensor of a chain [B, steps + 1, horizon, width] and each row's random step."""
+        return torch.cat([chain.flatten(1), random_step[:, None]], dim=1)
+
+    def unpack(self, choice: Tensor) -> tuple[Tensor, Tensor]:
+        chain = choice[:, :-1].unflatten(1, (-1, self.horizon, self.width))
+        random_step = choice[:, -1].long()
+        return chain, random_step
+
+    def _learns_noise(self) -> bool:
+        return isinstance(self.exploration, NoiseHead)
+
+    def _denoise(
+        self, inputs: Inputs, noise: Tensor, temperature: float, rngs: Sequence[np.random.Generator]
+    ) -> Decision:
+        context = self.context(inputs)
+        random_step = torch.tensor([rng.integers(self.steps) for rng in rngs], device=self.device)
+        x = noise
+        chain = [x]
+        transitions = []
+        for step in range(self.steps):
+            distribution = self.transition(context, x, torch.full_like(random_step, step), random_step, temperature)
+            x = distribution.sample(rngs)
+            chain.append(x)
+            transitions.append((distribution, x))
+        choice = self.pack(torch.stack(chain, dim=1), random_step)
+        return self._decision(context, choice, transitions)
+
+    def _decision(self, context: ContextT, choice: Tensor, transitions: list[tuple[Gaussian, Tensor]]) -> Decision:
+        """Sum over (distribution, sample) pairs, of which those without noise add nothing.
+
+        Flow-noise takes the mean over the chain instead, its start included.
+        """
+        weight = 1.0
+        if self._learns_noise():
+            chain, _ = self.unpack(choice)
+            noise = chain[:, 0]
+            prior = Gaussian(torch.zeros_like(noise), torch.ones_like(noise))
+            transitions = [(prior, noise), *transitions]
+            weight = 1 / (self.steps + 1)
+        terms = [torch.stack([distribution.log_prob(x), distribution.entropy()]) for distribution, x in transitions]
+        totals = torch.stack(terms).sum(0)
+        logp, entropy = weight * totals[..., : self.chunk, : self.action_size]
+        return Decision(choice, logp, entropy, context.features)

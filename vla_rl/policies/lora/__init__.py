@@ -1,0 +1,1 @@
+"""LoRA layers, and adapter folders in peft's format."""

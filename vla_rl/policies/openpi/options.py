@@ -1,0 +1,26 @@
+"""The `policy.*` keys of pi0 and pi0.5."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from vla_rl.config.fields import Location
+from vla_rl.config.options import Trait
+from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, FlowOptions, StatisticsOptions
+
+
+class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, StatisticsOptions):
+    preset: str | None = Field(None, description="pi0: the conventions that it was trained with.")
+    tokenizer: Annotated[Location | None, Trait.LOCAL] = Field(None, description="pi0: PaliGemma's SentencePiece file.")
+    stats_path: Annotated[Location | None, Trait.LOCAL] = Field(
+        None, description="pi0: a `norm_stats.json` from elsewhere."
+    )
+    horizon: int | None = Field(None, ge=1, description="pi0: actions predicted. Default: from the files or preset.")
+    action_size: int | None = Field(None, ge=1, description="pi0: values per action. Default: the preset's.")
+    delta_actions: bool | None = Field(None, description="pi0: add the state's first 6 values to each action.")
+    max_tokens: int | None = Field(None, ge=2, description="pi0: prompts are cut here. Default: the preset's.")
+    bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
+
+
+class Pi05Options(Pi0Options):
+    state_in_prompt: bool | None = Field(None, description="pi0.5: write the state into the prompt as digits.")

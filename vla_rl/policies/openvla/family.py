@@ -1,0 +1,83 @@
+"""The families `openvla` and `openvla-oft`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from vla_rl.model_files.tensor_files import TensorFile
+from vla_rl.policies.base import Policy
+from vla_rl.policies.family import PretrainedFamily
+from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
+from vla_rl.policies.openvla.part_files import OFT_PARTS, open_part_files
+from vla_rl.policies.source import Source
+from vla_rl.sim.protocol import EvalProtocol
+
+# Whether each protocol's authors apply the JPEG round trip and the centre crop.
+_EVAL_TRANSFORM = {"openvla": True, "simplevla": True, "openpi": False, "rlinf": False}
+_RLINF_TEMPERATURE = 1.6
+
+
+class OpenVla(PretrainedFamily):
+    name = "openvla"
+    options = OpenVlaOptions
+    parallel_decoding = False  # whether all of a chunk's actions come from one pass
+
+    def matches(self, source: Source) -> bool:
+        """OFT with the token head has the very same files. Only OFT has part files, as the loader explains if named."""
+        has_parts = any(source.folder.glob(OFT_PARTS))
+        return _is_openvla(source) and (not has_parts or source.options.family == self.name)
+
+    def load(self, source: Source, options: OpenVlaOptions) -> Policy:
+        from vla_rl.policies.openvla.loading import load
+
+        return load(source, _with_oft_defaults(options), self.parallel_decoding)
+
+    def published_model(self, options: OpenVlaOptions, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
+        from vla_rl.policies.openvla.published import published_model
+
+        return published_model(_with_oft_defaults(options), self.parallel_decoding, dtype, depths)
+
+    def missing_parts(self, source: Source, options: OpenVlaOptions) -> tuple[str, ...]:
+        from vla_rl.policies.openvla.preparing import missing_parts
+
+        return missing_parts(source, options)
+
+    def prepare(
+        self, source: Source, options: OpenVlaOptions, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
+    ) -> str | None:
+        from vla_rl.policies.openvla.preparing import prepare
+
+        return prepare(source, options, out, states, actions)
+
+    def companion_patterns(self, folder: Path) -> list[str]:
+        parts = [path.name.partition("--")[0] for path in folder.glob(OFT_PARTS)]
+        return ["dataset_statistics.json", *(f"{part}--*_checkpoint.pt" for part in parts)]
+
+    def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
+        if protocol.name in _EVAL_TRANSFORM:
+            protocol = replace(protocol, policy_options={"eval_transform": _EVAL_TRANSFORM[protocol.name]})
+        if protocol.name == "rlinf" and policy.discrete:
+            protocol = replace(protocol, temperature=_RLINF_TEMPERATURE)
+        return protocol
+
+
+class OpenVlaOft(OpenVla):
+    name = "openvla-oft"
+    options = OftOptions
+    parallel_decoding = True
+
+    def matches(self, source: Source) -> bool:
+        return _is_openvla(source)
+
+    def extra_weight_files(self, folder: Path) -> list[TensorFile]:
+        return open_part_files(folder)
+
+
+def _is_openvla(source: Source) -> bool:
+    return source.config.get("model_type") == "openvla"
+
+
+def _with_oft_defaults(options: OpenVlaOptions) -> OftOptions:
+    """Both families share their loader, which reads OFT's keys too."""
+    return OftOptions(**options.model_dump())

@@ -1,0 +1,68 @@
+"""Giving a checkpoint a dataset's statistics, or a head that it lacks, in a folder that links to its other files."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vla_rl.config import schema
+from vla_rl.errors import MissingStatistics, UserError
+from vla_rl.files import new_folder
+from vla_rl.model_files.card import write_card
+from vla_rl.policies.family import PretrainedFamily
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.options import StatisticsOptions
+from vla_rl.policies.registry import family_options, find_family
+
+
+class Preparation:
+    """What a base needs before it can imitate a dataset. Making one decides that, and writes nothing."""
+
+    def __init__(self, base: Checkpoint, given: schema.Policy, suite: str, statistics: str | None) -> None:
+        """`statistics` is the value of `sft.statistics`."""
+        self._base = base
+        self._suite = suite
+        self._source = base.source(given, suite)
+        self._family = find_family(self._source)
+        self._options = family_options(self._family, self._source)
+        self.new_parts: tuple[str, ...] = ()  # they start from random weights, so they train in full
+        if isinstance(self._family, PretrainedFamily):
+            self.new_parts = self._family.missing_parts(self._source, self._options)
+        self.needed = self._is_needed(given, statistics)
+
+    def write(self, out: Path, states: list[np.ndarray], actions: list[np.ndarray], seed: int) -> Checkpoint:
+        """Write the prepared checkpoint, from each episode's states and actions."""
+        family = self._family
+        assert isinstance(family, PretrainedFamily)
+        torch.manual_seed(seed)
+        with new_folder(out) as folder:
+            stats_key = family.prepare(self._source, self._options, folder, states, actions)
+            card = self._base.card
+            options = card.policy | {"stats_key": stats_key}
+            write_card(folder, card.model_copy(update={"policy": options, "suite": self._suite, "tasks": None}))
+            for path in self._base.folder.resolve().iterdir():
+                # Other loaders would take the old statistics for the right ones.
+                outdated = any(path.name == name or any(path.rglob(name)) for name in family.statistics_files)
+                replaced = (folder / path.name).exists()
+                holds_output = out.resolve().is_relative_to(path)
+                if not (outdated or replaced or holds_output):
+                    (folder / path.name).symlink_to(path)
+        return Checkpoint.find(out)
+
+    def _is_needed(self, given: schema.Policy, statistics: str | None) -> bool:
+        can_prepare = isinstance(self._family, PretrainedFamily)
+        if statistics == "dataset" and not can_prepare:
+            name = self._source.options.family or self._family.name
+            raise UserError(f"{name} has no statistics to replace. Unset sft.statistics.")
+        if statistics == "checkpoint" and self.new_parts:
+            raise UserError(f"A new {self.new_parts[0]} needs the dataset's statistics. Unset sft.statistics.")
+        if statistics == "dataset" or self.new_parts:
+            return True
+        try:
+            self._base.meta_model(given, self._suite)
+        except MissingStatistics:
+            stats_key = given.parse_options(StatisticsOptions, "policy.*").stats_key
+            if statistics or stats_key or not can_prepare:
+                raise
+            return True
+        return False

@@ -1,0 +1,1 @@
+"""The console, the trackers and the HTML pages."""

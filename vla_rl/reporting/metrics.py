@@ -1,0 +1,29 @@
+"""The metrics that describe an iteration's episodes. The algorithm and the profiler add their own."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from vla_rl.rewards.experience import Experience
+from vla_rl.sim.protocol import Ending, Task
+
+
+def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_only: bool) -> dict[str, float]:
+    """Describe all that was collected, before any group was left out. Every rank must call it."""
+    trajectories = experience.trajectories
+    series: dict[str, list[float]] = defaultdict(list)
+    if not success_only:
+        for reward in experience.rewards:
+            for source, value in reward.parts.items():
+                series[f"reward/{source}"].append(value)
+    for trajectory in trajectories:
+        series[f"success/{tasks[trajectory.episode.task].name}"].append(trajectory.success)
+    return {
+        "iteration": experience.iteration,
+        "success_rate": fmean(trajectory.success for trajectory in trajectories),
+        "reward": fmean(reward.total for reward in experience.rewards),
+        **{key: fmean(values) for key, values in series.items()},
+        "episodes": len(trajectories),
+        "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
+        "env_steps": sum(trajectory.steps for trajectory in trajectories),
+        "staleness": experience.staleness(),
+    }

@@ -1,0 +1,88 @@
+"""Adds up what episodes earn from success, a user's function and a reward model."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from vla_rl.config import schema
+from vla_rl.errors import UserError
+from vla_rl.rewards import SuccessReward
+from vla_rl.rewards.function import RewardFunction, Rollout
+from vla_rl.rewards.model import RewardModel
+from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.sim.protocol import Ending, Task
+
+
+class EpisodeReward(NamedTuple):
+    outcome: float  # earned at the end
+    by_chunk: np.ndarray  # earned on the way
+    parts: dict[str, float]  # each source's unweighted value, and a function's extras
+    conclusive: bool  # whether a model or a function scored it as a whole, so that nothing follows its step limit
+
+    @property
+    def total(self) -> float:
+        return self.outcome + float(self.by_chunk.sum())
+
+
+class RewardManager:
+    def __init__(
+        self, settings: schema.Reward, tasks: tuple[Task, ...], success: SuccessReward, model: RewardModel | None
+    ) -> None:
+        self._settings = settings
+        self._tasks = tasks
+        self._success = success
+        self._model = model
+        self._function = RewardFunction(settings) if settings.function else None
+
+    def score(self, trajectories: list[Trajectory], storage: RolloutStorage) -> list[EpisodeReward]:
+        """Reward the episodes of this rank's latest round. Every rank must call it."""
+        rollouts = {
+            index: self._rollout(trajectory, storage, index)
+            for index, trajectory in enumerate(trajectories)
+            if trajectory.ending is not Ending.FAULT
+        }
+        model_scores = {}
+        if self._model:
+            model_scores = dict(zip(rollouts, self._model.score(list(rollouts.values())), strict=True))
+        return [
+            self._weighted_sum(trajectory, rollouts.get(index), model_scores.get(index))
+            for index, trajectory in enumerate(trajectories)
+        ]
+
+    def _rollout(self, trajectory: Trajectory, storage: RolloutStorage, index: int) -> Rollout:
+        assert trajectory.ending
+        task = self._tasks[trajectory.episode.task]
+        observations = len(trajectory.chunks) + 1
+        states = storage.episode_rows("state", index)[:observations].numpy().copy()
+        images = storage.episode_rows("images", index)[:observations].numpy()
+        images.flags.writeable = False  # they are the storage's own
+        return Rollout(task.name, task.instruction, trajectory.ending, trajectory.actions, states, images)
+
+    def _weighted_sum(
+        self, trajectory: Trajectory, rollout: Rollout | None, model_score: float | None
+    ) -> EpisodeReward:
+        settings = self._settings
+        success = float(self._success(trajectory))
+        if not math.isfinite(success):
+            raise UserError(f"The reward function returned {success}. It should return a finite number.")
+        parts = {"success": success}
+        outcome = settings.success * success
+        by_chunk = np.zeros(len(trajectory.chunks), np.float32)
+        conclusive = False
+
+        if model_score is not None:
+            parts["model"] = model_score
+            outcome += settings.model_weight * model_score
+            conclusive = True
+        if self._function and rollout:
+            reward, extras = self._function(rollout)
+            parts["function"] = float(reward.sum())
+            parts |= {f"function/{key}": value for key, value in extras.items()}
+            if reward.ndim:
+                by_chunk += settings.function_weight * reward
+            else:
+                outcome += settings.function_weight * float(reward)
+                conclusive = True
+        return EpisodeReward(outcome, by_chunk, parts, conclusive)

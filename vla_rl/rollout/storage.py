@@ -1,0 +1,77 @@
+"""Where one iteration's observations and actions are kept. A row is one chunk of one episode."""
+
+import mmap
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+
+class RolloutStorage:
+    """One rank's episodes of one iteration, as a TensorDict [episodes, chunks + 1].
+
+    The row after an episode's last chunk holds its final observation. Room is reserved for episodes of full length,
+    but pages that are never written cost neither memory nor disk.
+
+    The collector writes `images`, `state`, `prompt`, `choice`, `behaviour_logp`, `value`, `version` and, where frozen
+    towers are reused, `image_features`. The algorithm adds its own columns beside them, and changes none of these.
+    """
+
+    def __init__(self, max_episodes: int, max_chunks: int, memory_bytes: float, spill_dir: Path) -> None:
+        self.episodes: list[int] = []  # their numbers within the iteration, over all ranks
+        self.max_chunks = max_chunks
+        self.data = TensorDict(batch_size=[max_episodes, max_chunks + 1])
+        self.spilled = False
+        self.used_bytes = 0
+        self._memory_bytes = memory_bytes
+        self._spill_dir = spill_dir
+        self._round_start = 0
+
+    def add_episodes(self, numbers: list[int]) -> None:
+        """Begin a round of collecting. `write` and `episode_rows` count episodes from the first of these."""
+        self._round_start = len(self.episodes)
+        self.episodes += numbers
+
+    def write(self, positions: list[tuple[int, int]], columns: dict[str, Tensor]) -> None:
+        """Put each column's rows at their (episode, chunk) positions. The first write allocates a column."""
+        new_columns = {key: column[0] for key, column in columns.items() if key not in self.data}
+        if new_columns:
+            self._allocate(new_columns)
+        episodes, chunks = torch.tensor(positions).T
+        for key, column in columns.items():
+            self.data.get(key)[self._round_start + episodes, chunks] = column
+            self.used_bytes += column.nbytes
+
+    def episode_rows(self, key: str, episode: int) -> Tensor:
+        """Return a view of one column for an episode of the latest round."""
+        return self.data.get(key)[self._round_start + episode]
+
+    def add_columns(self, columns: TensorDict) -> None:
+        """Take this rank's part of columns [episodes, chunks] that cover all ranks' episodes."""
+        for key, column in columns[self.episodes].items():
+            episodes, chunks, *row_shape = column.shape
+            self.data[key] = column.new_zeros(*self.data.shape, *row_shape)
+            self.data[key][:episodes, :chunks] = column
+
+    def index(self, episodes: np.ndarray, chunks: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return where in `data` some rows are, from their episodes' numbers and their chunks."""
+        return torch.from_numpy(np.searchsorted(self.episodes, episodes)), torch.from_numpy(chunks.copy())
+
+    def _allocate(self, example_rows: dict[str, Tensor]) -> None:
+        rows = self.data.numel()
+        row_bytes = sum(example.nbytes for example in example_rows.values())
+        self.spilled |= rows * row_bytes > self._memory_bytes
+        for key, example in example_rows.items():
+            memory = torch.frombuffer(self._map_zeros(rows * example.nbytes), dtype=example.dtype)
+            self.data[key] = memory.view(*self.data.shape, *example.shape)
+
+    def _map_zeros(self, size: int) -> mmap.mmap:
+        """Map zeroed memory. A spill file has no name, so it goes when the tensor or the process does."""
+        if not self.spilled:
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with tempfile.TemporaryFile(dir=self._spill_dir) as file:
+            file.truncate(size)
+            return mmap.mmap(file.fileno(), size)

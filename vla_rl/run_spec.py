@@ -1,0 +1,81 @@
+"""What a run trains, and on what. This is where a recipe is dealt out, so that each part gets only its own settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vla_rl.checkpoint.export import Exporter
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings
+from vla_rl.learner.registry import make_algorithm
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.rewards import SuccessReward, success_reward
+from vla_rl.rewards.model import RewardModel
+from vla_rl.rollout.rollouts import RolloutSpec
+from vla_rl.rollout.schedule import EpisodeSchedule
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.protocol import Suite
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """It is sent to every rank, so it holds no weights. It is also the algorithm's `NetworkLoader`."""
+
+    config: Config
+    base: Checkpoint
+    suite: Suite
+    tasks: list[int]
+    success: SuccessReward = success_reward
+
+    @property
+    def instructions(self) -> list[str]:
+        return [self.suite.tasks[task].instruction for task in self.tasks]
+
+    def load_policy(self) -> Policy:
+        return self.base.meta_model(self.config.policy, self.suite.name)
+
+    def load_network(self, path: str, key: str) -> Policy:
+        network = Checkpoint.trainable(path).meta_model(self.config.policy, self.suite.name)
+        policy = self.load_policy()
+        same_observations = network.view == policy.view and network.state_size == policy.state_size
+        if not same_observations or any(network.tokenize(text) != policy.tokenize(text) for text in self.instructions):
+            raise UserError(f"{key}, {path}, takes other images or tokens than the policy.")
+        return network
+
+    def make_algorithm(self) -> Algorithm:
+        return make_algorithm(AlgorithmSettings.from_config(self.config))
+
+    def build_agent(self) -> Agent:
+        """Build the agent that the algorithm trains, on the meta device."""
+        return self.make_algorithm().build_agent(self)
+
+    def open_reward_model(self, policy: Policy) -> RewardModel | None:
+        """Check the reward model against the policy, if there is one. Its weights are not read yet."""
+        if self.config.reward.model is None:
+            return None
+        return RewardModel(Path(self.config.reward.model), policy, self.config.policy.family, self.instructions)
+
+    def rollout_spec(self) -> RolloutSpec:
+        pool = PoolSettings.from_config(self.config)
+        return RolloutSpec(self.suite, self.instructions, pool, self.config.rollout)
+
+    def make_exporter(self, policy: Policy) -> Exporter:
+        task_names = tuple(self.suite.tasks[task].name for task in self.tasks)
+        return Exporter(self.base, policy, self.config.policy, self.config.lora, self.suite.name, task_names)
+
+
+def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:
+    init_states = None
+    if config.rollout.starts == "evaluation":
+        init_states = suite.init_states or config.eval.episodes
+    return EpisodeSchedule(
+        suite,
+        tasks,
+        seed=config.run.seed,
+        episodes_per_iteration=config.rollout.episodes,
+        group_size=group_size,
+        max_steps=config.rollout.max_steps or config.env.max_steps,
+        init_states=init_states,
+    )

@@ -1,0 +1,32 @@
+"""How a simulator plugs in. A built-in one is a folder of `sim/` whose `backend.py` has a `SimulatorBackend`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+from vla_rl.config.options import Options
+from vla_rl.sim.protocol import Suite
+
+
+class SimulatorBackend(ABC):
+    """Turns the names of a simulator's suites, or a user's files, into suites."""
+
+    suites: ClassVar[tuple[str, ...]] = ()  # the names that `vla-rl list` shows
+    options: ClassVar[type[Options]] = Options  # its own `env.*` keys
+
+    @abstractmethod
+    def load(self, name: str, options: Any) -> Suite:
+        """Return the suite of a canonical name, or of an absolute path that it `reads`."""
+
+    def canonical_name(self, typed: str) -> str | None:
+        """Return the name under which results record one of its suites, or None if the suite is not its own."""
+        spelling = typed.lower().replace("-", "_")
+        return next((name for name in self.suites if name in (typed, spelling)), None)
+
+    def reads(self, path: Path) -> bool:
+        """Whether a user's file or folder holds tasks for this simulator."""
+        return False
+
+    def imports_code(self, name: str) -> bool:
+        """Whether loading this suite runs code that the name chooses. A stored file may never ask for that."""
+        return False

@@ -1,0 +1,1 @@
+"""gymnasium in both directions: its environments as suites, and our suites as its environments."""

@@ -1,0 +1,33 @@
+"""Finds LIBERO's and robosuite's suites, and a user's BDDL files."""
+
+from pathlib import Path
+
+from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.libero.options import LiberoOptions
+from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
+from vla_rl.sim.libero.suite import STEP_LIMITS, load_bddl, load_suite
+from vla_rl.sim.protocol import Suite
+
+
+class LiberoBackend(SimulatorBackend):
+    suites = (RobosuiteSuite.name, *STEP_LIMITS)
+    options = LiberoOptions
+
+    def canonical_name(self, typed: str) -> str | None:
+        spelling = typed.lower().replace("-", "_")
+        return super().canonical_name("libero_10" if spelling == "libero_long" else spelling)
+
+    def reads(self, path: Path) -> bool:
+        return bool(_bddl_files(path))
+
+    def load(self, name: str, options: LiberoOptions) -> Suite:
+        if name == RobosuiteSuite.name:
+            return RobosuiteSuite(options.stepping)
+        if name in STEP_LIMITS:
+            return load_suite(name, options.assets, options.stepping)
+        return load_bddl(name, _bddl_files(Path(name)), options.assets, options.stepping)
+
+
+def _bddl_files(path: Path) -> list[Path]:
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [file for file in files if file.suffix == ".bddl"]

@@ -1,0 +1,1 @@
+"""Pools, which run many episodes at once."""

@@ -1,0 +1,88 @@
+"""Finding a suite by name, and its tasks by number or name."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from vla_rl.config import schema
+from vla_rl.config.extensions import SIMULATORS
+from vla_rl.errors import UserError, suggest
+from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.protocol import Suite
+
+_DEFAULT_SUITE = schema.Env().suite  # its simulator also takes the files that no other reads
+
+
+def suite_names() -> list[str]:
+    """Return the names of the built-in and installed suites, the default first."""
+    names = [name for backend in _backends() for name in backend.suites]
+    return list(dict.fromkeys([_DEFAULT_SUITE, *names]))
+
+
+def suite_name(typed: str) -> str:
+    """Return a suite's canonical name. For a user's files, that is their absolute path."""
+    _, name = _resolve(typed)
+    return name
+
+
+def imports_code(name: str) -> bool:
+    return any(backend.imports_code(name) for backend in _backends())
+
+
+def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
+    """Load a suite, with its simulator's own keys taken from `env`."""
+    env = env or schema.Env()
+    backend, name = _resolve(typed)
+    for key in env.foreign_keys(backend.options):
+        warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
+    return backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
+
+
+def configured_suite(env: schema.Env) -> Suite:
+    return find_suite(env.suite, env)
+
+
+def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:
+    """Return the numbers of the wanted tasks. None means all of them."""
+    if wanted is None:
+        return list(range(len(suite.tasks)))
+    numbers = [_task_number(suite, task) for task in wanted]
+    if len(set(numbers)) < len(numbers):
+        raise UserError(f"The tasks {list(wanted)} name one task twice.")
+    return numbers
+
+
+def _task_number(suite: Suite, task: int | str) -> int:
+    names = [known.name for known in suite.tasks]
+    if not isinstance(task, str):
+        if not 0 <= task < len(names):
+            raise UserError(f"{suite.name} has no task {task}. Its tasks are numbered 0 to {len(names) - 1}.")
+        return int(task)
+    if task not in names:
+        raise UserError(f"{suite.name} has no task '{task}'. {suggest(task, names)} For every task, set env.tasks=all.")
+    return names.index(task)
+
+
+def _backends() -> list[SimulatorBackend]:
+    """Return the built-in backends, then the installed ones, which therefore cannot take over a built-in name."""
+    built_in = SIMULATORS.built_in("backend", SimulatorBackend)
+    installed = SIMULATORS.installed(SimulatorBackend).values()
+    return [backend_class() for backend_class in (*built_in, *installed)]
+
+
+def _resolve(typed: str) -> tuple[SimulatorBackend, str]:
+    backends = _backends()
+    for backend in backends:
+        name = backend.canonical_name(typed)
+        if name is not None:
+            return backend, name
+
+    path = Path(typed).expanduser()
+    if not path.exists():
+        raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, suite_names())}")
+    path = path.resolve()
+    for backend in backends:
+        if backend.reads(path):
+            return backend, str(path)
+    default_backend, _ = _resolve(_DEFAULT_SUITE)
+    return default_backend, str(path)

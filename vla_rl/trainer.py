@@ -1,0 +1,53 @@
+"""Builds the parts that one rank trains with. The loop in `train.py` and the doctor's trial run them."""
+
+import math
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+from vla_rl.cluster.launch import open_rollouts
+from vla_rl.learner.sharding import ParallelModel
+from vla_rl.rewards.experience import Experience
+from vla_rl.rewards.manager import RewardManager
+from vla_rl.rollout.buffer import ReplayBuffer
+from vla_rl.rollout.rollouts import Rollouts
+from vla_rl.run_spec import RunSpec, make_schedule
+from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.profiling import GIB, Profiler
+from vla_rl.runtime.ranks import Ranks
+
+
+class Trainer:
+    """Each rank holds a shard of the weights, and the frames of its own episodes."""
+
+    def __init__(self, spec: RunSpec, spill_dir: Path, ranks: Ranks) -> None:
+        config = spec.config
+        device = choose_device(ranks.device or config.run.device)
+        parallelize = partial(ParallelModel, settings=config.learner, world_size=ranks.world_size, device=device)
+        self._spec = spec
+        self._ranks = ranks
+
+        self.algorithm = spec.make_algorithm()
+        self.model = parallelize(self.algorithm.build_agent(spec))
+        self.algorithm.setup(self.model, ranks)
+        self.policy = self.model.agent.policy
+
+        reward_model = spec.open_reward_model(self.policy)
+        if reward_model:
+            reward_model.load_weights(parallelize, ranks, config.learner.micro_batch, config.run.seed)
+        self.reward_manager = RewardManager(config.reward, spec.suite.tasks, spec.success, reward_model)
+
+        self.schedule = make_schedule(config, spec.suite, spec.tasks, self.algorithm.group_size)
+        self.buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * GIB, spill_dir)
+        self.profiler = Profiler(device, ranks)
+
+    def open_rollouts(self) -> AbstractContextManager[Rollouts]:
+        """Start this rank's simulators, or connect to the rollout actors."""
+        return open_rollouts(self._spec.rollout_spec(), self.model, self._spec.build_agent, self._ranks)
+
+    def new_experience(self, iteration: int) -> Experience:
+        """Make room in the buffer for the most that an iteration can collect."""
+        episodes_per_round = math.ceil(self.schedule.episodes_per_iteration / self._ranks.world_size)
+        max_chunks = math.ceil(self.schedule.longest_episode / self.policy.chunk)
+        storage = self.buffer.add_iteration(iteration, self.algorithm.max_rounds * episodes_per_round, max_chunks)
+        return Experience(iteration, storage, self._ranks)

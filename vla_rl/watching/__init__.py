@@ -1,1 +1,0 @@
-"""Showing a run while it goes."""
