@@ -12,7 +12,7 @@ from PIL import Image
 
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
-from vla_rl.evaluation.journal import Journal
+from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.video import Clip, Video, render_videos
 from vla_rl.sim.registry import configured_suite
 from vla_rl.sim.robot import LIBERO_ROBOT
@@ -22,7 +22,7 @@ OUT, STRIDE = Path("docs/before_after.gif"), 2
 
 def main(run: Path) -> None:
     suite = configured_suite(load_config(run / "config.yaml").env)
-    before, after = (Journal(run / "eval" / stage).read() for stage in ("before", "after"))
+    before, after = (EpisodeLog(run / "eval" / stage).read() for stage in ("before", "after"))
     gained = [episode for episode in after if after[episode].success and not before[episode].success]
     firsts = {episode.task: episode for episode in sorted(gained, key=lambda one: one.init_state, reverse=True)}
     with tempfile.TemporaryDirectory() as scratch:

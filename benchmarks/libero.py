@@ -34,7 +34,7 @@ SIZE, CHUNK, CHUNKS, RESETS, CONCURRENT = 256, 8, 20, 2, 64
 
 def script(world) -> tuple[np.ndarray, bool]:
     """Actions [chunks, CHUNK, 7], and whether they grasped anything."""
-    env, rng, actions, grasped = world.stage.env, np.random.default_rng(0), [], False
+    env, rng, actions, grasped = world.scene.env, np.random.default_rng(0), [], False
     item = env.objects_dict[env.obj_of_interest[0]]
     rim = np.array([0, 0.045, 0.03]) if "bowl" in item.name else np.array([0, 0, 0.01])
     for step in range(CHUNKS * CHUNK):

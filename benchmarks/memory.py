@@ -17,7 +17,7 @@ from vla_rl.learner.update import Learner
 from benchmarks.common import Results, in_a_new_process
 from benchmarks.networks import random_policy
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import PROMPT_TOKENS, act, backward, estimate_footprint, example_inputs
+from vla_rl.doctor.footprint import PROMPT_TOKENS, act, backward, estimate_memory, example_inputs
 from vla_rl.policies.base import Inputs
 from vla_rl.policies.tuning import make_agent
 from vla_rl.runtime.devices import choose_device
@@ -32,7 +32,7 @@ def measure(recipe: str) -> dict[str, float]:
     device = choose_device("auto")
     depth, settings = (None, {}) if device.type == "cuda" else (1, SMALL)
     config = load_config(recipe, settings | {"learner.ranks": 1})
-    estimate = estimate_footprint(make_agent(random_policy(config.policy, device, depth), config), config)
+    estimate = estimate_memory(make_agent(random_policy(config.policy, device, depth), config), config)
     reset_peak(device)
     before, learner = peak_bytes(device), Learner(random_policy(config.policy, device, depth), config, Ranks(), device)
     learner.agent.policy.weights = None  # it would keep the bfloat16 copies of what trains in float32

@@ -54,7 +54,7 @@ def three_cameras(images: Tensor) -> Tensor:
 def plain_flow(policy: Policy, inputs: Inputs, choice: Tensor) -> Tensor:
     """The stock forward pass on openpi's input: a masked third camera, and the prompt padded to its limit."""
     network, (chain, step), rows = policy.network, policy.unpack(choice), torch.arange(len(choice))
-    prompt = pad(inputs.prompt, (0, policy.prompter.max_tokens - inputs.prompt.shape[1]))
+    prompt = pad(inputs.prompt, (0, policy.prompt_tokenizer.max_tokens - inputs.prompt.shape[1]))
     ids = pad(prompt, (3 * 256, 0), value=network.config.vlm_config.image_token_id)
     mask = ids > 0
     mask[:, 2 * 256 : 3 * 256] = False

@@ -13,7 +13,7 @@ from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
 
 if TYPE_CHECKING:
-    from vla_rl.model_files.card import Card
+    from vla_rl.model_files.card import ModelCard
 
 __all__ = ["compare", "evaluate", "merge", "metrics", "train"]
 
@@ -52,7 +52,7 @@ def evaluate(
 
     from vla_rl.cluster.launch import fit_to_machine, ranks_only
     from vla_rl.evaluation.evaluate import Evaluation
-    from vla_rl.evaluation.multi_suite import run_all
+    from vla_rl.evaluation.multi_suite import evaluate_suites
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
     from vla_rl.reporting.html import write_evaluation_report
@@ -64,12 +64,12 @@ def evaluate(
     names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
     evaluations = [Evaluation(EvalSettings.from_config(config), find_suite(name, env), found) for name in names]
     with torch_threads(config.run.threads), ranks_only(fit_to_machine(config), folder) as cluster:
-        results = run_all(evaluations, folder, display or Terminal(), cluster.run)
+        results = evaluate_suites(evaluations, folder, display or Terminal(), cluster.run)
     write_evaluation_report(folder)
     return results
 
 
-def _on_its_own_suite(config: Config, card: "Card") -> Config:
+def _on_its_own_suite(config: Config, card: "ModelCard") -> Config:
     """By default, a checkpoint is evaluated on what it was trained on."""
     from vla_rl.sim.registry import imports_code
 

@@ -48,14 +48,14 @@ def fine_tune(
 
 def _successes(demos: Path, cameras: tuple[str, ...], config: Config, robot: RobotSpec | None = None) -> Dataset:
     dataset = Dataset.open(demos, cameras, config.demos, robot)
-    if not (kept := [one for one in dataset.recordings if one.success]):
+    if not (kept := [one for one in dataset.episodes if one.success]):
         raise UserError(f"Every episode in {demos} is labelled a failure, so there is nothing to imitate.")
-    return replace(dataset, recordings=kept)
+    return replace(dataset, episodes=kept)
 
 
 def _introduce(dataset: Dataset, folder: Path, display: Display) -> None:
-    conventions = dataset.describe(folder)
-    display.say(f"Imitating {len(dataset.recordings)} demonstrations ({conventions}). preview.png shows them as read.")
+    conventions = dataset.write_summary(folder)
+    display.say(f"Imitating {len(dataset.episodes)} demonstrations ({conventions}). preview.png shows them as read.")
 
 
 def _from_scratch(
@@ -73,8 +73,8 @@ def _from_scratch(
 def _train_from_scratch(
     config: Config, family: FromScratchFamily, dataset: Dataset, folder: Path, ranks: Ranks, display: Display
 ) -> None:
-    states = np.concatenate([episode.states for episode in dataset.recordings])
-    instructions = [episode.instruction for episode in dataset.recordings]
+    states = np.concatenate([episode.states for episode in dataset.episodes])
+    instructions = [episode.instruction for episode in dataset.episodes]
     create_policy = partial(family.create, config.compact, dataset.robot, instructions, states)
     torch.manual_seed(config.run.seed)
     trained = _imitate(Agent(create_policy()), dataset, config, ranks, display)
@@ -96,7 +96,7 @@ def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Lau
     (out / _UNFINISHED).touch()
     try:
         if start.needed:
-            episodes = _successes(demos, (), config.changed("demos", image_keys=None)).recordings
+            episodes = _successes(demos, (), config.changed("demos", image_keys=None)).episodes
             states = [episode.states for episode in episodes]
             actions = [episode.labels for episode in episodes]
             base = start.write(out / "start", states, actions, config.run.seed)

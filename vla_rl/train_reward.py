@@ -15,7 +15,7 @@ from vla_rl.errors import UserError
 from vla_rl.files import new_folder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
-from vla_rl.model_files.card import Base
+from vla_rl.model_files.card import BaseReference
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import TuningSettings
 from vla_rl.rewards.model import RewardModelConfig, make_reward_network, write_reward_model
@@ -35,15 +35,15 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
     outline = base.meta_model(config.policy, suite)
     dataset = Dataset.open(rollouts, outline.view.cameras, config.demos)
     outline.check_robot(str(rollouts), assumed_robot(outline.action_size, dataset.robot.state_size))
-    successes = sum(one.success for one in dataset.recordings)
-    if min(successes, len(dataset.recordings) - successes) < 2:
+    successes = sum(one.success for one in dataset.episodes)
+    if min(successes, len(dataset.episodes) - successes) < 2:
         raise UserError(
-            f"{rollouts} has {successes} successes in {len(dataset.recordings)} episodes, and needs some of each "
+            f"{rollouts} has {successes} successes in {len(dataset.episodes)} episodes, and needs some of each "
             "outcome. Record them with `vla-rl collect demos.source=policy demos.keep=all`."
         )
     with new_folder(out) as folder:
-        display.say(f"Learning from {len(dataset.recordings)} episodes, {successes} of them successes.")
-        dataset.describe(folder)
+        display.say(f"Learning from {len(dataset.episodes)} episodes, {successes} of them successes.")
+        dataset.write_summary(folder)
         launch(partial(_train, config, dataset, base, suite, folder), display)
     display.say(f"Use it with reward.model={out}")
 
@@ -51,11 +51,9 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
 def _train(
     config: Config, dataset: Dataset, base: Checkpoint, suite: str, folder: Path, ranks: Ranks, display: Display
 ) -> None:
-    shuffled = [
-        dataset.recordings[i] for i in np.random.default_rng(config.run.seed).permutation(len(dataset.recordings))
-    ]
+    shuffled = [dataset.episodes[i] for i in np.random.default_rng(config.run.seed).permutation(len(dataset.episodes))]
     count = math.ceil(len(shuffled) / _HELD_OUT)
-    held_out, training = replace(dataset, recordings=shuffled[:count]), replace(dataset, recordings=shuffled[count:])
+    held_out, training = replace(dataset, episodes=shuffled[:count]), replace(dataset, episodes=shuffled[count:])
     judge = make_reward_network(
         base.meta_model(config.policy, suite), TuningSettings.from_config(config), config.run.seed
     )
@@ -70,7 +68,7 @@ def _train(
     display.say(f"It judges {sum(right)} of {len(right)} held-out episodes rightly.")
     if ranks.is_main:
         settings = RewardModelConfig(
-            base=Base.at(base.name, folder, base.fingerprint()),
+            base=BaseReference.at(base.name, folder, base.fingerprint()),
             suite=suite,
             policy=base.options(config.policy, suite),
             tune=config.tune,

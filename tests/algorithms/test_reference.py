@@ -185,7 +185,7 @@ def test_ppo_by_token_action_and_chunk(case):
     # RLinf divides by the count of the mask before it is broadcast or, normalising lengths, by the count of all slots.
     shares, divisor = mask / mask.sum(), case["mask"].sum()
     if limit := case.params["max_episode_steps"]:
-        shares, divisor = weights.length_normalised(shares, case["episode_length"], limit), mask.numel()
+        shares, divisor = weights.length_normalized(shares, case["episode_length"], limit), mask.numel()
     loss = (case.ppo(log_ratio, case["advantages"][..., None]).loss * shares).sum() * mask.sum() / divisor
     if "values" in case.inputs:
         loss = loss * (not case.params["critic_warmup"]) + case.mean(case.value().loss)

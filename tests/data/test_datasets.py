@@ -78,8 +78,8 @@ def write_videos(root, demos, version, gripper=lambda command: command):
 
 
 def assert_reads_as(dataset, demos, levels=0):
-    assert len(dataset.recordings) == len(demos)
-    for recording, demo in zip(dataset.recordings, demos, strict=True):
+    assert len(dataset.episodes) == len(demos)
+    for recording, demo in zip(dataset.episodes, demos, strict=True):
         assert (recording.instruction, recording.success) == (demo.instruction, demo.success)
         np.testing.assert_allclose(
             np.hstack([recording.states, recording.labels]), np.hstack([demo.states, demo.labels]), atol=1e-6
@@ -131,7 +131,7 @@ def test_orientation_is_resolved_previewed_and_recorded(quickstart, tmp_path):
                 demo[key][:] = demo[key][:][:, ::-1]
         del opened["data/demo_1"], upright[1]  # regenerated files have gaps
     assert_reads_as(dataset := Dataset.open(file, LIBERO_ROBOT.cameras, Demos()), upright)
-    dataset.describe(tmp_path)
+    dataset.write_summary(tmp_path)
     about = read_json(tmp_path / "dataset.json")
     assert (about["orientation"], about["gripper"], about["episodes"]) == (["mirror"], "signed", 6)
     np.testing.assert_allclose(about["action"]["mean"], np.concatenate([demo.labels for demo in upright]).mean(0))
@@ -142,8 +142,8 @@ def test_orientation_is_resolved_previewed_and_recorded(quickstart, tmp_path):
 def test_a_large_dataset_is_read_a_window_at_a_time(quickstart):
     dataset = Dataset.open(quickstart / "demos", LIBERO_ROBOT.cameras, Demos())
     windows = [[id(one) for one, _ in window] for window in dataset.windows(0.003, None)]
-    assert max(map(len, windows)) < len(dataset.recordings) / 2
-    assert [one for window in windows for one in window] == [id(one) for one in dataset.recordings]
+    assert max(map(len, windows)) < len(dataset.episodes) / 2
+    assert [one for window in windows for one in window] == [id(one) for one in dataset.episodes]
 
 
 def test_damaged_lerobot_datasets(demos, tmp_path):
@@ -152,7 +152,7 @@ def test_damaged_lerobot_datasets(demos, tmp_path):
         Dataset.open(root, LIBERO_ROBOT.cameras, Demos(image_keys=("front", "hand")))
     next(root.glob("videos/*/*/*0.mp4")).write_text("damaged")
     with pytest.raises(UserError, match="cannot be read"):
-        Dataset.open(root, LIBERO_ROBOT.cameras, Demos()).describe(tmp_path)
+        Dataset.open(root, LIBERO_ROBOT.cameras, Demos()).write_summary(tmp_path)
     next(root.glob("data/*/*3.parquet")).unlink()
     with pytest.raises(UserError, match="3 of its 4 episodes"):
         Dataset.open(root, LIBERO_ROBOT.cameras, Demos())
@@ -164,7 +164,7 @@ def test_damaged_lerobot_datasets(demos, tmp_path):
 def test_a_policys_successes_are_collected_and_imitated(quickstart, cli, tmp_path):
     settings = {"policy__path": quickstart / "base", "demos__source": "policy", "demos__format": "lerobot"}
     cli("collect", "quickstart", "--out", tmp_path / "demos", demos__episodes=2, **settings)
-    assert [one.success for one in Dataset.open(tmp_path / "demos", LIBERO_ROBOT.cameras, Demos()).recordings] == [
+    assert [one.success for one in Dataset.open(tmp_path / "demos", LIBERO_ROBOT.cameras, Demos()).episodes] == [
         True
     ] * 6
     assert "lerobot, orientation upright" in cli("sft", tmp_path / "demos", "--out", tmp_path / "model", sft__steps=2)

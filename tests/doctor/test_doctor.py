@@ -9,7 +9,7 @@ from tests.support import read_json, reference, words
 from tests.support.training import quiz_config, quiz_spec
 from vla_rl.config import schema
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import act, backward, estimate_footprint, example_inputs
+from vla_rl.doctor.footprint import act, backward, estimate_memory, example_inputs
 from vla_rl.doctor.preflight import check_recipe
 from vla_rl.policies.compact.policy import CompactPolicy
 from vla_rl.policies.registry import published_model
@@ -73,9 +73,7 @@ def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, tmp_path
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
     held = sum(it.nbytes * (3 if it.requires_grad else 1) for it in agent.parameters())
-    assert estimate_footprint(quiz_spec(config).build_agent(), config, 8).updating - held == pytest.approx(
-        peak, rel=0.2
-    )
+    assert estimate_memory(quiz_spec(config).build_agent(), config, 8).updating - held == pytest.approx(peak, rel=0.2)
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])

@@ -10,8 +10,8 @@ from tests.support.quiz import Unsteady
 from vla_rl import make_env
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
+from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.journal import Journal
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired, wilson_interval
 from vla_rl.files import shipped
@@ -96,19 +96,19 @@ def test_records_are_the_same_for_any_workers_and_after_an_interruption(quicksta
         settings = {"eval__episodes": 5, "eval__seeds": 2, "eval__temperature": 1, "eval__videos": 0} | more
         return cli("eval", quickstart / "base", "quickstart", "--out", tmp_path / name, status=status, **settings)
 
-    append, appended = Journal.append, []
+    append, appended = EpisodeLog.append, []
 
-    def append_until_interrupted(journal, trajectory):
+    def append_until_interrupted(episode_log, trajectory):
         appended.append(trajectory.episode)
         if len(appended) == 12:
-            with journal.path.open("a") as file:
+            with episode_log.path.open("a") as file:
                 file.write('{"episode": {"ta')
             raise KeyboardInterrupt
-        append(journal, trajectory)
+        append(episode_log, trajectory)
 
     for workers in (1, 2, 3):
         evaluate(str(workers), env__workers=workers)
-    monkeypatch.setattr(Journal, "append", append_until_interrupted)
+    monkeypatch.setattr(EpisodeLog, "append", append_until_interrupted)
     assert "continues from here" in evaluate("cut", status=130)
     assert "other temperature" in evaluate("cut", status=2, eval__temperature=0)
     evaluate("cut")

@@ -46,7 +46,7 @@ class Golden:
     def check_network(self, variant=""):
         inputs = self.batch()
         context = self.policy.context(inputs)
-        ids = self.policy.prompter.finish(inputs.prompt, context.state[:, :8])
+        ids = self.policy.prompt_tokenizer.finish(inputs.prompt, context.state[:, :8])
         for ours, theirs, real in zip(ids, self[f"{variant}token_ids"], self[f"{variant}token_mask"], strict=True):
             assert ours[ours >= 0].tolist() == theirs[real.bool()].tolist()
         for point in range(2):
@@ -121,7 +121,7 @@ def test_the_full_size_model_has_the_published_tensors(family):
     published = {
         name: tuple(shape) for name, shape in read_json(reference(f"{family}_real_shapes.json"))["tensors"].items()
     }
-    naming = network.Naming(published)
+    naming = network.TensorNames(published)
     with init_empty_weights():
         built = network.build(published, naming, family == "pi05", 50, "sdpa")
     del published["paligemma_with_expert.gemma_expert.lm_head.weight"]  # nothing reads it: it is copied, not loaded

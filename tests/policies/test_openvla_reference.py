@@ -13,7 +13,7 @@ from vla_rl.policies.base import Inputs
 from vla_rl.policies.images import Resize
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.openvla import images
-from vla_rl.policies.openvla.policy import AutoregressivePolicy, Settings
+from vla_rl.policies.openvla.policy import AutoregressivePolicy, OpenVlaSettings
 from vla_rl.sim.protocol import View
 
 FAMILIES = {"openvla": "openvla", "openvla_oft_discrete": "openvla-oft", "openvla_oft_l1": None}
@@ -155,7 +155,7 @@ def test_token_tables(checkpoints):
 
 def test_the_full_size_model_has_the_published_tensors():
     config = read_json(reference("openvla_7b_config.json"))
-    settings = Settings(config, tiny.PIXELS, None, View(("scene",), 256), Normalizer(np.zeros(7), np.ones(7)))
+    settings = OpenVlaSettings(config, tiny.PIXELS, None, View(("scene",), 256), Normalizer(np.zeros(7), np.ones(7)))
     with init_empty_weights():
         policy = AutoregressivePolicy(settings)
     shapes = {policy.stored_name(name): list(tensor.shape) for name, tensor in policy.named_parameters()}

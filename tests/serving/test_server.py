@@ -23,9 +23,9 @@ from tests.support import tiny
 from tests.support.training import graded_reward, quiz_config, run_quiz
 from vla_rl import load_policy
 from vla_rl.display import Silent
-from vla_rl.serving.model import Model
+from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack
-from vla_rl.serving.server import Server, Settings
+from vla_rl.serving.server import Server, ServerSettings
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def client():
 def serving(model, **settings):
     said, loop, display = queue.Queue(), asyncio.new_event_loop(), Silent()
     display.say = said.put
-    task = loop.create_task(Server(model, Settings(port=0, **settings), display).run())
+    task = loop.create_task(Server(model, ServerSettings(port=0, **settings), display).run())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:
@@ -55,7 +55,7 @@ def serving(model, **settings):
 
 def model(checkpoints, kind="compact"):
     config = quiz_config(checkpoints, kind)
-    return Model(config.policy.path, config.policy, None, config.run.device)
+    return ServedPolicy(config.policy.path, config.policy, None, config.run.device)
 
 
 def observation(seed=0, prompt="go left", **changes):

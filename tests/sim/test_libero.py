@@ -46,7 +46,7 @@ def test_reference_trajectories(index):
     with make_env(str(golden["suite"]), int(golden["task"]), image_size=128, cameras=["scene"]) as env:
         env.reset(seed=int(golden["seed"]), options={"init_state": int(golden["init"]), "settle_steps": 0})
         world = env._play.world
-        np.testing.assert_allclose(world.stage.model.body_pos, golden["body_pos"], atol=1e-12)
+        np.testing.assert_allclose(world.scene.model.body_pos, golden["body_pos"], atol=1e-12)
         for step, action in enumerate(golden["actions"]):
             assert (world.step(action) is Ending.SUCCESS) == golden["success"][step]
             np.testing.assert_allclose(physics_state(world), golden["states"][step], atol=1e-6)
@@ -80,7 +80,7 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping)
 
     with closing(suite.open(LIBERO_ROBOT.cameras, 64)) as simulator:
         worlds = {index: simulator.start(Episode(task, 3, 99, init_state=index, reset_index=index)) for index in (1, 0)}
-        assert worlds[0].stage is worlds[1].stage
+        assert worlds[0].scene is worlds[1].scene
         for step in range(7):
             for index, world in worlds.items():
                 if step:
@@ -99,7 +99,7 @@ def test_success_is_flagged_on_the_same_step_as_stock():
         while not play.ending:
             actions.append(suite.expert()(play.world))
             play.step(actions[-1])
-            env = play.world.stage.env
+            env = play.world.scene.env
             for pair in [
                 env.objects[:1],
                 env.objects[:2],

@@ -13,7 +13,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from vla_rl.cluster.embedded import SETTINGS, confined
+from vla_rl.cluster.embedded import SETTINGS, confine_to_loopback
 
 
 class Nodes:
@@ -45,7 +45,7 @@ def loopback_cluster(*nodes):
 
 def main():
     os.environ["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:1/"  # even "disabled" would be reported
-    with confined() as folder:
+    with confine_to_loopback() as folder:
         os.environ["RAY_TMPDIR"] = folder  # where it notes its address for `auto`
         Path(folder, "ray").mkdir()
         from ray.cluster_utils import Cluster

@@ -120,7 +120,7 @@ def _film_backbone(config):
 
 def pi_tensors(family):
     torch.manual_seed(0)
-    naming, shapes = openpi.Naming({}), {}
+    naming, shapes = openpi.TensorNames({}), {}
     for root, width in (("model.vlm.language_model", WIDTH), ("model.dit", 48)):
         shapes[f"{root}.layers.0.self_attn.k_proj.weight"] = (16, width)
         shapes[f"{root}.layers.0.self_attn.q_proj.weight"] = (32, width)

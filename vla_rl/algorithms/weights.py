@@ -26,7 +26,7 @@ def aggregation_weights(mask: Tensor, sizes: Tensor, mode: Aggregation, width: i
     }[mode]
 
 
-def length_normalised(weights: Tensor, lengths: Tensor, limit: int) -> Tensor:
+def length_normalized(weights: Tensor, lengths: Tensor, limit: int) -> Tensor:
     """An episode of any length weighs as much as one that runs to the step limit."""
     return weights * limit / _by_row(lengths, weights)
 

@@ -10,7 +10,7 @@ from vla_rl.checkpoint.merge import write_merged
 from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.display import Silent
-from vla_rl.model_files.card import Base, Card, write_card
+from vla_rl.model_files.card import BaseReference, ModelCard, write_card
 from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -33,7 +33,7 @@ class Exporter:
         self.fingerprint = base.fingerprint()
         local_keys = {"path", "dtype", *given.keys_with(Trait.LOCAL)}  # they describe this machine
         options = base.options(given, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
-        self._card = Card(
+        self._card = ModelCard(
             policy=options
             | {"family": options.get("family") or base.family(given, suite).name, "stats_key": policy.stats_key},
             suite=suite,
@@ -51,6 +51,6 @@ class Exporter:
             save_file(noise, adapter / EXPLORATION_FILE)
         for file_name, source in self._policy.borrowed_files.items():
             shutil.copyfile(source, adapter / file_name)
-        base = Base.at(name, adapter, self.fingerprint)
+        base = BaseReference.at(name, adapter, self.fingerprint)
         write_card(adapter, self._card.model_copy(update={"base": base}))
         return write_merged(Adapter(adapter), self._base.folder, folder / "merged", Silent())

@@ -16,9 +16,9 @@ def run(arguments: Namespace) -> None:
     config, folder = load_run(*split_settings(arguments.settings))
 
     from vla_rl.display import Terminal
-    from vla_rl.doctor.checks import examine
+    from vla_rl.doctor.checks import run_checks
 
     use_threads(config)
-    if failed := examine(config, folder, display := Terminal()):
+    if failed := run_checks(config, folder, display := Terminal()):
         raise UserError(f"These checks failed: {', '.join(failed)}. Their lines name the fixes.")
     display.say("Ready to train.")

@@ -27,13 +27,13 @@ def run(arguments: Namespace) -> None:
     import asyncio
 
     from vla_rl.display import Terminal
-    from vla_rl.serving.model import Model
-    from vla_rl.serving.server import KEY_VARIABLE, Server, Settings
+    from vla_rl.serving.model import ServedPolicy
+    from vla_rl.serving.server import KEY_VARIABLE, Server, ServerSettings
 
     flags = {name: value for name, value in vars(arguments).items() if name not in ("checkpoint", "settings")}
-    settings = Settings(api_key=os.environ.get(KEY_VARIABLE), **flags)
+    settings = ServerSettings(api_key=os.environ.get(KEY_VARIABLE), **flags)
     settings.check()  # before the minutes that loading can take
     use_threads(config)
     suite = config.env.suite if "suite" in config.env.model_fields_set else None
-    model = Model(arguments.checkpoint, config.policy, suite, config.run.device)
+    model = ServedPolicy(arguments.checkpoint, config.policy, suite, config.run.device)
     asyncio.run(Server(model, settings, Terminal()).run_until_stopped())

@@ -10,7 +10,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from vla_rl.cluster.member import CONTROL, Lost, Member
+from vla_rl.cluster.member import CONTROL, ActorLost, ClusterActor
 from vla_rl.cluster.placement import Placement
 from vla_rl.cluster.rollouts import RolloutActor
 from vla_rl.cluster.settings import ClusterSettings
@@ -23,7 +23,7 @@ _POLL_S = 0.2
 _START_S = 300  # at least this long for a first sign of life: importing torch from a network disk is slow
 
 
-class _Rank(Member):
+class _Rank(ClusterActor):
     def run(self, job: Job, timeout_s: float) -> Exception | None:
         def work() -> None:
             if not dist.is_initialized():
@@ -35,7 +35,7 @@ class _Rank(Member):
         return self.attempt(work)
 
 
-class Group:
+class ActorGroup:
     """Runs one job after another. After a failure it is good only for closing."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Group:
         self._faults, self._members = settings.faults, dict[str, Any]()
         places, meeting = iter(placement.members()), str(shared / secrets.token_hex(4))
 
-        def start(kind: type[Member], title: str, count: int, actors: tuple[Any, ...]) -> tuple[Any, ...]:
+        def start(kind: type[ClusterActor], title: str, count: int, actors: tuple[Any, ...]) -> tuple[Any, ...]:
             remote: Any = ray.remote(concurrency_groups={CONTROL: 2})(kind)  # type: ignore[call-overload]
             for number in range(count):
                 apart = placement.simulators(number)
@@ -66,9 +66,9 @@ class Group:
             try:
                 errors = [error for error in ray.get(finished) if error]
             except ray.exceptions.RayError as error:
-                raise Lost(f"A rank died: {error}") from None
+                raise ActorLost(f"A rank died: {error}") from None
             if errors:
-                raise next((error for error in errors if not isinstance(error, Lost)), errors[0])
+                raise next((error for error in errors if not isinstance(error, ActorLost)), errors[0])
 
     def _listen(self, display: Display) -> None:
         for name, asked in [(name, member.messages.remote()) for name, member in self._members.items()]:
@@ -77,11 +77,13 @@ class Group:
                 if ray.wait([asked], timeout=_POLL_S)[0]:
                     break
             else:
-                raise Lost(f"{name} gave no sign of life for {self._patience[name]:g} s (faults.heartbeat_timeout_s).")
+                raise ActorLost(
+                    f"{name} gave no sign of life for {self._patience[name]:g} s (faults.heartbeat_timeout_s)."
+                )
             try:
                 messages = ray.get(asked)
             except ray.exceptions.RayError as error:
-                raise Lost(f"{name} died: {error}") from None
+                raise ActorLost(f"{name} died: {error}") from None
             self._patience[name] = self._faults.heartbeat_timeout_s
             for method, arguments in messages:
                 (warnings.warn if method == "warn" else getattr(display, method))(*arguments)

@@ -27,7 +27,7 @@ _TEMP_DIR_LIMIT = 43  # a socket's path has 107 bytes, and Ray adds up to 64
 
 
 @contextmanager
-def confined() -> Iterator[str]:
+def confine_to_loopback() -> Iterator[str]:
     """Ray nodes that start inside this block stay on loopback. Yields a folder for their files."""
     if "ray" in sys.modules and any(os.environ.get(key) != value for key, value in SETTINGS.items()):
         raise UserError("Ray was imported before vla-rl could confine it to loopback. Train before importing ray.")
@@ -50,7 +50,7 @@ def confined() -> Iterator[str]:
 @contextmanager
 def embedded_ray(cpus: int, gpus: int, store_bytes: int = 200 * 2**20) -> Iterator[None]:
     with (
-        confined() as folder,
+        confine_to_loopback() as folder,
         _connected("local", num_cpus=cpus, num_gpus=gpus, object_store_memory=store_bytes, _temp_dir=folder),
     ):
         yield

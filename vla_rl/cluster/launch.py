@@ -23,7 +23,7 @@ from vla_rl.runtime.devices import choose_device, default_threads, release_memor
 from vla_rl.runtime.ranks import Job, Ranks, init_process_group, use_network_interface
 
 if TYPE_CHECKING:
-    from vla_rl.cluster.actors import Group
+    from vla_rl.cluster.actors import ActorGroup
 
 # Room for rollouts on their way to the ranks. Ray spills what exceeds it to disk.
 _STORE_BYTES, _STORE_BYTES_WITH_ACTORS = 200 * 2**20, 2 * 2**30
@@ -51,7 +51,7 @@ class Cluster:
         self._settings, self._shared, self._stack = settings, shared, ExitStack()
         self._members = settings.ranks + settings.actors
         self._on_ray = self._members > 1 or settings.cluster.address is not None
-        self._group: Group | None = None
+        self._group: ActorGroup | None = None
         self._restarts = 0
 
     def __enter__(self) -> Self:
@@ -86,20 +86,20 @@ class Cluster:
         """Only the first rank's display is shown. A job must be able to start again from what it last stored."""
         if not self._on_ray:
             return self._run_here(job, display)
-        from vla_rl.cluster.actors import Group
-        from vla_rl.cluster.member import Lost
+        from vla_rl.cluster.actors import ActorGroup
+        from vla_rl.cluster.member import ActorLost
 
         while True:
             if self._group is None:
                 meetings = tempfile.TemporaryDirectory(".partial", ".ranks.", self._shared, ignore_cleanup_errors=True)
                 folder = Path(self._stack.enter_context(meetings)).resolve()
-                self._group = Group(self._settings, self._placement, self._device, self._threads, folder)
+                self._group = ActorGroup(self._settings, self._placement, self._device, self._threads, folder)
             try:
                 return self._group.run(job, display)
             except BaseException as error:
                 self._group.close()
                 self._group = None
-                if not isinstance(error, Lost):
+                if not isinstance(error, ActorLost):
                     raise
                 self._recover(error)
 

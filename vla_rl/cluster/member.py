@@ -20,11 +20,11 @@ T = TypeVar("T")
 CONTROL = "control"  # the concurrency group of the methods that answer while a member is at work
 
 
-class Lost(WorkerError):
+class ActorLost(WorkerError):
     """A member died, froze or lost its connection, which a restart may mend."""
 
 
-class Member:
+class ClusterActor:
     """It is also its work's display: the driver fetches the messages, and so knows that it is alive."""
 
     def __init__(self, title: str, ranks: Ranks, threads: int | None, folder: str) -> None:
@@ -59,7 +59,7 @@ class Member:
             return error
         except Exception as error:
             if isinstance(error, dist.DistError | ray.exceptions.RayError) or "/gloo/" in str(error):
-                return Lost(f"{self.title} lost touch with the others: {error}")
+                return ActorLost(f"{self.title} lost touch with the others: {error}")
             return WorkerError(f"{self.title} failed.\n{error if type(error) is OSError else traceback.format_exc()}")
 
 

@@ -14,7 +14,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from vla_rl.cluster.member import CONTROL, Member, results
+from vla_rl.cluster.member import CONTROL, ClusterActor, results
 from vla_rl.cluster.weight_sync import WeightReceiver, buckets
 from vla_rl.learner.sharding import full_tensor
 from vla_rl.policies.agent import Agent
@@ -49,7 +49,7 @@ class _Packed(NamedTuple):
         return torch.tensor(self.content).view(self.dtype).view(self.shape)
 
 
-class RolloutActor(Member):
+class RolloutActor(ClusterActor):
     def open(self, spec: RolloutSpec, build_agent: Callable[[], Agent]) -> Exception | None:
         def work() -> None:
             agent = build_agent()

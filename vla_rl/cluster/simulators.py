@@ -10,19 +10,19 @@ from typing import Any
 import ray
 
 from vla_rl.sim.pool.links import ONE_THREAD
-from vla_rl.sim.pool.worker import Host, Message, Observations, Setup, report
+from vla_rl.sim.pool.worker import Message, SharedObservations, SimulatorHost, WorkerSetup, report
 
 
 class _Simulator:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         os.environ.update(ONE_THREAD)
         self._setup = setup
-        self._host: Host | None = None
+        self._host: SimulatorHost | None = None
 
     def answer(self, message: Message) -> tuple[Any, Any]:
         """The answer, and the observations that go with it."""
         try:
-            host = self._host = self._host or Host(self._setup, -1)
+            host = self._host = self._host or SimulatorHost(self._setup, -1)
             answer = host.answer(message)
         except Exception as error:
             return report(error), None
@@ -33,14 +33,16 @@ class _Simulator:
 class RemoteWorker:
     """A `sim.links.Link`. A thread plays the child process: it relays messages, and writes the observations."""
 
-    def __init__(self, places: list[dict[str, Any]], number: int, setup: Setup, memory: int) -> None:
+    def __init__(self, places: list[dict[str, Any]], number: int, setup: WorkerSetup, memory: int) -> None:
         self._actor: Any = ray.remote(_Simulator).options(**places[number]).remote(setup)
         self._cause = ""
         self.connection, theirs = Pipe()
-        self._relay = threading.Thread(target=self._serve, args=(theirs, Observations(memory, setup)), daemon=True)
+        self._relay = threading.Thread(
+            target=self._serve, args=(theirs, SharedObservations(memory, setup)), daemon=True
+        )
         self._relay.start()
 
-    def _serve(self, connection: Connection, observations: Observations) -> None:
+    def _serve(self, connection: Connection, observations: SharedObservations) -> None:
         with connection, suppress(EOFError, OSError):
             connection.recv()  # the setup, which the actor already has
             try:

@@ -35,7 +35,7 @@ class Dataset:
     layout: str
     robot: RobotSpec
     gripper: str  # as stored
-    recordings: list[StoredEpisode]  # their labels have been converted
+    episodes: list[StoredEpisode]  # their labels have been converted
 
     @classmethod
     def open(
@@ -45,11 +45,11 @@ class Dataset:
         (robot or LIBERO_ROBOT).check_cameras(cameras)
         path = _find(name)
         if (path / lerobot.INFO).is_file():
-            layout, found = "lerobot", lerobot.open_recordings(path, cameras, settings.image_keys)
+            layout, found = "lerobot", lerobot.open_episodes(path, cameras, settings.image_keys)
         elif settings.image_keys:
             raise UserError(f"demos.image_keys is for LeRobot datasets, and {path} is none. Unset it.")
         else:
-            layout, found = "hdf5", hdf5.open_recordings(path, cameras)
+            layout, found = "hdf5", hdf5.open_episodes(path, cameras)
         _check(path, found)
         robot = robot or assumed_robot(found[0].labels.shape[1], found[0].states.shape[1])
         gripper = settings.gripper or _infer_gripper(path, found, layout, robot)
@@ -87,26 +87,26 @@ class Dataset:
     def windows(self, gib: float, rng: np.random.Generator | None) -> Iterator[Window]:
         """Shuffled passes without end or, without `rng`, one in order. A window is emptied when the next is asked for,
         unless it holds the whole dataset."""
-        step_bytes = sum(frames[0].nbytes for frames in self.frames(self.recordings[0]).values())
-        parts = math.ceil(step_bytes * sum(len(one.labels) for one in self.recordings) / (gib * 2**30))
+        step_bytes = sum(frames[0].nbytes for frames in self.frames(self.episodes[0]).values())
+        parts = math.ceil(step_bytes * sum(len(one.labels) for one in self.episodes) / (gib * 2**30))
         window: Window = []
         while True:
-            order = rng.permutation(len(self.recordings)) if rng and parts > 1 else np.arange(len(self.recordings))
+            order = rng.permutation(len(self.episodes)) if rng and parts > 1 else np.arange(len(self.episodes))
             for part in np.array_split(order, min(parts, len(order))):
                 if parts > 1 or not window:
                     window.clear()
-                    window += [(self.recordings[index], self.frames(self.recordings[index])) for index in part]
+                    window += [(self.episodes[index], self.frames(self.episodes[index])) for index in part]
                 yield window
             if rng is None:
                 return
 
-    def describe(self, folder: Path) -> str:
+    def write_summary(self, folder: Path) -> str:
         """Write `dataset.json` and `preview.png`, and return the conventions in words."""
-        turns = sorted({one.orientation for one in self.recordings})
+        turns = sorted({one.orientation for one in self.episodes})
         about: dict[str, Any] = {"format": FORMAT, "path": str(self.path), "layout": self.layout}
-        about |= {"orientation": turns, "gripper": self.gripper, "episodes": len(self.recordings)}
+        about |= {"orientation": turns, "gripper": self.gripper, "episodes": len(self.episodes)}
         for key, name in (("states", "state"), ("labels", "action")):
-            about[name] = compute_statistics(np.concatenate([getattr(one, key) for one in self.recordings]))
+            about[name] = compute_statistics(np.concatenate([getattr(one, key) for one in self.episodes]))
         write_json(folder / "dataset.json", about)
         words = f"{self.layout}, orientation {' and '.join(turns)}, gripper {self.gripper}"
         self._preview(words).save(folder / "preview.png")
@@ -114,7 +114,7 @@ class Dataset:
 
     def _preview(self, title: str) -> Image.Image:
         """A row for each of a few episodes: its start, middle and end from each camera, with the gripper's command."""
-        shown = self.recordings[:: math.ceil(len(self.recordings) / 4)]
+        shown = self.episodes[:: math.ceil(len(self.episodes) / 4)]
         size = (3 * len(shown[0].frames) * _TILE, _CAPTION + len(shown) * (_TILE + _CAPTION))
         picture = Image.new("RGB", size, "white")
         draw = ImageDraw.Draw(picture)

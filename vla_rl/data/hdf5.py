@@ -38,7 +38,7 @@ def write_task(path: Path, demonstrations: list[Demonstration]) -> None:
                 group.create_dataset(_image_key(camera), data=frames[:, ::-1, ::-1], compression="gzip")
 
 
-def open_recordings(path: Path, cameras: tuple[str, ...]) -> list[StoredEpisode]:
+def open_episodes(path: Path, cameras: tuple[str, ...]) -> list[StoredEpisode]:
     """From one file, or from a folder's, or if it has none from those of its subfolders."""
     recordings = []
     for file in _files(path):
@@ -55,7 +55,7 @@ def open_recordings(path: Path, cameras: tuple[str, ...]) -> list[StoredEpisode]
 
 def read_demonstrations(path: Path, cameras: tuple[str, ...]) -> list[Demonstration]:
     """Whole and in memory, with the actions as they were executed."""
-    recordings, executed = open_recordings(path, cameras), []
+    recordings, executed = open_episodes(path, cameras), []
     for name in _files(path):
         with h5py.File(name, "r") as file:
             executed += [group["actions"][:] for group in _episodes(file)]
@@ -76,7 +76,7 @@ def _files(path: Path) -> list[Path]:
     return (sorted(path.glob("*.hdf5")) or sorted(path.glob("[!.]*/*.hdf5"))) if path.is_dir() else [path]
 
 
-def _episodes(file: h5py.File) -> list[h5py.Group]:
+def _episodes(file: h5py.File) -> list[h5py.ActorGroup]:
     """Their numbers can have gaps."""
     return [group for _, group in sorted(file["data"].items(), key=lambda item: (len(item[0]), item[0]))]
 

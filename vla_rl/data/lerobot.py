@@ -22,9 +22,9 @@ from vla_rl.files import read_json
 INFO, SUCCESS = "meta/info.json", "next.success"
 
 
-def open_recordings(root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> list[StoredEpisode]:
+def open_episodes(root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> list[StoredEpisode]:
     try:
-        return list(_Reader(root, cameras, image_keys).recordings())
+        return list(_Reader(root, cameras, image_keys).episodes())
     except UserError:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -71,7 +71,7 @@ class _Reader:
             )
         return dict(zip(cameras, keys, strict=True))
 
-    def recordings(self) -> Iterator[StoredEpisode]:
+    def episodes(self) -> Iterator[StoredEpisode]:
         columns = ["episode_index", "task_index", self._state, self._action, *({SUCCESS} & self._features.keys())]
         count = 0
         for file in sorted(self._root.glob("data/*/*.parquet")):

@@ -22,7 +22,7 @@ from vla_rl.cluster.launch import Cluster, check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
-from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_footprint, published_agent
+from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_memory, published_agent
 from vla_rl.doctor.preflight import check_disk, check_policy, check_recipe, existing_parent, save_bytes
 from vla_rl.doctor.trial import RESULT_FILE, run_trial
 from vla_rl.errors import OutOfMemory, UserError, WorkerError
@@ -42,7 +42,7 @@ from vla_rl.sim.rendering.opengl import choose_backend
 _RATIO_LIMIT = 0.02  # rounding stays far below this, and the clip far above
 
 
-def examine(config: Config, run: Path, display: Display) -> list[str]:
+def run_checks(config: Config, run: Path, display: Display) -> list[str]:
     """Returns the names of the checks that failed. Nothing is written to `run`."""
     with tempfile.TemporaryDirectory(prefix=".doctor.", dir=_scratch_parent(run)) as scratch:
         it, passed, failed = _Examination(config, run, Path(scratch).resolve()), set[str](), []
@@ -176,7 +176,7 @@ class _Examination:
     def memory(self) -> str:
         config, (agent, tokens) = self._config, self._agent()
         self._chunk, self._save = agent.policy.chunk, save_bytes(agent)
-        self._footprint = needs = estimate_footprint(agent, config, tokens)
+        self._footprint = needs = estimate_memory(agent, config, tokens)
         text = f"about {_size(needs.updating)} a rank to update, and {_size(needs.acting)} to act"
         if not self._plan or config.cluster.address:  # it is meant for another machine
             return text + ("" if self._plan else f", for {config.policy.family} at its published size")

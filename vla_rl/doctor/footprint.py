@@ -23,7 +23,7 @@ from vla_rl.policies.registry import published_model
 PROMPT_TOKENS = 30  # where there is no tokenizer: a long LIBERO instruction, in OpenVLA's template
 
 
-class Footprint(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Bytes on one device. The allocator's spare blocks, the libraries and a reward model are not counted."""
 
     updating: int
@@ -92,7 +92,7 @@ def backward(agent: Agent, inputs: Inputs, choice: Tensor) -> None:
     (decision.logp.mean() + values.mean()).backward()
 
 
-def estimate_footprint(agent: Agent, config: Config, prompt_tokens: int = PROMPT_TOKENS) -> Footprint:
+def estimate_memory(agent: Agent, config: Config, prompt_tokens: int = PROMPT_TOKENS) -> MemoryEstimate:
     """The agent is of no use afterwards."""
     settings, weights = config.learner, _bytes(agent)
     trained, blocks = sum(it.nbytes for it in agent.trainable().values()), [_bytes(block) for block in agent.blocks()]
@@ -104,7 +104,7 @@ def estimate_footprint(agent: Agent, config: Config, prompt_tokens: int = PROMPT
     gathered = sharded * (weights - sum(blocks) + 4 * max(blocks, default=0))
     updating = resident + share * trained + max(passing + gathered, share * trained)  # Adam's step makes one copy
     acting = answering + (weights if config.rollout.actors else resident + sharded * weights)
-    return Footprint(math.ceil(updating), math.ceil(acting), row)
+    return MemoryEstimate(math.ceil(updating), math.ceil(acting), row)
 
 
 def _bytes(module: torch.nn.Module) -> int:

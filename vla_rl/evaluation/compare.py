@@ -5,9 +5,9 @@ from typing import Any
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
+from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.evaluate import FORMAT as RESULTS_FORMAT
 from vla_rl.evaluation.evaluate import failures_first
-from vla_rl.evaluation.journal import Journal
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired
 from vla_rl.evaluation.video import Clip, Video, render_videos
@@ -87,7 +87,7 @@ def _require_same_rules(a: dict[str, Any], b: dict[str, Any]) -> None:
 
 def _film(name: str, first: Path, second: Path, videos: Path, config: EvalSettings, display: Display) -> list[Video]:
     """Episodes whose outcome changed, losses first."""
-    before, after = Journal(first).read(), Journal(second).read()
+    before, after = EpisodeLog(first).read(), EpisodeLog(second).read()
     sound = [one for _, one in sorted(after.items(), key=lambda item: repr(item[0])) if one.episode in before]
     pairs = [(before[one.episode], one) for one in failures_first(sound)]
     changed = [(a, b) for a, b in pairs if a.success != b.success and Ending.FAULT not in (a.ending, b.ending)]

@@ -17,10 +17,10 @@ from PIL import Image
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.evaluation.journal import Journal
+from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.settings import EvalSettings
-from vla_rl.evaluation.statistics import summarise
+from vla_rl.evaluation.statistics import summarize
 from vla_rl.evaluation.video import Clip, Video, render_videos
 from vla_rl.files import make_folder, read_json, require_new, write_json
 from vla_rl.policies.agent import Agent
@@ -60,8 +60,8 @@ class Evaluation:
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
         """Returns the results. If `out` holds this same evaluation, it is continued. If it holds another, that is
         refused or, with `replace`, removed. The ranks of `launch` share the episodes out."""
-        journal, settings, finished = Journal(out), self._settings(), out / "results.json"
-        if (earlier := journal.settings()) is None:
+        episode_log, settings, finished = EpisodeLog(out), self._settings(), out / "results.json"
+        if (earlier := episode_log.settings()) is None:
             if replace:  # what an interrupted start or removal left
                 shutil.rmtree(out, ignore_errors=True)
             require_new(out)
@@ -72,10 +72,10 @@ class Evaluation:
         elif finished.exists() and (results := read_json(finished))["filmed"] == self._config.eval.videos:
             return results
         make_folder(out)
-        journal.begin(settings)
-        if not (done := journal.read()).keys() >= set(self.episodes):
+        episode_log.begin(settings)
+        if not (done := episode_log.read()).keys() >= set(self.episodes):
             launch(partial(self._play, out.resolve()), display)
-            done = journal.read()
+            done = episode_log.read()
         results = self._results([done[episode] for episode in self.episodes], settings, out, display)
         write_json(finished, results)
         return results
@@ -97,11 +97,11 @@ class Evaluation:
         return dict(json.loads(json.dumps(settings)))  # as they read back
 
     def _play(self, out: Path, ranks: Ranks, display: Display) -> None:
-        config, env, journal = self._config, self._config.env, Journal(out)
+        config, env, episode_log = self._config, self._config.env, EpisodeLog(out)
         if ranks.is_main:
-            journal.mend()
+            episode_log.mend()
         ranks.barrier()
-        done = journal.read()
+        done = episode_log.read()
         ranks.barrier()
         episodes = [episode for episode in ranks.shard(self.episodes) if episode not in done]
         if not episodes and not ranks.is_main:
@@ -119,7 +119,7 @@ class Evaluation:
                 episodes,
                 self._temperature,
                 progress=partial(display.progress, "Evaluating"),
-                on_finished=journal.append,
+                on_finished=episode_log.append,
             )
 
     def _results(
@@ -142,7 +142,7 @@ class Evaluation:
             for one in failures_first(sound)[: count if suite.capabilities.replay else 0]
         ]
         render_videos(suite, films, self._config.pool, display)
-        totals = summarise([one.success for one in sound])
+        totals = summarize([one.success for one in sound])
         return {
             "format": FORMAT,
             "checkpoint": str(adapter.folder.resolve()) if adapter else self._checkpoint.name,
@@ -163,7 +163,7 @@ class Evaluation:
     def _task_summary(self, task: int, trajectories: list[Trajectory], max_steps: int) -> dict[str, Any]:
         named = {"name": self.suite.tasks[task].name, "instruction": self.suite.tasks[task].instruction}
         outcomes = [one.success for one in trajectories if one.episode.task == task]
-        return {"suite": self.suite.name, "task": task, **named, "max_steps": max_steps, **summarise(outcomes)}
+        return {"suite": self.suite.name, "task": task, **named, "max_steps": max_steps, **summarize(outcomes)}
 
     def _record(self, trajectory: Trajectory) -> dict[str, Any]:
         start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}

@@ -6,12 +6,14 @@ from typing import Any
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.statistics import summarise
+from vla_rl.evaluation.statistics import summarize
 from vla_rl.files import require_new, safe_name, write_json
 from vla_rl.runtime.ranks import Launch, run_alone
 
 
-def run_all(evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone) -> dict[str, Any]:
+def evaluate_suites(
+    evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone
+) -> dict[str, Any]:
     """Several suites each get a folder in `out`, whose own results join theirs."""
     if len(evaluations) == 1:
         return evaluations[0].run(out, display, launch=launch)
@@ -27,7 +29,7 @@ def run_all(evaluations: list[Evaluation], out: Path, display: Display, launch: 
     results = parts[folders[0]] | {
         key: [row for part in parts.values() for row in part[key]] for key in ("tasks", "faults", "records")
     }
-    results |= summarise([record["success"] for record in results["records"]])
+    results |= summarize([record["success"] for record in results["records"]])
     results["protocol"] = ", ".join(dict.fromkeys(part["protocol"] for part in parts.values()))
     results["suites"] = [part["suites"][0] | {"folder": folder} for folder, part in parts.items()]
     results["videos"] = [

@@ -21,7 +21,7 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
     return centre - half if successes else 0.0, centre + half if successes < episodes else 1.0
 
 
-def summarise(outcomes: Sequence[bool]) -> dict[str, Any]:
+def summarize(outcomes: Sequence[bool]) -> dict[str, Any]:
     successes, episodes = sum(outcomes), len(outcomes)
     interval = list(wilson_interval(successes, episodes))
     return {

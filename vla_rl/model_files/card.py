@@ -11,7 +11,7 @@ FILE = "vla_rl.json"
 FORMAT = 1
 
 
-class Base(Section):
+class BaseReference(Section):
     """The checkpoint that an adapter belongs to."""
 
     path: str  # absolute, or a hub name
@@ -19,7 +19,7 @@ class Base(Section):
     fingerprint: str
 
     @classmethod
-    def at(cls, name: str, adapter: Path, fingerprint: str) -> "Base":
+    def at(cls, name: str, adapter: Path, fingerprint: str) -> "BaseReference":
         relative = os.path.relpath(name, adapter.resolve()) if Path(name).is_absolute() else None
         return cls(path=name, relative=relative, fingerprint=fingerprint)
 
@@ -28,23 +28,23 @@ class Base(Section):
         return os.path.normpath(nearby) if nearby and nearby.is_dir() else self.path
 
 
-class Card(Section):
+class ModelCard(Section):
     format: int = FORMAT
     policy: dict[str, Any] = {}  # noqa: RUF012  (the `policy.*` keys that it was trained with)
     suite: str | None = None
     tasks: tuple[str, ...] | None = None
-    base: Base | None = None  # adapters only
+    base: BaseReference | None = None  # adapters only
     merged: tuple[str, ...] = ()  # fingerprints of the adapters that are already in these weights
 
 
-def read_card(folder: Path) -> Card:
+def read_card(folder: Path) -> ModelCard:
     path = folder / FILE
     if not path.exists():
-        return Card()
+        return ModelCard()
     content = read_json(path)
     check_format(content.get("format"), FORMAT, path)
-    return validate(Card, content, str(path))
+    return validate(ModelCard, content, str(path))
 
 
-def write_card(folder: Path, card: Card) -> None:
+def write_card(folder: Path, card: ModelCard) -> None:
     write_json(folder / FILE, card.model_dump(mode="json"))

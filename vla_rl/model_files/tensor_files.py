@@ -24,14 +24,14 @@ Box = tuple[slice, ...]  # a part of a tensor, along its first axes; () is all o
 Edits = Mapping[str, Callable[[], Tensor]]  # new values by name, each made only when it is written
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
 
 class TensorFile(Protocol):
     path: Path
-    specs: dict[str, Spec]
+    specs: dict[str, TensorSpec]
 
     def read(self, name: str, box: Box = ()) -> Tensor: ...
 
@@ -75,7 +75,9 @@ class SafetensorsFile:
         if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
             raise UserError(f"{path} holds quantised tensors ({', '.join(sorted(unknown))}), which are not supported.")
         self.path = path
-        self.specs = {name: Spec(_DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in header.items()}
+        self.specs = {
+            name: TensorSpec(_DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in header.items()
+        }
         self._ranges = {name: [8 + length + at for at in entry["data_offsets"]] for name, entry in header.items()}
         self._header_size = 8 + length
 
@@ -118,7 +120,9 @@ class TorchFile:
         check_present(path)
         self.path = path
         self._keys = {rename(key): key for key in self._state}
-        self.specs = {name: Spec(self._state[k].dtype, tuple(self._state[k].shape)) for name, k in self._keys.items()}
+        self.specs = {
+            name: TensorSpec(self._state[k].dtype, tuple(self._state[k].shape)) for name, k in self._keys.items()
+        }
 
     @cached_property
     def _state(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.model_files.tensor_files import Box, Edits, SafetensorsFile, Spec, TensorFile, TorchFile
+from vla_rl.model_files.tensor_files import Box, Edits, SafetensorsFile, TensorFile, TensorSpec, TorchFile
 
 EXPLORATION_FILE = "exploration.safetensors"  # ours: learned noise scales, which no published layout has a place for
 _RLINF_FILES = ("model_state_dict/full_weights.pt", "actor/model_state_dict/full_weights.pt")
@@ -22,7 +22,7 @@ class Weights:
     def __init__(self, files: Sequence[TensorFile]) -> None:
         self.files = files
         self._homes = {name: file for file in files for name in file.specs}
-        self.specs: dict[str, Spec] = {name: file.specs[name] for name, file in self._homes.items()}
+        self.specs: dict[str, TensorSpec] = {name: file.specs[name] for name, file in self._homes.items()}
 
     def read(self, name: str, box: Box = ()) -> Tensor:
         return self._homes[name].read(name, box)

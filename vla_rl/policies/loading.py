@@ -10,7 +10,7 @@ from vla_rl.config import schema
 from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
-from vla_rl.model_files.card import Card, read_card
+from vla_rl.model_files.card import ModelCard, read_card
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Family
 from vla_rl.policies.lora.adapter import Adapter, is_adapter
@@ -63,7 +63,7 @@ class Checkpoint:
         return checkpoint
 
     @property
-    def card(self) -> Card:
+    def card(self) -> ModelCard:
         if self.adapter and self.adapter.card.base:
             return self.adapter.card
         return read_card(self.folder)

@@ -18,7 +18,7 @@ from vla_rl.config import schema
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json, write_json
-from vla_rl.model_files.card import Base
+from vla_rl.model_files.card import BaseReference
 from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy, set_parameter
@@ -34,7 +34,7 @@ _TENSOR_FILE = "reward_model.safetensors"
 
 class RewardModelConfig(Section):
     format: int = FORMAT
-    base: Base
+    base: BaseReference
     suite: str
     policy: schema.Policy
     tune: schema.Tune

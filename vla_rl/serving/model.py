@@ -12,7 +12,7 @@ from vla_rl.policies.registry import open_weights
 from vla_rl.runtime.devices import choose_device
 
 
-class Model:
+class ServedPolicy:
     """Use it from one thread: `refresh` changes the weights in place, so that the base is never loaded twice."""
 
     def __init__(self, name: str, options: schema.Policy, suite: str | None, device: str) -> None:

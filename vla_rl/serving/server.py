@@ -23,7 +23,7 @@ from websockets.http11 import Request, Response
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Query
-from vla_rl.serving.model import Model
+from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack, read_query
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _REFRESH_S = 1.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
@@ -52,7 +52,7 @@ class Settings:
 
 
 class Server:
-    def __init__(self, model: Model, settings: Settings, display: Display) -> None:
+    def __init__(self, model: ServedPolicy, settings: ServerSettings, display: Display) -> None:
         settings.check()
         self._model, self._settings, self._display = model, settings, display
         self._waiting: asyncio.Queue[tuple[Query, asyncio.Future[dict[str, Any] | str]]] = asyncio.Queue()

@@ -107,7 +107,7 @@ class Objective:
         policy_weight = weights.aggregation_weights(counted, episode_sizes[algo.ratio], aggregation, max_episode_size)
         policy_weight = policy_weight * importance
         if algo.length_normalise:
-            policy_weight = weights.length_normalised(policy_weight, episode_actions, max_chunks * chunk)
+            policy_weight = weights.length_normalized(policy_weight, episode_actions, max_chunks * chunk)
 
         has_value_per_action = rows["advantage"].ndim > 1
         value_mask = executed if has_value_per_action else executed[:, 0]

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from vla_rl.data.dataset import Dataset, Window
-from vla_rl.learner.supervised.loop import Observer
+from vla_rl.learner.supervised.loop import InputBuilder
 from vla_rl.policies.agent import Agent
 
 
@@ -14,7 +14,7 @@ class Imitation:
     label = "Imitating"
 
     def __init__(self, agent: Agent, dataset: Dataset) -> None:
-        self._agent, self._observe = agent, Observer(agent.policy, dataset)
+        self._agent, self._observe = agent, InputBuilder(agent.policy, dataset)
 
     def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray:
         firsts = np.cumsum([0, *(len(one.labels) for one, _ in window)])

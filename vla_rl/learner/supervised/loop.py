@@ -44,11 +44,11 @@ class SupervisedTask(Protocol):
         """One for each example."""
 
 
-class Observer:
+class InputBuilder:
     """Makes a policy's inputs from recorded moments."""
 
     def __init__(self, policy: Policy, dataset: Dataset) -> None:
-        instructions = sorted({one.instruction for one in dataset.recordings})
+        instructions = sorted({one.instruction for one in dataset.episodes})
         self._policy, self._prompts = policy, dict(zip(instructions, policy.prompts(instructions), strict=True))
 
     def __call__(self, window: Window, moments: Sequence[tuple[int, int]] | np.ndarray) -> Inputs:

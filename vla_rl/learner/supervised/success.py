@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from vla_rl.data.dataset import Dataset, Window
-from vla_rl.learner.supervised.loop import Observer
+from vla_rl.learner.supervised.loop import InputBuilder
 from vla_rl.policies.agent import Agent
 from vla_rl.rewards.model import last_frames
 
@@ -18,7 +18,7 @@ class SuccessClassification:
     label = "Learning the reward"
 
     def __init__(self, judge: Agent, dataset: Dataset, frames: int) -> None:
-        self._judge, self._observe, self._frames = judge, Observer(judge.policy, dataset), frames
+        self._judge, self._observe, self._frames = judge, InputBuilder(judge.policy, dataset), frames
 
     def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray:
         places = rng.integers(len(window), size=count)

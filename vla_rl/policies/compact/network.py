@@ -24,7 +24,7 @@ class Language(nn.Module):
         return (words * real).sum(1) / real.sum(1).sqrt()
 
 
-class Eye(nn.Module):
+class KeypointEncoder(nn.Module):
     """One camera to keypoints: where in the image each learned feature is."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from vla_rl.config.parsing import Section
 from vla_rl.errors import UserError
 from vla_rl.files import write_json
 from vla_rl.policies.base import Decision, Inputs, Part, Policy
-from vla_rl.policies.compact.network import KEYPOINTS, LANGUAGE_WIDTH, MAX_WORDS, Eye, Language, Trunk
+from vla_rl.policies.compact.network import KEYPOINTS, LANGUAGE_WIDTH, MAX_WORDS, KeypointEncoder, Language, Trunk
 from vla_rl.policies.distributions import Tokens
 from vla_rl.policies.images import Resize
 from vla_rl.sim.protocol import View
@@ -59,7 +59,7 @@ class CompactPolicy(Policy):
         self.view = View(config.cameras, config.image_size, Resize(config.image_size, Image.Resampling.BOX))
         self._ids = {word: index for index, word in enumerate(config.vocabulary, start=1)}  # 0 is any other word
         self.language = Language(len(self._ids) + 1)
-        self.eyes = nn.ModuleList(Eye() for _ in config.cameras)
+        self.eyes = nn.ModuleList(KeypointEncoder() for _ in config.cameras)
         self.trunk = Trunk(2 * KEYPOINTS * len(config.cameras) + self.state_size + LANGUAGE_WIDTH, config.width)
         self.head = nn.Linear(config.width, config.chunk * self.action_size * config.bins)
 

@@ -15,7 +15,7 @@ from vla_rl.policies.openpi.conventions import is_lerobot, read_conventions
 from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import Pi0Policy, Pi05Policy
-from vla_rl.policies.openpi.prompts import Prompter
+from vla_rl.policies.openpi.prompts import PromptTokenizer
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import View
 
@@ -35,7 +35,7 @@ def load(source: Source, options: Pi0Options, family: str) -> Policy:
         raise UserError(
             f"The JSON files of {source.folder} lack the key {error}. Copy or download them again."
         ) from None
-    naming = network.Naming(source.weights.specs)
+    naming = network.TensorNames(source.weights.specs)
     shapes = {name: spec.shape for name, spec in source.weights.specs.items()}
     try:
         with init_empty_weights(include_buffers=False):
@@ -44,13 +44,13 @@ def load(source: Source, options: Pi0Options, family: str) -> Policy:
         raise UserError(f"{source.folder} is missing the tensor {error}. It is incomplete, or not {family}.") from None
 
     tokenizer, vlm = _tokenizer_file(source, options), built.config.vlm_config
-    prompter = Prompter(
+    prompt_tokenizer = PromptTokenizer(
         _tokenizer(tokenizer, vlm.text_config.vocab_size), conventions.max_tokens, conventions.state_in_prompt, lerobot
     )
     size = vlm.vision_config.image_size
     view = View(conventions.cameras, _RENDER_SIZE * size // 224, ResizeWithPad(size, antialias=not lerobot))
     policy = (Pi05Policy if adaptive else Pi0Policy)(
-        built, naming, view, prompter, conventions, statistics, options.noise_level
+        built, naming, view, prompt_tokenizer, conventions, statistics, options.noise_level
     )
     source.fill(
         policy,

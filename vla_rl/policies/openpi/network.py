@@ -25,7 +25,7 @@ _RENAMED = {
 }
 
 
-class Naming:
+class TensorNames:
     """Translates transformers' names to those of one checkpoint, whose layout may vary in several small ways."""
 
     def __init__(self, stored: Mapping[str, object]) -> None:
@@ -44,7 +44,9 @@ class Naming:
         return self.prefix + next((one for one in spellings if self.prefix + one in self._stems), spellings[0])
 
 
-def build(shapes: Mapping[str, tuple[int, ...]], naming: Naming, adaptive: bool, horizon: int, attention: str) -> Any:
+def build(
+    shapes: Mapping[str, tuple[int, ...]], naming: TensorNames, adaptive: bool, horizon: int, attention: str
+) -> Any:
     """`adaptive` is pi0.5. The variant names in openpi's config.json are not to be trusted, and are not used."""
 
     def shape(name: str) -> tuple[int, ...]:

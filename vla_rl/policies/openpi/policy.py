@@ -11,8 +11,8 @@ from vla_rl.errors import UserError
 from vla_rl.policies.base import Inputs, Part
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.policies.openpi.conventions import Conventions, Statistics
-from vla_rl.policies.openpi.network import Naming, Prefix, run_expert, run_prefix, run_tower
-from vla_rl.policies.openpi.prompts import Prompter
+from vla_rl.policies.openpi.network import Prefix, TensorNames, run_expert, run_prefix, run_tower
+from vla_rl.policies.openpi.prompts import PromptTokenizer
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec, assumed_robot
 
@@ -36,9 +36,9 @@ class Pi0Policy(FlowPolicy[Context]):
     def __init__(
         self,
         network: Any,
-        naming: Naming,
+        naming: TensorNames,
         view: View,
-        prompter: Prompter,
+        prompt_tokenizer: PromptTokenizer,
         conventions: Conventions,
         statistics: Statistics,
         noise_level: float,
@@ -49,18 +49,18 @@ class Pi0Policy(FlowPolicy[Context]):
         )
         self.network = network
         self.view = view
-        self.prompter = prompter
+        self.prompt_tokenizer = prompt_tokenizer
         self.stats_key = statistics.key
         self._naming = naming
         self._statistics = statistics
         robot = assumed_robot(self.action_size, len(statistics.state))
         self._delta_columns = list(robot.delta_columns) if conventions.delta_actions else []
-        reads_state = self.has_state_token or prompter.with_state or conventions.delta_actions
+        reads_state = self.has_state_token or prompt_tokenizer.with_state or conventions.delta_actions
         self.state_size = robot.state_size if reads_state else 0
         self.feature_size = network.config.vlm_config.text_config.hidden_size + self.width
 
     def tokenize(self, instruction: str) -> list[int]:
-        return self.prompter.start(instruction)
+        return self.prompt_tokenizer.start(instruction)
 
     def perceive(self, images: Tensor) -> Tensor:
         with self.autocast():
@@ -69,7 +69,7 @@ class Pi0Policy(FlowPolicy[Context]):
     def context(self, inputs: Inputs) -> Context:
         state = self._statistics.state.normalize(inputs.state) if self.state_size else inputs.state[:, :0]
         with self.autocast():
-            prefix = run_prefix(self.network, inputs.images, self.prompter.finish(inputs.prompt, state))
+            prefix = run_prefix(self.network, inputs.images, self.prompt_tokenizer.finish(inputs.prompt, state))
         return Context(prefix, pad(state, (0, self.width - state.shape[1])))
 
     def velocity(self, context: Context, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:

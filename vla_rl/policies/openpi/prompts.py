@@ -10,7 +10,7 @@ from vla_rl.policies.base import PAD
 
 
 @dataclass(frozen=True)
-class Prompter:
+class PromptTokenizer:
     """A prompt with the state in it changes at every step. Its instruction therefore travels as UTF-8 bytes, and
     `finish` tokenises it together with the state."""
 

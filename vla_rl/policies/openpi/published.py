@@ -11,7 +11,7 @@ from vla_rl.policies.openpi.conventions import PRESETS, Statistics, overridden
 from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import Pi0Policy, Pi05Policy
-from vla_rl.policies.openpi.prompts import Prompter
+from vla_rl.policies.openpi.prompts import PromptTokenizer
 from vla_rl.policies.source import leave_unread
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT
@@ -32,7 +32,7 @@ def published_model(options: Pi0Options, family: str, dtype: str, depths: tuple[
         shapes[f"{root}.layers.0.self_attn.k_proj.weight"] = (256, width)
         shapes[f"{root}.layers.0.self_attn.q_proj.weight"] = (2048, width)
         shapes |= {f"{root}.layers.{layer}.mlp.up_proj.weight": (hidden, width) for layer in range(layers)}
-    presets, naming = PRESETS[family], network.Naming({})
+    presets, naming = PRESETS[family], network.TensorNames({})
     conventions = overridden(presets.get(str(options.preset)) or presets[f"{family}_libero"], options)
     with init_empty_weights(include_buffers=False):
         stored = {naming(name): shape for name, shape in shapes.items()}
@@ -41,9 +41,9 @@ def published_model(options: Pi0Options, family: str, dtype: str, depths: tuple[
         Normalizer(np.zeros(size), np.ones(size)) for size in (LIBERO_ROBOT.state_size, LIBERO_ROBOT.action_size)
     )
     view = View(conventions.cameras, 256, ResizeWithPad(224, True))
-    prompter = Prompter(None, conventions.max_tokens, False, False)
+    prompt_tokenizer = PromptTokenizer(None, conventions.max_tokens, False, False)
     policy = (Pi05Policy if adaptive else Pi0Policy)(
-        built, naming, view, prompter, conventions, Statistics(state, actions), options.noise_level
+        built, naming, view, prompt_tokenizer, conventions, Statistics(state, actions), options.noise_level
     )
     leave_unread(policy, dtype)
     if options.flow == "noise":

@@ -20,7 +20,7 @@ from vla_rl.policies.openvla.policy import (
     LearnedScale,
     OftContinuousPolicy,
     OftTokenPolicy,
-    Settings,
+    OpenVlaSettings,
 )
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import View
@@ -94,7 +94,7 @@ def _statistics(source: Source) -> tuple[str, dict[str, Any]]:
 
 def _settings(
     source: Source, options: OftOptions, oft: bool, continuous: bool, key: str, statistics: dict[str, Any]
-) -> Settings:
+) -> OpenVlaSettings:
     config = source.config
     processor = read_json(source.folder / "preprocessor_config.json")
     towers_known = len(config["timm_model_ids"]) == 2 and all(map(str.__contains__, config["timm_model_ids"], _TOWERS))
@@ -122,7 +122,7 @@ def _settings(
     size = config["image_sizes"][0]
     transform = EvalTransform(size, always_compress=not oft) if options.eval_transform else Resize(size)
     check_present(source.folder / "tokenizer.json")
-    return Settings(
+    return OpenVlaSettings(
         config,
         processor["tvf_normalize_params"],  # not `means` and `stds`: these are rounded to bfloat16, as in training
         _tokenizer(source),

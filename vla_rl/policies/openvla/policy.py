@@ -26,7 +26,7 @@ _SPACE = 29871  # the bare space piece, which ended every prompt in training
 
 
 @dataclass(frozen=True)
-class Settings:
+class OpenVlaSettings:
     config: dict[str, Any]  # config.json
     pixel_statistics: list[dict[str, Any]]
     tokenizer: Tokenizer
@@ -45,7 +45,7 @@ class _OpenVla(Policy):
     causal: bool
     split_layers = (r"language_model\..*\.([qkv]|gate|up)_proj", r"language_model\..*\.(o|down)_proj")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: OpenVlaSettings) -> None:
         super().__init__()
         self.settings, self.view = settings, settings.view
         self.horizon = self.chunk = settings.chunk
@@ -161,7 +161,7 @@ class _TokenPolicy(_OpenVla):
 
     discrete = True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: OpenVlaSettings) -> None:
         super().__init__(settings)
         self._bins: int = settings.config["n_action_bins"]
         end = self.language_model.config.vocab_size - settings.config["pad_to_multiple_of"]
@@ -242,7 +242,7 @@ class OftContinuousPolicy(_OpenVla):
     family = "openvla-oft"
     causal = False
 
-    def __init__(self, settings: Settings, noise: type[Gaussian]) -> None:
+    def __init__(self, settings: OpenVlaSettings, noise: type[Gaussian]) -> None:
         super().__init__(settings)
         self._noise = noise
         self.action_head = nn.ModuleDict({"model": L1Head(self.feature_size, self.action_size)})

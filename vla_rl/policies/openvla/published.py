@@ -13,7 +13,7 @@ from vla_rl.policies.openvla.policy import (
     LearnedScale,
     OftContinuousPolicy,
     OftTokenPolicy,
-    Settings,
+    OpenVlaSettings,
 )
 from vla_rl.policies.source import leave_unread
 from vla_rl.sim.protocol import View
@@ -36,7 +36,7 @@ def published_model(options: OftOptions, oft: bool, dtype: str, depths: tuple[in
     )
     view = View(options.cameras or LIBERO_ROBOT.cameras[: 1 + continuous], 256, Resize(224))
     pixels, chunk = [{"mean": [0.5] * 3, "std": [0.5] * 3}] * 2, (options.chunk or 8) if oft else 1
-    settings = Settings(config, pixels, None, view, actions, state if continuous else None, chunk)  # type: ignore[arg-type]
+    settings = OpenVlaSettings(config, pixels, None, view, actions, state if continuous else None, chunk)  # type: ignore[arg-type]
     with init_empty_weights(include_buffers=False):
         if continuous:
             policy: Policy = OftContinuousPolicy(settings, Laplace)

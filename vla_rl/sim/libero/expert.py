@@ -40,7 +40,7 @@ def expert_action(world: LiberoWorld) -> np.ndarray:
 
 def _bounds(world: LiberoWorld, geoms: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The corners of the upright box around some shapes."""
-    model, data = world.stage.model, world.stage.data
+    model, data = world.scene.model, world.scene.data
     ids = [model.geom(name).id for name in geoms]
     half = np.einsum("gij,gj->gi", np.abs(data.geom_xmat[ids].reshape(-1, 3, 3)), model.geom_size[ids])
     return (data.geom_xpos[ids] - half).min(0), (data.geom_xpos[ids] + half).max(0)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from robosuite.utils.observables import Observable
 
-from vla_rl.sim.libero.stage import Physics, Scenes, Stage
+from vla_rl.sim.libero.scene import CompiledScene, Physics, Scenes
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.robot import LIBERO_ROBOT
-from vla_rl.sim.stability import diverged
+from vla_rl.sim.stability import has_diverged
 
 _CAMERA_NAMES = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
 _CLOCK = ("_time_since_last_sample", "_sampled", "_current_observed_value")
@@ -34,7 +34,7 @@ class _Sensor:
 
     __modality__ = "state"
 
-    def __init__(self, stage: Stage, cameras: tuple[str, ...]) -> None:
+    def __init__(self, stage: CompiledScene, cameras: tuple[str, ...]) -> None:
         self._robot, self._data, self._renderer = stage.robot, stage.data, stage.renderer
         self._hand = stage.data.body(stage.robot.robot_model.eef_name)
         self.catch_up: Callable[[], None] = lambda: None  # runs the substeps that are due, where those wait
@@ -54,16 +54,16 @@ class _Sensor:
 
 
 class LiberoWorld:
-    def __init__(self, stage: Stage, episode: Episode, cameras: tuple[str, ...]) -> None:
-        self.stage = stage
+    def __init__(self, stage: CompiledScene, episode: Episode, cameras: tuple[str, ...]) -> None:
+        self.scene = stage
         self._sensor = _Sensor(stage, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.control_hz)
         self._parked: Physics | None = None  # while another episode has the stage
         self.enter().begin(episode.seed, episode.reset_index, episode.init_state)
 
-    def enter(self) -> Stage:
+    def enter(self) -> CompiledScene:
         """Put this episode on the stage."""
-        stage = self.stage
+        stage = self.scene
         leaving = stage.occupant() if stage.occupant else None
         if leaving is not self:
             if leaving is not None:
@@ -80,7 +80,7 @@ class LiberoWorld:
             stage.env.step(action)
         else:
             self._run_substeps(stage.loop.begin(action), stage.loop.substeps)
-        if diverged(stage.data):
+        if has_diverged(stage.data):
             return Ending.FAULT
         return Ending.SUCCESS if stage.finish_step() else None
 
@@ -96,16 +96,16 @@ class LiberoWorld:
         self._sensor.catch_up = catch_up
         for _ in range(count):
             due += 1
-            self._observable.update(self.stage.env.model_timestep, {})
+            self._observable.update(self.scene.env.model_timestep, {})
         catch_up()
 
     def state(self) -> np.ndarray:
         return self._observable.obs.copy()
 
     def image(self, camera: str) -> np.ndarray:
-        assert self.stage.renderer, "the simulator was opened without cameras"
+        assert self.scene.renderer, "the simulator was opened without cameras"
         # Published policies see the raw frame turned by 180 degrees.
-        return self.stage.renderer.draw(self._sensor.scenes[camera])[::-1, ::-1]
+        return self.scene.renderer.draw(self._sensor.scenes[camera])[::-1, ::-1]
 
     def snapshot(self) -> Any:
         clock = {name: getattr(self._observable, name) for name in _CLOCK}
@@ -124,14 +124,14 @@ class LiberoSimulator:
 
     def __init__(self, suite: Scenes, cameras: tuple[str, ...], image_size: int) -> None:
         self._suite, self._cameras, self._image_size = suite, cameras, image_size if cameras else None
-        self._stages: weakref.WeakValueDictionary[int, Stage] = weakref.WeakValueDictionary()
-        self._last: Stage | None = None
+        self._stages: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()
+        self._last: CompiledScene | None = None
 
     def start(self, episode: Episode) -> LiberoWorld:
         self._last = self._stages.get(episode.task)
         if self._last is None:
             gc.collect()  # robosuite's objects form cycles, which would keep a dropped scene's memory
-            self._last = self._stages[episode.task] = Stage(self._suite, episode.task, self._image_size)
+            self._last = self._stages[episode.task] = CompiledScene(self._suite, episode.task, self._image_size)
         return LiberoWorld(self._last, episode, self._cameras)
 
     def close(self) -> None:

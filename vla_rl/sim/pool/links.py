@@ -14,7 +14,7 @@ from typing import Protocol
 
 import psutil
 
-from vla_rl.sim.pool.worker import Setup
+from vla_rl.sim.pool.worker import WorkerSetup
 from vla_rl.sim.rendering.opengl import worker_environment
 
 # Workers already fill the cores, so threads inside one only get in each other's way.
@@ -23,7 +23,7 @@ _EXIT_WAIT_S = 2
 
 
 class Link(Protocol):
-    connection: Connection  # takes a `Setup`, then gives one answer to each message
+    connection: Connection  # takes a `WorkerSetup`, then gives one answer to each message
 
     def memory_bytes(self) -> int: ...
 
@@ -35,11 +35,11 @@ class Link(Protocol):
 
 
 # From the worker's number, its setup and the descriptor of the pool's observations.
-StartWorker = Callable[[int, Setup, int], Link]
+StartWorker = Callable[[int, WorkerSetup, int], Link]
 
 
 class ChildProcess:
-    def __init__(self, number: int, setup: Setup, memory: int) -> None:
+    def __init__(self, number: int, setup: WorkerSetup, memory: int) -> None:
         environment = os.environ | ONE_THREAD | (worker_environment() if setup.view.cameras else {})
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         self._trace = tempfile.TemporaryFile()  # noqa: SIM115  (for the stack of a crash or a hang; `stop` closes it)

@@ -12,14 +12,14 @@ from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
 from vla_rl.sim.pool.base import Command
 from vla_rl.sim.pool.links import StartWorker
-from vla_rl.sim.pool.worker import Call, Message, Replay, Setup
+from vla_rl.sim.pool.worker import Call, Message, Replay, WorkerSetup
 from vla_rl.sim.protocol import Episode
 
 
 class SupervisedWorker:
     """Remembers enough to rebuild the worker: an episode follows from its commands, so replaying them restores it."""
 
-    def __init__(self, number: int, setup: Setup, memory: int, start: StartWorker, faults: Faults) -> None:
+    def __init__(self, number: int, setup: WorkerSetup, memory: int, start: StartWorker, faults: Faults) -> None:
         self._number, self._setup, self._memory, self._start, self._faults = number, setup, memory, start, faults
         self.unanswered: deque[Message] = deque()
         self._history: dict[int, list[Command]] = {}  # what each running episode has done
@@ -44,7 +44,7 @@ class SupervisedWorker:
     def _wind_clock(self) -> None:
         self.deadline = time.monotonic() + self._faults.simulator_timeout_s
 
-    def _write(self, message: Setup | Message) -> None:
+    def _write(self, message: WorkerSetup | Message) -> None:
         if not self._broken:
             try:
                 self.link.connection.send(message)

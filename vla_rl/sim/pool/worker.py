@@ -22,7 +22,7 @@ from vla_rl.sim.pool.base import Command
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
 
 
-class Outcome(NamedTuple):
+class SlotStatus(NamedTuple):
     """A slot has done its command, and its observation is in shared memory."""
 
     slot: int
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     ending: Ending | None
 
 
-class Setup(NamedTuple):
+class WorkerSetup(NamedTuple):
     suite: Suite
     view: View
     slots: int  # of the whole pool
@@ -51,10 +51,10 @@ class Replay(NamedTuple):
 Message = list[tuple[int, Command]] | Call | Replay
 
 
-class Observations:
+class SharedObservations:
     """Each slot's latest observation, in memory that the pool and its workers all map. -1 is private memory."""
 
-    def __init__(self, descriptor: int, setup: Setup) -> None:
+    def __init__(self, descriptor: int, setup: WorkerSetup) -> None:
         memory = mmap.mmap(descriptor, self.size(setup))
         self.states = np.ndarray((setup.slots, setup.suite.robot.state_size), np.float64, memory)
         # What it cost: the seconds of simulating and of rendering.
@@ -65,15 +65,15 @@ class Observations:
         self.arrays = self.states, self.seconds, self.images
 
     @staticmethod
-    def size(setup: Setup) -> int:
+    def size(setup: WorkerSetup) -> int:
         return setup.slots * ((setup.suite.robot.state_size + 2) * 8 + math.prod(setup.view.shape()))
 
 
-class Host:
+class SimulatorHost:
     """One simulator and the episodes in it."""
 
-    def __init__(self, setup: Setup, memory: int) -> None:
-        self.observations, self._view = Observations(memory, setup), setup.view
+    def __init__(self, setup: WorkerSetup, memory: int) -> None:
+        self.observations, self._view = SharedObservations(memory, setup), setup.view
         self._robot = setup.suite.robot
         self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
         self._running: dict[int, EpisodeRunner] = {}
@@ -98,14 +98,14 @@ class Host:
                 return self._running.pop(slot)
         return play
 
-    def _carry_out(self, slot: int, command: Command) -> Outcome:
+    def _carry_out(self, slot: int, command: Command) -> SlotStatus:
         started = time.perf_counter()
         play = self._advance(slot, command)
         self.observations.states[slot], simulated = play.world.state(), time.perf_counter()
         for index, camera in enumerate(self._view.cameras):
             self.observations.images[slot, index] = self._view.apply(play.world.image(camera))
         self.observations.seconds[slot] = simulated - started, time.perf_counter() - simulated
-        return Outcome(slot, play.steps, play.ending)
+        return SlotStatus(slot, play.steps, play.ending)
 
     def close(self) -> None:
         self._simulator.close()
@@ -138,7 +138,7 @@ def main() -> None:
         while True:
             message = connection.recv()
             try:
-                host = host or stack.enter_context(closing(Host(setup, memory)))
+                host = host or stack.enter_context(closing(SimulatorHost(setup, memory)))
                 answer = host.answer(message)
             except Exception as error:
                 answer = report(error)

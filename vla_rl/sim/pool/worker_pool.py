@@ -15,7 +15,7 @@ from vla_rl.sim.episode_runner import step_info, step_reward
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PoolSettings, ResultT, StepResult, Usage
 from vla_rl.sim.pool.links import ChildProcess
 from vla_rl.sim.pool.supervisor import SupervisedWorker
-from vla_rl.sim.pool.worker import Call, Observations, Outcome, Setup
+from vla_rl.sim.pool.worker import Call, SharedObservations, SlotStatus, WorkerSetup
 from vla_rl.sim.protocol import Episode, Simulator, Suite, View
 
 
@@ -49,10 +49,10 @@ class WorkerPool(EnvPool):
         self._seconds = {"simulate": 0.0, "render": 0.0}
         self._workers: list[SupervisedWorker] = []
 
-        setup = Setup(suite, view, self.capacity)
-        memory = _nameless_memory(Observations.size(setup))
+        setup = WorkerSetup(suite, view, self.capacity)
+        memory = _nameless_memory(SharedObservations.size(setup))
         self._finalizer = weakref.finalize(self, _stop, self._workers, memory)
-        self._observations = Observations(memory, setup)
+        self._observations = SharedObservations(memory, setup)
         start_worker = settings.start_worker or ChildProcess
         for number in range(settings.workers):
             self._workers.append(SupervisedWorker(number, setup, memory, start_worker, settings.faults))
@@ -115,7 +115,7 @@ class WorkerPool(EnvPool):
         self._seconds = dict.fromkeys(seconds, 0.0)
         return Usage(seconds, sum(worker.link.memory_bytes() for worker in self._workers))
 
-    def _step_result(self, outcome: Outcome) -> StepResult:
+    def _step_result(self, outcome: SlotStatus) -> StepResult:
         return StepResult(
             slot=outcome.slot,
             steps=outcome.steps,

@@ -9,7 +9,7 @@ import numpy as np
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.rendering.opengl import Renderer
 from vla_rl.sim.robot import LIBERO_ROBOT
-from vla_rl.sim.stability import diverged
+from vla_rl.sim.stability import has_diverged
 from vla_rl.sim.tabletop.scene import FINGER_OPEN, compile_scene, draw_start
 from vla_rl.sim.tabletop.suite import Scene, TabletopSuite
 
@@ -45,7 +45,7 @@ class TabletopWorld:
         data.ctrl[:6] = data.qpos[:6] + ACTION_SCALE * action[:6].clip(-1, 1)
         data.ctrl[6:] = 0 if action[6] > 0 else FINGER_OPEN
         mujoco.mj_step(model, data, self._stage.substeps)
-        if diverged(data):
+        if has_diverged(data):
             return Ending.FAULT
         return Ending.SUCCESS if all(self.holds(*predicate) for predicate in self.goal) else None
 

@@ -16,7 +16,7 @@ from vla_rl.sim.protocol import Ending, Episode
 FORMAT = 1
 
 
-class Journal:
+class EpisodeLog:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "episodes.jsonl"
 

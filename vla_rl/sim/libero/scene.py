@@ -47,7 +47,7 @@ def _global_seed(seed: int | list[int]) -> Iterator[None]:
         np.random.set_state(before)
 
 
-class Stage:
+class CompiledScene:
     """It holds one episode at a time."""
 
     def __init__(self, suite: Scenes, task: int, image_size: int | None) -> None:
