@@ -76,7 +76,7 @@ def _files(path: Path) -> list[Path]:
     return (sorted(path.glob("*.hdf5")) or sorted(path.glob("[!.]*/*.hdf5"))) if path.is_dir() else [path]
 
 
-def _episodes(file: h5py.File) -> list[h5py.ActorGroup]:
+def _episodes(file: h5py.File) -> list[h5py.Group]:
     """Their numbers can have gaps."""
     return [group for _, group in sorted(file["data"].items(), key=lambda item: (len(item[0]), item[0]))]
 
