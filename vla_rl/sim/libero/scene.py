@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim.libero.contacts import ContactCheck
-from vla_rl.sim.rendering.opengl import Renderer
+from vla_rl.sim.rendering.renderer import Renderer
 
 _MODEL_STATE = ("body_pos", "body_quat", "site_rgba")  # resets move fixtures, and a stove glows, in the model itself
 _PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION

@@ -38,7 +38,7 @@ class _Sensor:
         self._robot, self._data, self._renderer = stage.robot, stage.data, stage.renderer
         self._hand = stage.data.body(stage.robot.robot_model.eef_name)
         self.catch_up: Callable[[], None] = lambda: None  # runs the substeps that are due, where those wait
-        self.scenes = {camera: stage.renderer.new_scene() for camera in cameras if stage.renderer}
+        self.scenes = {camera: stage.renderer.new_capture() for camera in cameras if stage.renderer}
         self.lent = False  # a snapshot holds these scenes, which MuJoCo cannot copy, so the next capture needs new ones
 
     def __call__(self, _cache: dict[str, Any]) -> np.ndarray:
@@ -46,7 +46,7 @@ class _Sensor:
         robot, data = self._robot, self._data
         if self._renderer:
             if self.lent:
-                self.scenes, self.lent = {camera: self._renderer.new_scene() for camera in self.scenes}, False
+                self.scenes, self.lent = {camera: self._renderer.new_capture() for camera in self.scenes}, False
             for camera, scene in self.scenes.items():
                 self._renderer.capture(data, _CAMERA_NAMES[camera], scene)
         fingers = data.qpos[robot._ref_gripper_joint_pos_indexes]

@@ -1,53 +1,48 @@
 """Tabletop physics and goals. Episodes of one scene share its compiled model and renderer."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from vla_rl.sim.protocol import Ending, Episode
-from vla_rl.sim.rendering.opengl import Renderer
-from vla_rl.sim.robot import LIBERO_ROBOT
+from vla_rl.sim.protocol import Ending, Episode, Task
 from vla_rl.sim.stability import has_diverged
-from vla_rl.sim.tabletop.scene import FINGER_OPEN, compile_scene, draw_start
-from vla_rl.sim.tabletop.suite import Scene, TabletopSuite
+from vla_rl.sim.tabletop.scene import FINGER_OPEN, CompiledScene, sample_initial_qpos
+from vla_rl.sim.tabletop.scene_file import Condition, Scene
 
 # As in LIBERO, a full action sets a goal this far (metres, radians) from the present pose, and one step gets part way.
 ACTION_SCALE = np.array([0.05, 0.05, 0.05, 0.5, 0.5, 0.5])
-LIFT_HEIGHT = 0.06
+LIFT_HEIGHT = 0.06  # metres from the table to the underside of a lifted object
 
-
-class _Stage:
-    """What the episodes of a scene share."""
-
-    def __init__(self, scene: Scene, image_size: int | None) -> None:
-        self.model = compile_scene(scene)
-        self.renderer = Renderer(self.model, image_size) if image_size else None
-        self.picture = self.renderer.new_scene() if self.renderer else None
-        self.geoms = {name: self.model.geom(f"object {name}").id for name in scene.objects}
-        self.fingers = {self.model.geom(side).id for side in ("left", "right")}
-        self.table = self.model.geom("table").id
-        self.hand = self.model.body("hand").id
-        self.substeps = round(1 / LIBERO_ROBOT.control_hz / self.model.opt.timestep)
+# The robot's columns in `qpos` and `ctrl`. An action has the same pose columns, then one for the gripper.
+_POSITION = slice(0, 3)
+_ROTATION = slice(3, 6)
+_POSE = slice(0, 6)
+_FINGERS = slice(6, 8)
+_GRIPPER = 6
 
 
 class TabletopWorld:
-    def __init__(self, stage: _Stage, scene: Scene, goal: tuple[tuple[str, ...], ...], qpos: np.ndarray) -> None:
-        self.scene, self.goal = scene, goal
-        self._stage = stage
-        self.data: Any = mujoco.MjData(stage.model)
+    """One episode, with its own `MjData`."""
+
+    def __init__(self, compiled: CompiledScene, scene: Scene, goal: tuple[Condition, ...], qpos: np.ndarray) -> None:
+        self.scene = scene
+        self.goal = goal
+        self._compiled = compiled
+        self.data: Any = mujoco.MjData(compiled.model)
         self.data.qpos[:] = qpos
-        mujoco.mj_forward(stage.model, self.data)
+        mujoco.mj_forward(compiled.model, self.data)
 
     def step(self, action: np.ndarray) -> Ending | None:
-        model, data = self._stage.model, self.data
-        data.ctrl[:6] = data.qpos[:6] + ACTION_SCALE * action[:6].clip(-1, 1)
-        data.ctrl[6:] = 0 if action[6] > 0 else FINGER_OPEN
-        mujoco.mj_step(model, data, self._stage.substeps)
+        data = self.data
+        data.ctrl[_POSE] = data.qpos[_POSE] + ACTION_SCALE * action[_POSE].clip(-1, 1)
+        data.ctrl[_FINGERS] = 0 if action[_GRIPPER] > 0 else FINGER_OPEN
+        mujoco.mj_step(self._compiled.model, data, self._compiled.substeps)
         if has_diverged(data):
             return Ending.FAULT
-        return Ending.SUCCESS if all(self.holds(*predicate) for predicate in self.goal) else None
+        return Ending.SUCCESS if self.first_unmet_condition() is None else None
 
     def snapshot(self) -> Any:
         return copy.copy(self.data)
@@ -57,61 +52,97 @@ class TabletopWorld:
 
     def state(self) -> np.ndarray:
         axis_angle = np.empty(3)
-        mujoco.mju_quat2Vel(axis_angle, self.data.xquat[self._stage.hand], 1)
-        return np.concatenate([self.data.qpos[:3], axis_angle, self.data.qpos[6:8] * (1, -1)])
+        mujoco.mju_quat2Vel(axis_angle, self.data.xquat[self._compiled.hand_body], 1)
+        fingers = self.data.qpos[_FINGERS] * (1, -1)  # LIBERO's second finger opens towards negative values
+        return np.concatenate([self.hand_position, axis_angle, fingers])
 
     def image(self, camera: str) -> np.ndarray:
-        assert self._stage.renderer, "the simulator was opened without cameras"
-        self._stage.renderer.capture(self.data, camera, self._stage.picture)
-        return self._stage.renderer.draw(self._stage.picture)[::-1]
+        return self._compiled.render(self.data, camera)
+
+    @property
+    def hand_position(self) -> np.ndarray:
+        return self.data.qpos[_POSITION]
+
+    @property
+    def hand_angles(self) -> np.ndarray:
+        """The hand's hinge joints about x, y and z, in radians."""
+        return self.data.qpos[_ROTATION]
 
     def position(self, name: str) -> np.ndarray:
-        return self.data.geom_xpos[self._stage.geoms[name]]
+        """Return the centre of an object."""
+        return self.data.geom_xpos[self._compiled.object_geoms[name]]
 
     def rotation(self, name: str) -> np.ndarray:
-        return self.data.geom_xmat[self._stage.geoms[name]].reshape(3, 3)
+        """Return the rotation matrix of an object."""
+        return self.data.geom_xmat[self._compiled.object_geoms[name]].reshape(3, 3)
 
-    def grasped(self, name: str) -> bool:
-        return self._stage.fingers <= self._touching(name)
+    def underside_height(self, name: str) -> float:
+        return self.position(name)[2] - self.scene.objects[name].half_height
 
-    def holds(self, predicate: str, name: str, target: str = "") -> bool:
-        position = self.position(name)
+    def is_grasped(self, name: str) -> bool:
+        return self._compiled.finger_geoms.issubset(self._contact_geoms(name))
+
+    def first_unmet_condition(self) -> Condition | None:
+        """Return the first part of the goal that does not hold, or None if the goal is reached."""
+        for condition in self.goal:
+            if not self._holds(*condition):
+                return condition
+        return None
+
+    def _holds(self, predicate: str, name: str, target: str = "") -> bool:
         if predicate == "lifted":
-            return bool(position[2] - self.scene.objects[name].size[2] / 2 >= LIFT_HEIGHT) and self.grasped(name)
+            return self.underside_height(name) >= LIFT_HEIGHT and self.is_grasped(name)
         if predicate == "on":
-            offset = position - self.position(target)
-            placed = offset[2] > 0 and np.hypot(*offset[:2]) <= min(self.scene.objects[target].size[:2]) / 2
-            support = self._stage.geoms[target]
-        else:
-            region = self.scene.regions[target]
-            placed = region.x[0] <= position[0] <= region.x[1] and region.y[0] <= position[1] <= region.y[1]
-            support = self._stage.table
-        if not placed:
-            return False
-        touching = self._touching(name)
-        return support in touching and not touching & self._stage.fingers
+            return self._is_above(name, target) and self._rests_on(name, self._compiled.object_geoms[target])
+        x, y, _ = self.position(name)
+        return self.scene.regions[target].contains(x, y) and self._rests_on(name, self._compiled.table_geom)
 
-    def _touching(self, name: str) -> set[int]:
-        pairs = self.data.contact.geom
-        return set(pairs[(pairs == self._stage.geoms[name]).any(axis=1)].ravel().tolist())
+    def _is_above(self, name: str, target: str) -> bool:
+        offset = self.position(name) - self.position(target)
+        target_radius = min(self.scene.objects[target].size[:2]) / 2
+        return offset[2] > 0 and np.hypot(*offset[:2]) <= target_radius
+
+    def _rests_on(self, name: str, support_geom: int) -> bool:
+        """Whether an object touches its support, and the fingers have let go of it."""
+        contact_geoms = self._contact_geoms(name)
+        return support_geom in contact_geoms and contact_geoms.isdisjoint(self._compiled.finger_geoms)
+
+    def _contact_geoms(self, name: str) -> set[int]:
+        """Return both geoms of every contact that an object is part of."""
+        pairs = self.data.contact.geom  # [contacts, 2]
+        involves_object = (pairs == self._compiled.object_geoms[name]).any(axis=1)
+        return set(pairs[involves_object].ravel().tolist())
 
 
 class TabletopSimulator:
-    def __init__(self, suite: TabletopSuite, image_size: int | None) -> None:
-        self._suite, self._image_size = suite, image_size
-        self._stages: dict[int, _Stage] = {}
+    """Compiles each scene when an episode first needs it. `scenes` holds the scene of each task."""
+
+    def __init__(self, tasks: Sequence[Task], scenes: Sequence[Scene], image_size: int | None) -> None:
+        self._tasks = tasks
+        self._scenes = scenes
+        self._image_size = image_size
+        self._compiled_scenes: dict[int, CompiledScene] = {}  # by the `id` of the scene, which is not hashable
 
     def start(self, episode: Episode) -> TabletopWorld:
-        scene = self._suite.scenes[episode.task]
-        if id(scene) not in self._stages:
-            self._stages[id(scene)] = _Stage(scene, self._image_size)
-        # Evaluation states and drawn ones come from separate random streams. Neither depends on the task, so tasks
-        # that share a scene share their starts, and only the instruction tells them apart.
-        key = [episode.seed, episode.reset_index, 1] if episode.init_state is None else [episode.init_state, 0, 2]
-        goal = scene.tasks[self._suite.tasks[episode.task].name].goal
-        return TabletopWorld(self._stages[id(scene)], scene, goal, draw_start(scene, np.random.default_rng(key)))
+        scene = self._scenes[episode.task]
+        if id(scene) not in self._compiled_scenes:
+            self._compiled_scenes[id(scene)] = CompiledScene(scene, self._image_size)
+        goal = scene.tasks[self._tasks[episode.task].name].goal
+        qpos = sample_initial_qpos(scene, _initial_state_rng(episode))
+        return TabletopWorld(self._compiled_scenes[id(scene)], scene, goal, qpos)
 
     def close(self) -> None:
-        while self._stages:
-            if renderer := self._stages.popitem()[1].renderer:
-                renderer.close()
+        while self._compiled_scenes:
+            _, compiled = self._compiled_scenes.popitem()
+            compiled.close()
+
+
+def _initial_state_rng(episode: Episode) -> np.random.Generator:
+    """Return the generator of an episode's start. Evaluation states and sampled ones come from separate streams.
+
+    Neither depends on the task, so tasks that share a scene share their starts, and only the instruction tells them
+    apart.
+    """
+    if episode.init_state is None:
+        return np.random.default_rng([episode.seed, episode.reset_index, 1])
+    return np.random.default_rng([episode.init_state, 0, 2])
