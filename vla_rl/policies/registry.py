@@ -60,7 +60,7 @@ def from_scratch_family(options: schema.Policy) -> FromScratchFamily | None:
     """Return the family for a run without `policy.path`, or None if the one that is named needs a checkpoint."""
     for name, family in families().items():
         if isinstance(family, FromScratchFamily) and options.family in (None, name):
-            refuse_options(options, f"a new {name} policy")
+            refuse_options(options, f"a new {name} policy", *family.options.model_fields)
             return family
     return None
 
