@@ -16,8 +16,13 @@ class EpisodeRunner:
         self.world = simulator.start(episode)
         self.steps = 0
         self.ending: Ending | None = None
+
+        self._faulted = False  # a fault while settling ends the episode at its first step
         idle_action = np.array(robot.idle_action, np.float64)
-        self._faulted = any(self.world.step(idle_action) is Ending.FAULT for _ in range(episode.settle_steps))
+        for _ in range(episode.settle_steps):
+            if self.world.step(idle_action) is Ending.FAULT:
+                self._faulted = True
+                break
 
     @property
     def success(self) -> bool:

@@ -57,8 +57,9 @@ class View:
         return image if self.transform is None else self.transform(image)
 
     def shape(self) -> tuple[int, ...]:
-        """[cameras, height, width, 3], after the transform."""
-        return (len(self.cameras), *self.apply(np.zeros((self.size, self.size, 3), np.uint8)).shape)
+        """Return [cameras, height, width, 3], after the transform."""
+        blank_image = np.zeros((self.size, self.size, 3), np.uint8)
+        return (len(self.cameras), *self.apply(blank_image).shape)
 
 
 class Ending(Enum):
@@ -69,7 +70,7 @@ class Ending(Enum):
 
     @property
     def terminal(self) -> bool:
-        """In gymnasium's terms: terminated, not truncated."""
+        """Whether the episode is terminated, in gymnasium's terms, rather than truncated."""
         return self in (Ending.SUCCESS, Ending.LOST)
 
 
@@ -84,14 +85,14 @@ class World(Protocol):
     def image(self, camera: str) -> np.ndarray: ...
 
     def snapshot(self) -> Any:
-        """This moment, which any episode of the same task and simulator can `restore`, any number of times."""
+        """Return this moment, which any episode of the same task and simulator can `restore`, any number of times."""
 
     def restore(self, snapshot: Any) -> None: ...
 
 
 class Simulator(Protocol):
     def start(self, episode: Episode) -> World:
-        """The episode's first moment, before settling."""
+        """Return a world at the episode's first moment, before settling."""
 
     def close(self) -> None: ...
 

@@ -2,13 +2,13 @@
 
 from vla_rl.config.options import Options
 from vla_rl.sim.backend import SimulatorBackend
-from vla_rl.sim.gymnasium.suite import PREFIX, full_name, load_suite
+from vla_rl.sim.gymnasium.suite import PREFIX, absolute_name, load_suite
 from vla_rl.sim.protocol import Suite
 
 
 class GymBackend(SimulatorBackend):
     def canonical_name(self, typed: str) -> str | None:
-        return full_name(typed) if typed.startswith(PREFIX) else None
+        return absolute_name(typed) if typed.startswith(PREFIX) else None
 
     def imports_code(self, name: str) -> bool:
         return name.startswith(PREFIX)

@@ -1,121 +1,25 @@
 """Any gymnasium environment as a suite: `gym:Id`, `gym:module:name` or `gym:file.py:name`.
 
-`docs/simulators.md` says how its spaces and flags are read, and `examples/reach.py` is a worked example.
+`docs/simulators.md` describes the conventions, and `examples/reach.py` is a worked example.
 """
 
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from PIL import Image
 
 from vla_rl.errors import UserError
 from vla_rl.plugins import import_user_module
-from vla_rl.sim.protocol import Capabilities, Ending, Episode, Expert, Simulator, Suite, Task
+from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, extract_state
+from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec, assumed_robot
 
 PREFIX = "gym:"
-_DEFAULT_STEPS = 200
-
-
-def full_name(typed: str) -> str:
-    """With a file's path made absolute."""
-    home, _, name = typed.removeprefix(PREFIX).rpartition(":")
-    return f"{PREFIX}{Path(home).expanduser().resolve()}:{name}" if home.endswith(".py") else typed
-
-
-@cache
-def _factory(suite: str) -> Callable[..., gym.Env[Any, Any]]:
-    target = suite.removeprefix(PREFIX)
-    home, _, name = target.rpartition(":")
-    names = vars(import_user_module(home)) if home else {}
-    return names.get(name) or partial(gym.make, name, render_mode="rgb_array")
-
-
-def _make(suite: str, task: str) -> gym.Env[Any, Any]:
-    factory = _factory(suite)
-    return factory(task) if hasattr(factory, "tasks") else factory()
-
-
-def _state(observation: Any) -> np.ndarray:
-    values = observation.get("state", ()) if isinstance(observation, Mapping) else observation
-    return np.array(values if np.ndim(values) < 3 else (), np.float64).ravel()
-
-
-class GymWorld:
-    def __init__(self, env: gym.Env[Any, Any], episode: Episode, size: int) -> None:
-        self.env, self._size = env, size
-        # Drawn seeds are below 2**32, so evaluation starts are never drawn.
-        self._observation, _ = env.reset(
-            seed=episode.seed if episode.init_state is None else 2**32 + episode.init_state
-        )
-        box: Any = env.action_space
-        bounded = np.isfinite(box.low) & np.isfinite(box.high)
-        self._low, self._high = np.where(bounded, box.low, -1), np.where(bounded, box.high, 1)
-
-    def step(self, action: np.ndarray) -> Ending | None:
-        scaled = self._low + (action.clip(-1, 1) + 1) / 2 * (self._high - self._low)
-        self._observation, reward, terminated, truncated, info = self.env.step(
-            scaled.astype(self.env.action_space.dtype)
-        )
-        if info.get("success", info.get("is_success", terminated and float(reward) > 0)):
-            return Ending.SUCCESS
-        return Ending.LOST if terminated else Ending.TIME_LIMIT if truncated else None
-
-    def state(self) -> np.ndarray:
-        return _state(self._observation)
-
-    def image(self, camera: str) -> np.ndarray:
-        seen = self._observation
-        frame: Any = (
-            seen.get("images", {}).get(camera) if isinstance(seen, Mapping) else seen if np.ndim(seen) == 3 else None
-        )
-        if frame is None and camera == "scene":
-            frame = self.env.render()
-        if frame is None:
-            raise UserError(
-                f"The environment gives no '{camera}' image. Use render_mode='rgb_array' and compact.cameras=[scene]."
-            )
-        return np.asarray(Image.fromarray(frame).resize((self._size, self._size), Image.Resampling.BILINEAR))
-
-    def snapshot(self) -> Any:
-        raise UserError("An imported environment cannot be snapshotted.")
-
-    def restore(self, snapshot: Any) -> None:
-        self.snapshot()
-
-    def expert_action(self) -> np.ndarray:
-        action: np.ndarray = self.env.get_wrapper_attr("expert_action")()
-        return 2 * (action - self._low) / (self._high - self._low) - 1
-
-
-class GymSimulator:
-    """Each running episode has an environment of its own, which is reused once the episode is dropped."""
-
-    def __init__(self, suite: "GymSuite", size: int) -> None:
-        self._suite, self._size = suite, size
-        self._made: list[gym.Env[Any, Any]] = []
-        self._idle: list[list[gym.Env[Any, Any]]] = [[] for _ in suite.tasks]
-
-    def start(self, episode: Episode) -> GymWorld:
-        idle = self._idle[episode.task]
-        if not idle:
-            idle.append(_make(self._suite.name, self._suite.tasks[episode.task].name))
-            self._made.append(idle[0])
-        world = GymWorld(idle.pop(), episode, self._size)
-        weakref.finalize(world, idle.append, world.env)
-        return world
-
-    def close(self) -> None:
-        while self._made:
-            self._made.pop().close()
+_DEFAULT_MAX_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -130,28 +34,69 @@ class GymSuite(Suite):
         return Capabilities(snapshot=False, expert=self.has_expert)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        return GymSimulator(self, image_size)
+        return GymSimulator(lambda task: _create_env(self.name, self.tasks[task].name), image_size)
 
     def expert(self) -> Expert:
         self.require_expert()
         return GymWorld.expert_action
 
 
+def absolute_name(suite_name: str) -> str:
+    """Return the name with the path of its Python file, if it has one, made absolute."""
+    module, env_name = _split_name(suite_name)
+    if not module.endswith(".py"):
+        return suite_name
+    return f"{PREFIX}{Path(module).expanduser().resolve()}:{env_name}"
+
+
 def load_suite(name: str) -> GymSuite:
+    """Make the environment once, to learn its tasks and its robot."""
     import_triton_first()  # the environment may load Mesa into this process
     try:
-        named: dict[str, str] | None = getattr(_factory(name), "tasks", None)
-        env = _make(name, next(iter(named or [""])))
+        instructions: dict[str, str] | None = getattr(_find_factory(name), "tasks", None)  # by task
+        first_task = next(iter(instructions)) if instructions else ""
+        env = _create_env(name, first_task)
     except (ImportError, OSError, gym.error.Error) as error:
         raise UserError(f"{name} cannot be made: {error}. Write gym:Id, gym:module:name or gym:file.py:name.") from None
+
     with closing(env):
         if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
             raise UserError(f"{name} has the action space {env.action_space}. It should be a Box with one axis.")
         observation, info = env.reset(seed=0)
-        short = name.rpartition(":")[2]
-        steps = (env.spec and env.spec.max_episode_steps) or getattr(env.unwrapped, "max_steps", _DEFAULT_STEPS)
-        tasks = tuple(
-            Task(task, text, steps) for task, text in (named or {short: info.get("instruction", short)}).items()
-        )
-        robot = assumed_robot(env.action_space.shape[0], len(_state(observation)))
+        if not instructions:
+            _, env_name = _split_name(name)
+            instructions = {env_name: info.get("instruction", env_name)}
+
+        max_steps = _max_steps(env)
+        tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
+        robot = assumed_robot(action_size=env.action_space.shape[0], state_size=len(extract_state(observation)))
         return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot)
+
+
+def _split_name(suite_name: str) -> tuple[str, str]:
+    """Return the module or file, which is empty for `gym:Id`, and the name of the environment."""
+    module, _, env_name = suite_name.removeprefix(PREFIX).rpartition(":")
+    return module, env_name
+
+
+@cache
+def _find_factory(suite_name: str) -> Callable[..., GymEnv]:
+    """Return the module's class or function of that name. Any other name is an id, which the module may register."""
+    module, env_name = _split_name(suite_name)
+    if module:
+        factory = vars(import_user_module(module)).get(env_name)
+        if factory:
+            return factory
+    return partial(gym.make, env_name, render_mode="rgb_array")
+
+
+def _create_env(suite_name: str, task_name: str) -> GymEnv:
+    """Call the factory. Only one that lists its `tasks` is given the name of the task."""
+    factory = _find_factory(suite_name)
+    return factory(task_name) if hasattr(factory, "tasks") else factory()
+
+
+def _max_steps(env: GymEnv) -> int:
+    if env.spec and env.spec.max_episode_steps:
+        return env.spec.max_episode_steps
+    return getattr(env.unwrapped, "max_steps", _DEFAULT_MAX_STEPS)

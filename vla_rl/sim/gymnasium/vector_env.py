@@ -11,8 +11,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from vla_rl.errors import UserError
-from vla_rl.sim.gymnasium.env import flags, load_suite, make_spaces, make_view, plan_reset
-from vla_rl.sim.pool.base import Command, PoolSettings
+from vla_rl.sim.gymnasium.common import (
+    is_terminated,
+    is_truncated,
+    load_suite,
+    make_episode,
+    make_spaces,
+    make_view,
+    sample_seed,
+)
+from vla_rl.sim.pool.base import Command, PoolSettings, StepResult
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, Suite, View
 from vla_rl.sim.registry import select_tasks
@@ -30,19 +38,20 @@ def make_vector_env(
     stepping: str = "compiled",
     **options: Any,
 ) -> "PoolEnv":
-    """Several tasks are dealt out over the environments in turn."""
+    """Make a gymnasium vector environment. Several tasks are dealt out over the environments in turn."""
     if num_envs < 1 or workers < 1:
         raise UserError("num_envs and workers should each be at least 1.")
-    found = load_suite(suite, assets, stepping, options)
-    chosen = select_tasks(found, [task] if isinstance(task, int | str) else task)
-    tasks = [chosen[index % len(chosen)] for index in range(num_envs)]
-    return PoolEnv(found, tasks, make_view(found, cameras, image_size), min(workers, num_envs), max_steps)
+    loaded_suite = load_suite(suite, assets, stepping, options)
+    task_numbers = select_tasks(loaded_suite, [task] if isinstance(task, int | str) else task)
+    env_tasks = [task_numbers[index % len(task_numbers)] for index in range(num_envs)]
+    view = make_view(loaded_suite, cameras, image_size)
+    return PoolEnv(loaded_suite, env_tasks, view, min(workers, num_envs), max_steps)
 
 
 class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
     """Environment i acts as `make_env` does with seed + i. One that has ended resets on the next step.
 
-    `step` takes actions [envs, 7], or chunks [envs, n, 7], which are rendered only at their end.
+    `step` takes actions [envs, action size], or chunks [envs, n, action size], which are rendered only at their end.
     """
 
     def __init__(self, suite: Suite, tasks: list[int], view: View, workers: int, max_steps: int | None) -> None:
@@ -51,63 +60,90 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
         self.single_observation_space, self.single_action_space = make_spaces(suite, view)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._tasks, self._view, self._max_steps = tasks, view, max_steps
-        self._pool = open_pool(suite, view, PoolSettings(workers, math.ceil(self.num_envs / workers)))
+        self._tasks = tasks
+        self._view = view
+        self._max_steps = max_steps
+
+        settings = PoolSettings(workers, episodes_per_worker=math.ceil(self.num_envs / workers))
+        self._pool = open_pool(suite, view, settings)
         if self._pool.capacity < self.num_envs:
             self._pool.close()
             raise UserError(f"{suite.name} runs at most {self._pool.capacity} episodes at once. Lower num_envs.")
-        self._rngs = [seeding.np_random()[0] for _ in tasks]
-        self._ended: np.ndarray | None = None
+        self._rngs = [np.random.default_rng() for _ in tasks]
+        self._ended: list[bool] | None = None  # None until the first reset
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        if seed is None or isinstance(seed, int):
+        seeds: Sequence[int | None]
+        if seed is None:
+            seeds = [None] * self.num_envs
+        elif isinstance(seed, int):
             super().reset(seed=seed)
-            seed = [None if seed is None else seed + index for index in range(self.num_envs)]
-        if len(seed) != self.num_envs:
-            raise UserError(f"{len(seed)} seeds were given for {self.num_envs} environments.")
-        observation, *_, info = self._run([self._plan(index, one, options) for index, one in enumerate(seed)])
-        return observation, info
+            seeds = range(seed, seed + self.num_envs)
+        else:
+            seeds = seed
+        if len(seeds) != self.num_envs:
+            raise UserError(f"{len(seeds)} seeds were given for {self.num_envs} environments.")
+
+        episodes = [self._next_episode(index, env_seed, options) for index, env_seed in enumerate(seeds)]
+        results = self._run_commands(episodes)
+        return self._batch_observations(results), self._batch_infos(results)
 
     def step(self, actions: np.ndarray) -> tuple[dict[str, Any], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if self._ended is None:
             raise gym.error.ResetNeeded("Call reset() first.")
-        chunks = np.asarray(actions, np.float64)
-        chunks = chunks[:, None] if chunks.ndim == 2 else chunks
-        size = self._pool.suite.robot.action_size
-        if chunks.ndim != 3 or chunks.shape[::2] != (self.num_envs, size) or not np.isfinite(chunks).all():
-            raise UserError(f"Actions should be finite, [{self.num_envs}, {size}] or [{self.num_envs}, n, {size}].")
-        return self._run([self._plan(i, None, None) if ended else chunks[i] for i, ended in enumerate(self._ended)])
+        chunks = self._to_chunks(actions)
+        commands: list[Command] = []
+        for index, ended in enumerate(self._ended):
+            commands.append(self._next_episode(index) if ended else chunks[index])
+
+        results = self._run_commands(commands)
+        rewards = np.array([result.reward for result in results])
+        terminated = np.array([is_terminated(result.ending) for result in results])
+        truncated = np.array([is_truncated(result.ending) for result in results])
+        return self._batch_observations(results), rewards, terminated, truncated, self._batch_infos(results)
 
     def close_extras(self, **_: Any) -> None:
         self._pool.close()
 
-    def _plan(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Episode:
-        if seed is None:
-            seed = int(self._rngs[index].integers(2**32))
-        else:
-            self._rngs[index] = seeding.np_random(seed)[0]
-        return plan_reset(self._pool.suite, self._tasks[index], seed, self._max_steps, options)
+    def _to_chunks(self, actions: np.ndarray) -> np.ndarray:
+        """Check the actions, and return them as [envs, n, action size]."""
+        chunks = np.asarray(actions, np.float64)
+        if chunks.ndim == 2:
+            chunks = chunks[:, None]
+        size = self._pool.suite.robot.action_size
+        shape_fits = chunks.ndim == 3 and chunks.shape[0] == self.num_envs and chunks.shape[2] == size
+        if not shape_fits or not np.isfinite(chunks).all():
+            raise UserError(f"Actions should be finite, [{self.num_envs}, {size}] or [{self.num_envs}, n, {size}].")
+        return chunks
 
-    def _run(
-        self, commands: list[Command]
-    ) -> tuple[dict[str, Any], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def _next_episode(self, index: int, seed: int | None = None, options: dict[str, Any] | None = None) -> Episode:
+        """Return an environment's next episode. A seed also seeds the generator of the episodes that follow."""
+        if seed is None:
+            seed = sample_seed(self._rngs[index])
+        else:
+            self._rngs[index], _ = seeding.np_random(seed)
+        return make_episode(self._pool.suite, self._tasks[index], seed, self._max_steps, options)
+
+    def _run_commands(self, commands: Sequence[Command]) -> list[StepResult]:
+        """Give each environment its command, and return their results in the same order."""
         self._pool.submit(enumerate(commands))
-        results = self._pool.ready()
+        results: list[StepResult] = []
         while len(results) < self.num_envs:
             results += self._pool.ready()
         results.sort(key=lambda result: result.slot)
+        self._ended = [result.ending is not None for result in results]
+        return results
 
-        images = {
-            camera: np.stack([result.images[index] for result in results])
-            for index, camera in enumerate(self._view.cameras)
-        }
-        observation = {"images": images, "state": np.stack([result.state for result in results])}
-        rewards = np.array([result.reward for result in results])
-        terminated, truncated = np.array([flags(result.ending) for result in results]).T
-        self._ended = terminated | truncated
-        info: dict[str, Any] = {}
+    def _batch_observations(self, results: list[StepResult]) -> dict[str, Any]:
+        images = {}
+        for index, camera in enumerate(self._view.cameras):
+            images[camera] = np.stack([result.images[index] for result in results])
+        return {"images": images, "state": np.stack([result.state for result in results])}
+
+    def _batch_infos(self, results: list[StepResult]) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
         for result in results:
-            info = self._add_info(info, {"instruction": result.instruction, **result.info}, result.slot)
-        return observation, rewards, terminated, truncated, info
+            infos = self._add_info(infos, {"instruction": result.instruction, **result.info}, result.slot)
+        return infos

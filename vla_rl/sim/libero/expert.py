@@ -1,46 +1,104 @@
-"""A scripted expert for libero_object: it reads the collision shapes, grasps from above and drops into the basket.
-It keeps no memory, so it recovers from whatever state it is given."""
+"""A scripted expert for libero_object. It grasps the object from above and drops it into the basket.
+
+It reads the collision shapes and keeps no memory, so it recovers from whatever state it is given.
+"""
+
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
 
+from vla_rl.sim.libero.scene import CompiledScene
 from vla_rl.sim.libero.simulator import LiberoWorld
 
-_OPEN, _CLOSE = -1.0, 1.0
+_OPEN = -1.0
+_CLOSE = 1.0
 _GAIN = 15.0  # action per metre
-_ALIGNED = 0.012
+
+# Lengths are in metres.
+_TOLERANCE = 0.012  # the hand is at its target when it is this close
 _GRASP_DEPTH = 0.03  # below an object's top
-_WIDEST = 0.07  # across the fingers; a wider object is taken the other way round
-_DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # the hand's rotation at rest
+_MAX_GRASP_WIDTH = 0.07  # across the fingers; a wider object is taken the other way round
+_FUNNEL_HEIGHT = 0.12  # the most that the hand stays above the grasp point while it approaches
+_RIM_CLEARANCE = 0.05  # between the basket's rim and the underside of the carried object
+_MAX_RISE_WHILE_MOVING = 0.1  # an object that has further to rise goes straight up
+
+_HAND_DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # the hand's rotation at rest
+_QUARTER_TURN = np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]])  # about the vertical
+
+
+class _Box(NamedTuple):
+    """The corners of a box whose edges run along the world's axes."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+class _Motion(NamedTuple):
+    translation: np.ndarray  # of the hand, along x, y and z
+    gripper: float
 
 
 def expert_action(world: LiberoWorld) -> np.ndarray:
-    stage = world.enter()
-    mujoco.mj_forward(stage.model, stage.data)  # another episode may have had the scene last
-    item, basket = (stage.env.objects_dict[name] for name in stage.env.obj_of_interest)
-    (low, high), (basket_low, basket_high) = _bounds(world, item.contact_geoms), _bounds(world, basket.contact_geoms)
-    hand, rotation = stage.data.site_xpos[stage.robot.eef_site_id], stage.data.site_xmat[stage.robot.eef_site_id]
-    to_basket = (basket_low + basket_high - low - high)[:2] / 2
-    if stage.env._check_grasp(stage.robot.gripper, item.contact_geoms):
-        rise = basket_high[2] + 0.05 - low[2]
-        move = np.append(to_basket if rise < 0.1 else [0, 0], rise)
-        grip = _OPEN if np.hypot(*to_basket) < 2 * _ALIGNED else _CLOSE
-    elif np.hypot(*to_basket) < 5 * _ALIGNED:
-        move, grip = np.zeros(3), _OPEN  # it is falling in
+    scene = world.enter()
+    mujoco.mj_forward(scene.model, scene.data)  # another episode may have had the scene last
+    hand_position = scene.data.site_xpos[scene.robot.eef_site_id]
+    hand_rotation = scene.data.site_xmat[scene.robot.eef_site_id].reshape(3, 3)
+
+    item, basket = (scene.env.objects_dict[name] for name in scene.env.obj_of_interest)
+    item_box = _bounding_box(scene, item.contact_geoms)
+    basket_box = _bounding_box(scene, basket.contact_geoms)
+    to_basket = (basket_box.low + basket_box.high - item_box.low - item_box.high)[:2] / 2  # between their centres
+
+    if scene.env._check_grasp(scene.robot.gripper, item.contact_geoms):
+        motion = _carry(item_box, basket_box, to_basket)
+    elif np.hypot(*to_basket) < 5 * _TOLERANCE:
+        motion = _Motion(np.zeros(3), _OPEN)  # the object is falling in
     else:
-        move = np.append((low + high)[:2] / 2, max(high[2] - _GRASP_DEPTH, (low + high)[2] / 2)) - hand
-        sideways = np.hypot(*move[:2])
-        grip = _CLOSE if sideways < _ALIGNED and move[2] > -_ALIGNED else _OPEN
-        move[2] += np.clip(4 * (sideways - _ALIGNED), 0, 0.12)  # come down a funnel
-    size = high - low
-    wanted = np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]]) @ _DOWN if size[1] > max(_WIDEST, size[0]) else _DOWN
-    turn = np.cross(rotation.reshape(3, 3).T, wanted.T).sum(0) / 2
-    return np.array([*(_GAIN * move).clip(-1, 1), *turn.clip(-0.5, 0.5), grip])
+        motion = _pick(item_box, hand_position)
+
+    position_action = (_GAIN * motion.translation).clip(-1, 1)
+    rotation_action = _rotation_error(hand_rotation, _grasp_rotation(item_box)).clip(-0.5, 0.5)
+    return np.array([*position_action, *rotation_action, motion.gripper])
 
 
-def _bounds(world: LiberoWorld, geoms: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The corners of the upright box around some shapes."""
-    model, data = world.scene.model, world.scene.data
-    ids = [model.geom(name).id for name in geoms]
-    half = np.einsum("gij,gj->gi", np.abs(data.geom_xmat[ids].reshape(-1, 3, 3)), model.geom_size[ids])
-    return (data.geom_xpos[ids] - half).min(0), (data.geom_xpos[ids] + half).max(0)
+def _pick(item_box: _Box, hand_position: np.ndarray) -> _Motion:
+    """Approach the object from above, and close the fingers on it."""
+    centre = (item_box.low + item_box.high) / 2
+    grasp_height = max(item_box.high[2] - _GRASP_DEPTH, centre[2])
+    translation = np.append(centre[:2], grasp_height) - hand_position
+    horizontal_distance = np.hypot(*translation[:2])
+    arrived = horizontal_distance < _TOLERANCE and translation[2] > -_TOLERANCE
+
+    # The hand comes down a funnel: the further it is to the side, the higher it stays.
+    translation[2] += np.clip(4 * (horizontal_distance - _TOLERANCE), 0, _FUNNEL_HEIGHT)
+    return _Motion(translation, _CLOSE if arrived else _OPEN)
+
+
+def _carry(item_box: _Box, basket_box: _Box, to_basket: np.ndarray) -> _Motion:
+    """Lift the grasped object above the rim, move it over the basket, and let go."""
+    rise = basket_box.high[2] + _RIM_CLEARANCE - item_box.low[2]
+    horizontal_move = to_basket if rise < _MAX_RISE_WHILE_MOVING else np.zeros(2)
+    over_basket = np.hypot(*to_basket) < 2 * _TOLERANCE
+    return _Motion(np.append(horizontal_move, rise), _OPEN if over_basket else _CLOSE)
+
+
+def _grasp_rotation(item_box: _Box) -> np.ndarray:
+    """Return the rotation of the hand with which the object fits between the fingers."""
+    size_x, size_y, _ = item_box.high - item_box.low
+    if size_y > max(_MAX_GRASP_WIDTH, size_x):
+        return _QUARTER_TURN @ _HAND_DOWN
+    return _HAND_DOWN
+
+
+def _rotation_error(current: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the axis that turns one rotation matrix into another, times the sine of the angle."""
+    return np.cross(current.T, target.T).sum(0) / 2
+
+
+def _bounding_box(scene: CompiledScene, geom_names: list[str]) -> _Box:
+    geom_ids = [scene.model.geom(name).id for name in geom_names]
+    centres = scene.data.geom_xpos[geom_ids]
+    rotations = scene.data.geom_xmat[geom_ids].reshape(-1, 3, 3)
+    half_extents = np.einsum("gij,gj->gi", np.abs(rotations), scene.model.geom_size[geom_ids])
+    return _Box(low=(centres - half_extents).min(0), high=(centres + half_extents).max(0))

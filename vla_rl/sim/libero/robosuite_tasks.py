@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vla_rl.sim.libero.stock import import_robosuite
+from vla_rl.sim.libero.stock import ENV_OPTIONS, import_robosuite
 from vla_rl.sim.protocol import Simulator, Suite, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 
@@ -27,16 +27,14 @@ class RobosuiteSuite(Suite):
         return LiberoSimulator(self, cameras, image_size)
 
     def build(self, task: int) -> Any:
+        """Return a task's robosuite environment."""
         robosuite = import_robosuite()
         return robosuite.make(
             self.tasks[task].name,
             robots="Panda",
             controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
             control_freq=LIBERO_ROBOT.control_hz,
-            use_camera_obs=False,
-            has_offscreen_renderer=False,
-            hard_reset=False,
-            ignore_done=True,
+            **ENV_OPTIONS,
         )
 
     def evaluation_states(self, task: int) -> None:

@@ -10,129 +10,165 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim.libero.contacts import ContactCheck
+from vla_rl.sim.protocol import Episode
 from vla_rl.sim.rendering.renderer import Renderer
 
-_MODEL_STATE = ("body_pos", "body_quat", "site_rgba")  # resets move fixtures, and a stove glows, in the model itself
-_PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
-_PLACEMENT_TRIES = 100
+# The fields of the model that belong to an episode: resets move fixtures, and a stove glows, in the model itself.
+_MUTABLE_MODEL_FIELDS = ("body_pos", "body_quat", "site_rgba")
+_STATE_SPEC = mujoco.mjtState.mjSTATE_INTEGRATION  # everything that MuJoCo's next step depends on
+_COLLISION_GEOM_GROUP = 0
+_PLACEMENT_ATTEMPTS = 100
 
 
-class Scenes(Protocol):
-    """What a suite tells the simulator."""
+class SceneSource(Protocol):
+    """What the simulator needs from a suite."""
 
     @property
     def stepping(self) -> str: ...
 
     def build(self, task: int) -> Any:
-        """The robosuite environment, with soft resets and no renderer of its own."""
+        """Return a task's robosuite environment, with soft resets and no renderer of its own."""
 
-    def evaluation_states(self, task: int) -> np.ndarray | None: ...
+    def evaluation_states(self, task: int) -> np.ndarray | None:
+        """Return a task's stored initial states, if it has any."""
 
 
-class Physics(NamedTuple):
-    state: np.ndarray
-    model: dict[str, np.ndarray]
-    controller: Any  # its goals, and its last reading
-    grip: np.ndarray  # the gripper's command is integrated over substeps
+class SceneState(NamedTuple):
+    """Everything in a scene that belongs to the episode on it."""
+
+    physics: np.ndarray
+    model_fields: dict[str, np.ndarray]
+    controller: Any  # robosuite's, with its goals and its last reading
+    gripper_command: np.ndarray  # which is integrated over substeps
 
 
 @contextmanager
 def _global_seed(seed: int | list[int]) -> Iterator[None]:
-    """robosuite draws from NumPy's global generator, which belongs to the caller."""
-    before = np.random.get_state()
+    """Seed NumPy's global generator, from which robosuite draws. It belongs to the caller, so it is restored after."""
+    callers_state = np.random.get_state()
     np.random.seed(seed)
     try:
         yield
     finally:
-        np.random.set_state(before)
+        np.random.set_state(callers_state)
 
 
 class CompiledScene:
-    """It holds one episode at a time."""
+    """A robosuite environment that is built once. It holds one episode at a time, and episodes take turns on it."""
 
-    def __init__(self, suite: Scenes, task: int, image_size: int | None) -> None:
+    def __init__(self, source: SceneSource, task: int, image_size: int | None) -> None:
         with _global_seed(0):
-            self.env = suite.build(task)
-        self.robot, self.model, self.data = self.env.robots[0], self.env.sim.model._model, self.env.sim.data._data
-        self.occupant: weakref.ref[Any] | None = None
-        self._evaluation_states = suite.evaluation_states(task)
+            self.env = source.build(task)
+        self.robot = self.env.robots[0]
+        self.model = self.env.sim.model._model
+        self.data = self.env.sim.data._data
+        self.active_world: weakref.ref[Any] | None = None
+        self._evaluation_states = source.evaluation_states(task)
+        self._initial_model_fields = self._copy_model_fields()
+
         self._is_libero = hasattr(self.env, "object_property_initializers")
-        self._samplers = list(self.env.object_property_initializers) if self._is_libero else []
-        # PickPlace switches some of its own observables when it resets, so they must be there then.
+        self._property_samplers = list(self.env.object_property_initializers) if self._is_libero else []
+        # robosuite's PickPlace switches some of its own observables when it resets, so they must be there then.
         self._reset_observables = {} if self._is_libero else self.env._observables
-        self._as_built = self.save().model
-        self.loop = None
-        if suite.stepping == "compiled":
-            from vla_rl.sim.libero.control import CompiledLoop
 
-            self.loop = CompiledLoop(self.env)
+        self.compiled_controller = None
+        if source.stepping == "compiled":
+            from vla_rl.sim.libero.control import CompiledController
+
+            self.compiled_controller = CompiledController(self.env)
             self.env.check_contact = ContactCheck(self.model, self.data)
-        self.renderer = None
-        if image_size:
-            # From 3.3.3 MuJoCo reads some textures as sRGB, which darkens the frames that policies were trained on.
-            self.model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
-            self.renderer = Renderer(self.model, image_size)
-            self.renderer.options.geomgroup[0] = 0  # collision shapes
-            weakref.finalize(self, self.renderer.close)  # at once, not whenever robosuite's cycles are collected
+        self.renderer = self._create_renderer(image_size) if image_size else None
 
-    def save(self) -> Physics:
-        state = np.empty(mujoco.mj_stateSize(self.model, _PHYSICS))
-        mujoco.mj_getState(self.model, self.data, state, _PHYSICS)
-        model = {name: getattr(self.model, name).copy() for name in _MODEL_STATE}
-        # A shallow copy will do: the controller replaces its arrays and never writes into them.
-        return Physics(state, model, copy.copy(self.robot.controller), self.robot.gripper.current_action.copy())
+    def _create_renderer(self, image_size: int) -> Renderer:
+        # From 3.3.3 MuJoCo reads some textures as sRGB, which darkens the frames that policies were trained on.
+        self.model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
+        renderer = Renderer(self.model, image_size)
+        renderer.options.geomgroup[_COLLISION_GEOM_GROUP] = 0  # hides them
+        # Free it as soon as the scene is dropped, not whenever robosuite's reference cycles are collected.
+        weakref.finalize(self, renderer.close)
+        return renderer
 
-    def load(self, physics: Physics) -> None:
-        mujoco.mj_setState(self.model, self.data, physics.state, _PHYSICS)
-        self._set_model(physics.model)
-        self.robot.controller, self.robot.gripper.current_action = copy.copy(physics.controller), physics.grip.copy()
-
-    def _set_model(self, state: dict[str, np.ndarray]) -> None:
-        for name, values in state.items():
-            getattr(self.model, name)[:] = values
-
-    def begin(self, seed: int, reset_index: int, init_state: int | None) -> None:
-        stored, sim, observables = self._evaluation_states, self.env.sim, self.env._observables
-        self.env._observables = self._reset_observables | observables
-        if init_state is not None and stored is None:
-            self._reset([init_state, 2], 0)  # seeded by a list, a stream that no whole-number seed gives
-        else:
-            self._reset(seed, reset_index)
-        self.env._observables = observables
-        if self._is_libero:
-            # LIBERO's `set_init_state`. A drawn start goes through it too, since it also moves the observation clock.
-            sim.set_state_from_flattened(
-                sim.get_state().flatten() if init_state is None or stored is None else stored[init_state]
-            )
-            sim.forward()
-            self.finish_step()
-            self.env._update_observables(force=True)
-
-    def _reset(self, seed: int | list[int], reset_index: int) -> None:
-        """What seeding a new stock environment and hard-resetting it `reset_index + 1` times would leave."""
-        from robosuite.utils.errors import RandomizationError
-
-        done = 0
-        with _global_seed(seed):
-            for attempt in range(reset_index + _PLACEMENT_TRIES):
-                # Each stock reset appends another copy of the drawer and stove samplers, which shifts the stream.
-                if self._is_libero:
-                    self.env.object_property_initializers = self._samplers * (attempt + 2)
-                self._set_model(self._as_built)
-                self.robot.gripper.current_action = np.zeros(self.robot.gripper.dof)
-                try:
-                    self.env.reset()
-                except RandomizationError:
-                    continue
-                if done == reset_index:
-                    return
-                done += 1
-        raise RuntimeError(
-            f"The objects could not be placed in {_PLACEMENT_TRIES} tries. Their regions may be too small."
+    def get_state(self) -> SceneState:
+        physics = np.empty(mujoco.mj_stateSize(self.model, _STATE_SPEC))
+        mujoco.mj_getState(self.model, self.data, physics, _STATE_SPEC)
+        return SceneState(
+            physics=physics,
+            model_fields=self._copy_model_fields(),
+            # A shallow copy will do: the controller replaces its arrays and never writes into them.
+            controller=copy.copy(self.robot.controller),
+            gripper_command=self.robot.gripper.current_action.copy(),
         )
 
+    def set_state(self, state: SceneState) -> None:
+        mujoco.mj_setState(self.model, self.data, state.physics, _STATE_SPEC)
+        self._set_model_fields(state.model_fields)
+        self.robot.controller = copy.copy(state.controller)
+        self.robot.gripper.current_action = state.gripper_command.copy()
+
+    def _copy_model_fields(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self.model, name).copy() for name in _MUTABLE_MODEL_FIELDS}
+
+    def _set_model_fields(self, fields: dict[str, np.ndarray]) -> None:
+        for name, values in fields.items():
+            getattr(self.model, name)[:] = values
+
+    def reset(self, episode: Episode) -> None:
+        """Put the scene in an episode's initial state."""
+        observables = self.env._observables
+        self.env._observables = self._reset_observables | observables
+        stored_state = None
+        if episode.init_state is None:
+            self._replay_resets(episode.seed, episode.reset_index)
+        elif self._evaluation_states is None:
+            # The evaluation state is sampled. Seeding with a list gives a stream that no whole-number seed gives.
+            self._replay_resets([episode.init_state, 2], reset_index=0)
+        else:
+            self._replay_resets(episode.seed, episode.reset_index)
+            stored_state = self._evaluation_states[episode.init_state]
+        self.env._observables = observables
+
+        if self._is_libero:
+            self._set_init_state(stored_state)
+
+    def _set_init_state(self, stored_state: np.ndarray | None) -> None:
+        """Do LIBERO's `set_init_state`. A sampled start needs it too, because it also moves the observation clock."""
+        sim = self.env.sim
+        state = sim.get_state().flatten() if stored_state is None else stored_state
+        sim.set_state_from_flattened(state)
+        sim.forward()
+        self.finish_step()
+        self.env._update_observables(force=True)
+
+    def _replay_resets(self, seed: int | list[int], reset_index: int) -> None:
+        """Leave the scene as seeding a new stock environment and hard-resetting it `reset_index + 1` times would."""
+        finished_resets = 0
+        with _global_seed(seed):
+            for attempt in range(reset_index + _PLACEMENT_ATTEMPTS):
+                if self._try_reset(attempt):
+                    finished_resets += 1
+                if finished_resets > reset_index:
+                    return
+        raise RuntimeError(
+            f"The objects could not be placed in {_PLACEMENT_ATTEMPTS} tries. Their regions may be too small."
+        )
+
+    def _try_reset(self, attempt: int) -> bool:
+        """Reset the environment once, and return whether its objects could be placed."""
+        from robosuite.utils.errors import RandomizationError
+
+        if self._is_libero:
+            # Each stock reset appends another copy of the drawer and stove samplers, which shifts the random stream.
+            self.env.object_property_initializers = self._property_samplers * (attempt + 2)
+        self._set_model_fields(self._initial_model_fields)
+        self.robot.gripper.current_action = np.zeros(self.robot.gripper.dof)
+        try:
+            self.env.reset()
+        except RandomizationError:
+            return False
+        return True
+
     def finish_step(self) -> bool:
-        """Whether the goal holds."""
+        """Do what the environment does after a step's physics, and return whether the goal holds."""
         if self._is_libero:
             self.env._post_process()
         return bool(self.env._check_success())

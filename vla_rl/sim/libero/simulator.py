@@ -7,136 +7,168 @@ import gc
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from robosuite.utils.observables import Observable
 
-from vla_rl.sim.libero.scene import CompiledScene, Physics, Scenes
+from vla_rl.sim.libero.scene import CompiledScene, SceneSource, SceneState
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 
 _CAMERA_NAMES = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
-_CLOCK = ("_time_since_last_sample", "_sampled", "_current_observed_value")
+# The attributes in which robosuite's `Observable` keeps its clock and its last sample.
+_OBSERVABLE_FIELDS = ("_time_since_last_sample", "_sampled", "_current_observed_value")
 
 
-def axis_angle(quaternion: np.ndarray) -> np.ndarray:
-    """From (w, x, y, z). The sign is left as it is, because published policies were trained on it that way."""
+def quaternion_to_axis_angle(quaternion: np.ndarray) -> np.ndarray:
+    """Convert (w, x, y, z). The sign is left as it is, because published policies were trained on it that way."""
     w = min(1.0, max(-1.0, float(quaternion[0])))
     sine = math.sqrt(1 - w * w)
-    return quaternion[1:] * 2 * math.acos(w) / sine if sine else np.zeros(3)
+    if sine == 0:
+        return np.zeros(3)
+    return quaternion[1:] * 2 * math.acos(w) / sine
 
 
 class _Sensor:
-    """Records what an observation needs at the moment when robosuite samples one, which in LIBERO is before a step's
-    last substep. Drawing waits until an image is asked for."""
+    """Returns the state and captures the cameras when robosuite samples an observation.
 
-    __modality__ = "state"
+    In LIBERO, that is before a step's last substep. A capture is drawn only when its image is asked for.
+    """
 
-    def __init__(self, stage: CompiledScene, cameras: tuple[str, ...]) -> None:
-        self._robot, self._data, self._renderer = stage.robot, stage.data, stage.renderer
-        self._hand = stage.data.body(stage.robot.robot_model.eef_name)
-        self.catch_up: Callable[[], None] = lambda: None  # runs the substeps that are due, where those wait
-        self.scenes = {camera: stage.renderer.new_capture() for camera in cameras if stage.renderer}
-        self.lent = False  # a snapshot holds these scenes, which MuJoCo cannot copy, so the next capture needs new ones
+    __modality__ = "state"  # robosuite requires it of a sensor
+
+    def __init__(self, scene: CompiledScene, cameras: tuple[str, ...]) -> None:
+        self._robot = scene.robot
+        self._data = scene.data
+        self._renderer = scene.renderer
+        self._cameras = cameras
+        self._hand = scene.data.body(scene.robot.robot_model.eef_name)
+        self.before_sampling: Callable[[], None] = lambda: None
+        self.captures = self._new_captures()
+        # MuJoCo cannot copy a capture, so a snapshot shares these, and the next sample must go into new ones.
+        self.captures_are_shared = False
 
     def __call__(self, _cache: dict[str, Any]) -> np.ndarray:
-        self.catch_up()
-        robot, data = self._robot, self._data
-        if self._renderer:
-            if self.lent:
-                self.scenes, self.lent = {camera: self._renderer.new_capture() for camera in self.scenes}, False
-            for camera, scene in self.scenes.items():
-                self._renderer.capture(data, _CAMERA_NAMES[camera], scene)
-        fingers = data.qpos[robot._ref_gripper_joint_pos_indexes]
-        return np.concatenate([data.site_xpos[robot.eef_site_id], axis_angle(self._hand.xquat), fingers])
+        self.before_sampling()
+        self._capture_cameras()
+        position = self._data.site_xpos[self._robot.eef_site_id]
+        axis_angle = quaternion_to_axis_angle(self._hand.xquat)
+        fingers = self._data.qpos[self._robot._ref_gripper_joint_pos_indexes]
+        return np.concatenate([position, axis_angle, fingers])
+
+    def _new_captures(self) -> dict[str, Any]:
+        if self._renderer is None:
+            return {}
+        return {camera: self._renderer.new_capture() for camera in self._cameras}
+
+    def _capture_cameras(self) -> None:
+        if self._renderer is None:
+            return
+        if self.captures_are_shared:
+            self.captures = self._new_captures()
+            self.captures_are_shared = False
+        for camera, capture in self.captures.items():
+            self._renderer.capture(self._data, _CAMERA_NAMES[camera], capture)
+
+
+class _Snapshot(NamedTuple):
+    scene_state: SceneState
+    observable_fields: dict[str, Any]
+    captures: dict[str, Any]  # by camera
 
 
 class LiberoWorld:
-    def __init__(self, stage: CompiledScene, episode: Episode, cameras: tuple[str, ...]) -> None:
-        self.scene = stage
-        self._sensor = _Sensor(stage, cameras)
+    """One episode. It has its own observations, and takes turns on its scene with the other episodes of its task."""
+
+    def __init__(self, scene: CompiledScene, episode: Episode, cameras: tuple[str, ...]) -> None:
+        self.scene = scene
+        self._sensor = _Sensor(scene, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.control_hz)
-        self._parked: Physics | None = None  # while another episode has the stage
-        self.enter().begin(episode.seed, episode.reset_index, episode.init_state)
+        self._saved_state: SceneState | None = None  # kept here while another episode has the scene
+        self.enter().reset(episode)
 
     def enter(self) -> CompiledScene:
-        """Put this episode on the stage."""
-        stage = self.scene
-        leaving = stage.occupant() if stage.occupant else None
-        if leaving is not self:
-            if leaving is not None:
-                leaving._parked = stage.save()
-            if self._parked is not None:
-                stage.load(self._parked)
-            stage.env._observables = {"state": self._observable}
-            stage.occupant = weakref.ref(self)
-        return stage
+        """Make this the episode that the scene holds, and return the scene."""
+        scene = self.scene
+        previous_world = scene.active_world() if scene.active_world else None
+        if previous_world is self:
+            return scene
+
+        if previous_world is not None:
+            previous_world._saved_state = scene.get_state()
+        if self._saved_state is not None:
+            scene.set_state(self._saved_state)
+        scene.env._observables = {"state": self._observable}
+        scene.active_world = weakref.ref(self)
+        return scene
 
     def step(self, action: np.ndarray) -> Ending | None:
-        stage = self.enter()
-        if stage.loop is None:
-            stage.env.step(action)
-        else:
-            self._run_substeps(stage.loop.begin(action), stage.loop.substeps)
-        if has_diverged(stage.data):
+        scene = self.enter()
+        self._apply_action(action)
+        if has_diverged(scene.data):
             return Ending.FAULT
-        return Ending.SUCCESS if stage.finish_step() else None
+        succeeded = scene.finish_step()
+        return Ending.SUCCESS if succeeded else None
 
-    def _run_substeps(self, advance: Callable[[int, int], None], count: int) -> None:
-        """robosuite's own clock says after which substep to observe. Physics runs in one go up to there, then on."""
-        done = due = 0
+    def _apply_action(self, action: np.ndarray) -> None:
+        controller = self.scene.compiled_controller
+        if controller is None:
+            self.scene.env.step(action)
+            return
 
-        def catch_up() -> None:
-            nonlocal done
-            advance(done, due)
-            done = due
-
-        self._sensor.catch_up = catch_up
-        for _ in range(count):
-            due += 1
+        # robosuite's own clock decides after which substep to observe. The physics runs in one go up to there, when
+        # the sensor is called, and then in one go to the end.
+        control_step = controller.begin_step(action)
+        self._sensor.before_sampling = control_step.run_queued
+        for _ in range(controller.substeps):
+            control_step.queue_substep()
             self._observable.update(self.scene.env.model_timestep, {})
-        catch_up()
+        control_step.run_queued()
 
     def state(self) -> np.ndarray:
         return self._observable.obs.copy()
 
     def image(self, camera: str) -> np.ndarray:
         assert self.scene.renderer, "the simulator was opened without cameras"
-        # Published policies see the raw frame turned by 180 degrees.
-        return self.scene.renderer.draw(self._sensor.scenes[camera])[::-1, ::-1]
+        frame = self.scene.renderer.draw(self._sensor.captures[camera])
+        return frame[::-1, ::-1]  # published policies see the raw frame turned by 180 degrees
 
-    def snapshot(self) -> Any:
-        clock = {name: getattr(self._observable, name) for name in _CLOCK}
-        self._sensor.lent = True
-        return self.enter().save(), clock, self._sensor.scenes
+    def snapshot(self) -> _Snapshot:
+        observable_fields = {name: getattr(self._observable, name) for name in _OBSERVABLE_FIELDS}
+        self._sensor.captures_are_shared = True
+        return _Snapshot(self.enter().get_state(), observable_fields, self._sensor.captures)
 
-    def restore(self, snapshot: Any) -> None:
-        physics, clock, scenes = snapshot
-        self.enter().load(physics)
-        vars(self._observable).update(clock)
-        self._sensor.scenes, self._sensor.lent = scenes, True
+    def restore(self, snapshot: _Snapshot) -> None:
+        self.enter().set_state(snapshot.scene_state)
+        vars(self._observable).update(snapshot.observable_fields)
+        self._sensor.captures = snapshot.captures
+        self._sensor.captures_are_shared = True
 
 
 class LiberoSimulator:
-    """A scene takes over 1 GiB, so it is kept only while an episode runs on it, or it was the last one used."""
+    """A scene takes over 1 GiB, so it is kept only while an episode runs on it, or while it is the last one used."""
 
-    def __init__(self, suite: Scenes, cameras: tuple[str, ...], image_size: int) -> None:
-        self._suite, self._cameras, self._image_size = suite, cameras, image_size if cameras else None
-        self._stages: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()
-        self._last: CompiledScene | None = None
+    def __init__(self, source: SceneSource, cameras: tuple[str, ...], image_size: int) -> None:
+        self._source = source
+        self._cameras = cameras
+        self._image_size = image_size if cameras else None
+        self._stages: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()  # by task
+        self._last_scene: CompiledScene | None = None
 
     def start(self, episode: Episode) -> LiberoWorld:
-        self._last = self._stages.get(episode.task)
-        if self._last is None:
+        # This lets go of the last scene before another one is built.
+        self._last_scene = self._stages.get(episode.task)
+        if self._last_scene is None:
             gc.collect()  # robosuite's objects form cycles, which would keep a dropped scene's memory
-            self._last = self._stages[episode.task] = CompiledScene(self._suite, episode.task, self._image_size)
-        return LiberoWorld(self._last, episode, self._cameras)
+            self._last_scene = CompiledScene(self._source, episode.task, self._image_size)
+            self._stages[episode.task] = self._last_scene
+        return LiberoWorld(self._last_scene, episode, self._cameras)
 
     def close(self) -> None:
-        for stage in self._stages.values():
-            if stage.renderer:
-                stage.renderer.close()
+        for scene in self._stages.values():
+            if scene.renderer:
+                scene.renderer.close()
         self._stages.clear()
-        self._last = None
+        self._last_scene = None

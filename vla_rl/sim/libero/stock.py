@@ -9,12 +9,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import yaml
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
 from vla_rl.sim.rendering.opengl import load_backend
+
+# How every stock environment is built. Rendering and the step limit are ours, and a reset keeps the compiled model.
+ENV_OPTIONS = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_reset": False, "ignore_done": True}
 
 
 def import_robosuite() -> ModuleType:
@@ -26,23 +30,26 @@ def import_robosuite() -> ModuleType:
 
 @cache
 def import_libero(assets: Path) -> ModuleType:
-    """Returns `libero.libero.envs.env_wrapper`."""
+    """Import LIBERO so that it reads its assets from this folder, and return `libero.libero.envs.env_wrapper`."""
     import_robosuite()
     os.environ.setdefault("MPLCONFIGDIR", str(cache_dir() / "matplotlib"))
     os.environ["LIBERO_CONFIG_PATH"] = str(_write_config())
-    vars(_import("libero.libero"))["_assets_path_cache"] = str(assets)  # the config's own `assets` key is ignored
+    libero: Any = _import("libero.libero")
+    libero._assets_path_cache = str(assets)  # LIBERO ignores the `assets` key of its own config
     return _import("libero.libero.envs.env_wrapper")
 
 
 def package_root() -> Path:
+    """Return the folder of `libero.libero`, without importing it."""
     spec = find_spec("libero")
     if spec is None or not spec.submodule_search_locations:
         raise UserError("LIBERO is not installed. Install vla-rl with its `libero` extra: pip install '.[libero]'.")
-    return Path(next(iter(spec.submodule_search_locations)), "libero")
+    outer_folder = next(iter(spec.submodule_search_locations))
+    return Path(outer_folder, "libero")
 
 
 def _import(name: str) -> ModuleType:
-    package_root()
+    package_root()  # raises if LIBERO is not installed
     try:
         with warnings.catch_warnings(action="ignore"):
             return import_module(name)
@@ -54,11 +61,17 @@ def _import(name: str) -> ModuleType:
 
 
 def _write_config() -> Path:
-    """Without this file, hf-libero asks a question on the terminal and writes its own to the home folder."""
-    root, folder = package_root(), cache_dir() / "libero-config"
+    """Write hf-libero's config file into the cache, and return its folder.
+
+    Without the file, hf-libero asks a question on the terminal and writes its own to the home folder.
+    """
+    root = package_root()
+    folder = cache_dir() / "libero-config"
     folder.mkdir(exist_ok=True)
     paths = {"benchmark_root": root, "bddl_files": root / "bddl_files", "init_states": root / "init_files"}
-    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:  # workers write it at the same time
+
+    # Workers write the file at the same time, so each writes its own and moves it into place.
+    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         yaml.safe_dump({key: str(path) for key, path in paths.items()}, file)
     Path(file.name).replace(folder / "config.yaml")
     return folder

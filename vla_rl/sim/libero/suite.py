@@ -1,9 +1,7 @@
-"""LIBERO's suites and folders of BDDL files: their tasks and initial states, read without importing LIBERO."""
+"""LIBERO's suites, and folders of a user's BDDL task files. Their tasks are read without importing LIBERO."""
 
-import pickle
 import re
 import runpy
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,20 +10,23 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.sim.libero.assets import find_assets
+from vla_rl.sim.libero.init_states import find_state_file, read_states
 from vla_rl.sim.libero.protocols import PROTOCOLS
-from vla_rl.sim.libero.stock import import_libero, package_root
+from vla_rl.sim.libero.stock import ENV_OPTIONS, import_libero, package_root
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
+_LANGUAGE_CLAUSE = re.compile(r"^[^;\n]*\(:language\s+([^()]+)\)", re.MULTILINE)  # unless `;` makes it a comment
 
 
 @dataclass(frozen=True)
 class LiberoSuite(Suite):
     name: str
     tasks: tuple[Task, ...]
-    bddl_files: tuple[Path, ...]
-    state_files: tuple[Path | None, ...]
+    bddl_files: tuple[Path, ...]  # one for each task
+    state_files: tuple[Path | None, ...]  # one for each task
     assets: Path
     stepping: str
     init_states: int | None
@@ -52,24 +53,26 @@ class LiberoSuite(Suite):
         return self.assets
 
     def build(self, task: int) -> Any:
-        options = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_reset": False, "ignore_done": True}
-        wrappers, file = import_libero(self.assets), self.bddl_files[task]
+        """Return a task's robosuite environment."""
+        env_wrapper = import_libero(self.assets)
+        bddl_file = self.bddl_files[task]
         try:
-            env = wrappers.ControlEnv(str(file), **options).env
-            env._check_success()
-        except Exception as error:  # its parser raises bare exceptions, and a wrong name is a KeyError
+            env = env_wrapper.ControlEnv(str(bddl_file), **ENV_OPTIONS).env
+            env._check_success()  # a mistake in the goal shows only when the goal is checked
+        except Exception as error:  # LIBERO's parser raises bare exceptions, and a wrong name is a KeyError
             raise UserError(
-                f"LIBERO cannot build {file}: {error!r}. Check its syntax, its names and the assets."
+                f"LIBERO cannot build {bddl_file}: {error!r}. Check its syntax, its names and the assets."
             ) from None
+
         states = self.evaluation_states(task)
         if states is not None and states.shape[1:] != env.sim.get_state().flatten().shape:
-            raise UserError(f"{self.state_files[task]} does not fit {file}: it was made for other objects.")
+            raise UserError(f"{self.state_files[task]} does not fit {bddl_file}: it was made for other objects.")
         return env
 
     def evaluation_states(self, task: int) -> np.ndarray | None:
-        """[states, 1 + nq + nv]: time, positions and velocities."""
-        file = self.state_files[task]
-        return read_states(file) if file else None
+        """Return [states, 1 + nq + nv], which are the time, positions and velocities, if the task has a state file."""
+        state_file = self.state_files[task]
+        return read_states(state_file) if state_file else None
 
 
 def _object_expert(world: Any) -> np.ndarray:
@@ -79,50 +82,48 @@ def _object_expert(world: Any) -> np.ndarray:
 
 
 def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
+    """Load one of the benchmark's suites."""
     root = package_root()
-    # Importing the module would import its package, and torch with it.
-    names = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"][name]
-    # The benchmark's instruction is the file's name. The one inside the file differs in 25 of the 40 main tasks.
-    tasks = [Task(task, re.sub(r"^[A-Z_]+SCENE\d+_", "", task).replace("_", " "), STEP_LIMITS[name]) for task in names]
-    bddl_files = tuple(root / "bddl_files" / name / f"{task}.bddl" for task in names)
-    state_files = tuple(root / "init_files" / name / f"{task}.pruned_init" for task in names)
-    return LiberoSuite(name, tuple(tasks), bddl_files, state_files, find_assets(assets), stepping, init_states=50)
+    # The file is run, because importing it would import its package, and torch with it.
+    task_map = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]
+    task_names = task_map[name]
+    return LiberoSuite(
+        name=name,
+        tasks=tuple(Task(task, _benchmark_instruction(task), STEP_LIMITS[name]) for task in task_names),
+        bddl_files=tuple(root / "bddl_files" / name / f"{task}.bddl" for task in task_names),
+        state_files=tuple(root / "init_files" / name / f"{task}.pruned_init" for task in task_names),
+        assets=find_assets(assets),
+        stepping=stepping,
+        init_states=50,
+    )
+
+
+def _benchmark_instruction(task_name: str) -> str:
+    """Return the file's name as words, as the benchmark does. The text inside differs in 25 of the 40 main tasks."""
+    return _SCENE_PREFIX.sub("", task_name).replace("_", " ")
 
 
 def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -> LiberoSuite:
-    """A user's tasks. Evaluation states are read from NAME.pruned_init or NAME.init where one lies beside NAME.bddl."""
-    package_root()
-    tasks, state_files = [], []
-    for file in files:
-        language = re.search(r"^[^;\n]*\(:language\s+([^()]+)\)", file.read_text("utf-8-sig", "replace"), re.MULTILINE)
-        if language is None:
-            raise UserError(f"{file} has no instruction. Add (:language ...) to its problem.")
-        tasks.append(Task(file.stem, " ".join(language[1].split()), max(STEP_LIMITS.values())))
-        state_files.append(
-            next((path for path in map(file.with_suffix, (".pruned_init", ".init")) if path.exists()), None)
-        )
-    count = min((len(read_states(file)) for file in state_files if file), default=None)
-    return LiberoSuite(name, tuple(tasks), tuple(files), tuple(state_files), find_assets(assets), stepping, count)
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    _ALLOWED = frozenset(
-        {("numpy", "ndarray"), ("numpy", "dtype"), ("numpy._core.multiarray", "_reconstruct"), ("_codecs", "encode")}
+    """Load a user's tasks. Those with a state file beside them are evaluated from its states."""
+    package_root()  # raises if LIBERO is not installed
+    max_steps = max(STEP_LIMITS.values())
+    tasks = tuple(Task(file.stem, _read_instruction(file), max_steps) for file in files)
+    state_files = tuple(find_state_file(file) for file in files)
+    state_counts = [len(read_states(file)) for file in state_files if file]
+    return LiberoSuite(
+        name=name,
+        tasks=tasks,
+        bddl_files=tuple(files),
+        state_files=state_files,
+        assets=find_assets(assets),
+        stepping=stepping,
+        init_states=min(state_counts, default=None),
     )
 
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core.", "numpy._core.")
-        if (module, name) not in self._ALLOWED:
-            raise UserError(f"An initial state file asks for {module}.{name}. Only NumPy arrays are read from it.")
-        return super().find_class(module, name)
 
-
-def read_states(path: Path) -> np.ndarray:
-    """Read an array that `torch.save` wrote, without torch and without running anything from the file."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            with archive.open(member) as file:
-                return np.asarray(_ArrayUnpickler(file).load())
-    except (zipfile.BadZipFile, StopIteration, pickle.UnpicklingError, EOFError):
-        raise UserError(f"{path} should hold a NumPy array that torch.save wrote.") from None
+def _read_instruction(bddl_file: Path) -> str:
+    text = bddl_file.read_text(encoding="utf-8-sig", errors="replace")
+    clause = _LANGUAGE_CLAUSE.search(text)
+    if clause is None:
+        raise UserError(f"{bddl_file} has no instruction. Add (:language ...) to its problem.")
+    return " ".join(clause[1].split())

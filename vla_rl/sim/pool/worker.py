@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -31,114 +31,139 @@ class SlotStatus(NamedTuple):
 
 
 class WorkerSetup(NamedTuple):
+    """The first thing that a worker is sent."""
+
     suite: Suite
     view: View
     slots: int  # of the whole pool
 
 
 class Call(NamedTuple):
+    """Run `function(simulator, argument)`, and answer with its result."""
+
     function: Callable[[Simulator, Any], Any]
     argument: Any
 
 
 class Replay(NamedTuple):
-    """Bring a slot to where a lost worker had it. Nothing is rendered, and the answer is no outcome."""
+    """Bring a slot to where a lost worker had it. Nothing is rendered, and the answer is empty."""
 
     slot: int
     commands: list[Command]
 
 
+# A list of (slot, command) pairs is answered by a `SlotStatus` for each.
 Message = list[tuple[int, Command]] | Call | Replay
 
 
 class SharedObservations:
-    """Each slot's latest observation, in memory that the pool and its workers all map. -1 is private memory."""
+    """Each slot's latest observation, in memory that the pool and its workers all map.
 
-    def __init__(self, descriptor: int, setup: WorkerSetup) -> None:
-        memory = mmap.mmap(descriptor, self.size(setup))
+    With a file descriptor of -1, the memory is private to this process.
+    """
+
+    def __init__(self, memory_fd: int, setup: WorkerSetup) -> None:
+        memory = mmap.mmap(memory_fd, self.size(setup))
         self.states = np.ndarray((setup.slots, setup.suite.robot.state_size), np.float64, memory)
-        # What it cost: the seconds of simulating and of rendering.
-        self.seconds = np.ndarray((setup.slots, 2), np.float64, memory, self.states.nbytes)
-        self.images = np.ndarray(
-            (setup.slots, *setup.view.shape()), np.uint8, memory, self.states.nbytes + self.seconds.nbytes
-        )
-        self.arrays = self.states, self.seconds, self.images
+        # What each observation cost: the seconds of simulating, and those of rendering.
+        self.seconds = np.ndarray((setup.slots, 2), np.float64, memory, offset=self.states.nbytes)
+        images_offset = self.states.nbytes + self.seconds.nbytes
+        self.images = np.ndarray((setup.slots, *setup.view.shape()), np.uint8, memory, offset=images_offset)
+        self.arrays = (self.states, self.seconds, self.images)
 
     @staticmethod
     def size(setup: WorkerSetup) -> int:
-        return setup.slots * ((setup.suite.robot.state_size + 2) * 8 + math.prod(setup.view.shape()))
+        """Return the number of bytes that the arrays take together."""
+        float_bytes = np.dtype(np.float64).itemsize
+        state_bytes = setup.suite.robot.state_size * float_bytes
+        seconds_bytes = 2 * float_bytes
+        image_bytes = math.prod(setup.view.shape())
+        return setup.slots * (state_bytes + seconds_bytes + image_bytes)
 
 
 class SimulatorHost:
-    """One simulator and the episodes in it."""
+    """Holds one simulator and the episodes in it, and answers the pool's messages."""
 
-    def __init__(self, setup: WorkerSetup, memory: int) -> None:
-        self.observations, self._view = SharedObservations(memory, setup), setup.view
+    def __init__(self, setup: WorkerSetup, memory_fd: int) -> None:
+        self.observations = SharedObservations(memory_fd, setup)
+        self._view = setup.view
         self._robot = setup.suite.robot
         self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
-        self._running: dict[int, EpisodeRunner] = {}
+        self._runners: dict[int, EpisodeRunner] = {}  # by slot
 
     def answer(self, message: Message) -> Any:
         if isinstance(message, Call):
             return message.function(self._simulator, message.argument)
         if isinstance(message, Replay):
             for command in message.commands:
-                self._advance(message.slot, command)
+                self._simulate(message.slot, command)
             return []
-        return [self._carry_out(slot, command) for slot, command in message]
+        return [self._simulate_and_observe(slot, command) for slot, command in message]
 
-    def _advance(self, slot: int, command: Command) -> EpisodeRunner:
+    def _simulate(self, slot: int, command: Command) -> EpisodeRunner:
+        """Start an episode or run a chunk, and return the episode. One that has ended leaves its slot."""
         if isinstance(command, Episode):
-            self._running[slot] = EpisodeRunner(self._simulator, command, self._robot)
-            return self._running[slot]
-        play = self._running[slot]
-        for action in command:
-            play.step(action)
-            if play.ending:
-                return self._running.pop(slot)
-        return play
+            self._runners[slot] = EpisodeRunner(self._simulator, command, self._robot)
+            return self._runners[slot]
 
-    def _carry_out(self, slot: int, command: Command) -> SlotStatus:
-        started = time.perf_counter()
-        play = self._advance(slot, command)
-        self.observations.states[slot], simulated = play.world.state(), time.perf_counter()
+        runner = self._runners[slot]
+        for action in command:
+            runner.step(action)
+            if runner.ending:
+                del self._runners[slot]
+                break
+        return runner
+
+    def _simulate_and_observe(self, slot: int, command: Command) -> SlotStatus:
+        start_time = time.perf_counter()
+        runner = self._simulate(slot, command)
+        self.observations.states[slot] = runner.world.state()
+        simulated_time = time.perf_counter()
+
         for index, camera in enumerate(self._view.cameras):
-            self.observations.images[slot, index] = self._view.apply(play.world.image(camera))
-        self.observations.seconds[slot] = simulated - started, time.perf_counter() - simulated
-        return SlotStatus(slot, play.steps, play.ending)
+            self.observations.images[slot, index] = self._view.apply(runner.world.image(camera))
+        rendered_time = time.perf_counter()
+
+        self.observations.seconds[slot] = (simulated_time - start_time, rendered_time - simulated_time)
+        return SlotStatus(slot, runner.steps, runner.ending)
 
     def close(self) -> None:
         self._simulator.close()
 
 
 def report(error: Exception) -> Exception:
-    """What the pool should raise for the exception that is being handled."""
-    return (
-        error if isinstance(error, UserError) else WorkerError(f"A simulator worker failed.\n{traceback.format_exc()}")
-    )
+    """Return what the pool should raise for the exception that is being handled."""
+    if isinstance(error, UserError):
+        return error
+    return WorkerError(f"A simulator worker failed.\n{traceback.format_exc()}")
 
 
-def _follow_parent() -> None:
-    """A worker that is stuck in a step would never notice that its connection has closed."""
-    parent = os.getppid()
-    while os.getppid() == parent:
+def _exit_with_parent() -> None:
+    """End this process when its parent ends. A worker that is stuck in a step would not see its connection close."""
+    parent_pid = os.getppid()
+    while os.getppid() == parent_pid:
         time.sleep(1)
     os._exit(1)
 
 
 def main() -> None:
-    socket, memory, trace = map(int, sys.argv[1:])
-    faulthandler.enable(trace, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, trace, all_threads=False)
-    threading.Thread(target=_follow_parent, daemon=True).start()
-    connection = Connection(socket)
+    """Run a worker process. Its arguments are the file descriptors that `links.ChildProcess` passes."""
+    connection_fd, memory_fd, stack_fd = map(int, sys.argv[1:])
+    faulthandler.enable(stack_fd, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_fd, all_threads=False)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = Connection(connection_fd)
+
     # The pool's end of the connection closes when the pool does, or when its process dies. Either ends this one.
-    with suppress(EOFError, ConnectionError), ExitStack() as stack:
-        setup, host = connection.recv(), None
+    with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
+        setup = connection.recv()
+        host = None
         while True:
             message = connection.recv()
             try:
-                host = host or stack.enter_context(closing(SimulatorHost(setup, memory)))
+                if host is None:  # opened here, so that a failure to open becomes the answer to the first message
+                    host = SimulatorHost(setup, memory_fd)
+                    cleanup.callback(host.close)
                 answer = host.answer(message)
             except Exception as error:
                 answer = report(error)

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -19,7 +19,7 @@ from vla_rl.sim.pool.worker import Call, SharedObservations, SlotStatus, WorkerS
 from vla_rl.sim.protocol import Episode, Simulator, Suite, View
 
 
-def _nameless_memory(size: int) -> int:
+def _create_anonymous_memory(size: int) -> int:
     """Return a descriptor of memory that has no name, so it cannot outlive the processes, however they end."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("vla-rl")
@@ -30,13 +30,13 @@ def _nameless_memory(size: int) -> int:
     return descriptor
 
 
-def _stop(workers: list[SupervisedWorker], memory: int) -> None:
+def _shut_down(workers: list[SupervisedWorker], memory_fd: int) -> None:
     for worker in workers:
         worker.link.connection.close()
     for worker in workers:
         worker.link.stop()
     with suppress(OSError):
-        os.close(memory)
+        os.close(memory_fd)
 
 
 class WorkerPool(EnvPool):
@@ -50,18 +50,18 @@ class WorkerPool(EnvPool):
         self._workers: list[SupervisedWorker] = []
 
         setup = WorkerSetup(suite, view, self.capacity)
-        memory = _nameless_memory(SharedObservations.size(setup))
-        self._finalizer = weakref.finalize(self, _stop, self._workers, memory)
-        self._observations = SharedObservations(memory, setup)
+        memory_fd = _create_anonymous_memory(SharedObservations.size(setup))
+        self._finalizer = weakref.finalize(self, _shut_down, self._workers, memory_fd)
+        self._observations = SharedObservations(memory_fd, setup)
         start_worker = settings.start_worker or ChildProcess
         for number in range(settings.workers):
-            self._workers.append(SupervisedWorker(number, setup, memory, start_worker, settings.faults))
+            self._workers.append(SupervisedWorker(number, setup, memory_fd, start_worker, settings.faults))
 
     def worker_of(self, slot: int) -> int:
         return slot % len(self._workers)
 
     def is_idle(self, slot: int) -> bool:
-        return not self._workers[self.worker_of(slot)].unanswered
+        return not self._workers[self.worker_of(slot)].pending
 
     def choose_slots(self, waiting: Sequence[Episode], running: Mapping[int, Episode]) -> list[int]:
         """Give the workers equal shares of the episodes, each of few tasks where a task costs much memory."""
@@ -102,12 +102,15 @@ class WorkerPool(EnvPool):
             self._workers[number].send(message)
 
     def ready(self, block: bool = True) -> list[StepResult]:
-        outcomes = [outcome for _, answer in self._answers(block) for outcome in answer]
-        slots = [outcome.slot for outcome in outcomes]
-        simulating, rendering = self._observations.seconds[slots].sum(0).tolist()
-        self._seconds["simulate"] += simulating / len(self._workers)
-        self._seconds["render"] += rendering / len(self._workers)
-        return [self._step_result(outcome) for outcome in outcomes]
+        statuses: list[SlotStatus] = []
+        for _, answer in self._receive(block):
+            statuses += answer
+
+        slots = [status.slot for status in statuses]
+        simulate_seconds, render_seconds = self._observations.seconds[slots].sum(0).tolist()
+        self._seconds["simulate"] += simulate_seconds / len(self._workers)
+        self._seconds["render"] += render_seconds / len(self._workers)
+        return [self._step_result(status) for status in statuses]
 
     def pop_usage(self) -> Usage:
         """Return a worker's mean times, and the memory of all of them."""
@@ -115,52 +118,66 @@ class WorkerPool(EnvPool):
         self._seconds = dict.fromkeys(seconds, 0.0)
         return Usage(seconds, sum(worker.link.memory_bytes() for worker in self._workers))
 
-    def _step_result(self, outcome: SlotStatus) -> StepResult:
+    def _step_result(self, status: SlotStatus) -> StepResult:
         return StepResult(
-            slot=outcome.slot,
-            steps=outcome.steps,
-            ending=outcome.ending,
-            images=self._observations.images[outcome.slot],
-            state=self._observations.states[outcome.slot],
-            instruction=self._instructions[outcome.slot],
-            reward=step_reward(outcome.ending),
-            info=step_info(outcome.ending),
+            slot=status.slot,
+            steps=status.steps,
+            ending=status.ending,
+            images=self._observations.images[status.slot],
+            state=self._observations.states[status.slot],
+            instruction=self._instructions[status.slot],
+            reward=step_reward(status.ending),
+            info=step_info(status.ending),
         )
 
     def map(
         self, function: Callable[[Simulator, ArgumentT], ResultT], arguments: Sequence[ArgumentT]
     ) -> Iterator[ResultT]:
-        """Run an importable `function(simulator, argument)` on an otherwise idle pool. Results come in order."""
-        idle, sent = list(self._workers), 0
-        busy: dict[SupervisedWorker, int] = {}
+        idle_workers = list(self._workers)
+        unsent = deque(enumerate(arguments))
+        running: dict[SupervisedWorker, int] = {}  # the index of the argument that each busy worker has
         results: dict[int, ResultT] = {}
-        for index in range(len(arguments)):
-            while index not in results:
-                while idle and sent < len(arguments):
-                    busy[idle[-1]] = sent
-                    idle.pop().send(Call(function, arguments[sent]))
-                    sent += 1
-                for worker, result in self._answers(block=True):
-                    results[busy.pop(worker)] = result
-                    idle.append(worker)
-            yield results.pop(index)
 
-    def _answers(self, block: bool) -> list[tuple[SupervisedWorker, Any]]:
-        answers: list[tuple[SupervisedWorker, Any]] = []
-        while busy := [worker for worker in self._workers if worker.unanswered]:
-            patience = max(0, min(worker.deadline for worker in busy) - time.monotonic()) if block else 0
-            readable = wait([worker.link.connection for worker in busy], patience)
-            now = time.monotonic()
-            for worker in busy:
-                if worker.link.connection in readable:
-                    answers += [(worker, answer) for answer in worker.receive()]
-                elif now >= worker.deadline:
-                    limit = f"{self._faults.simulator_timeout_s:g} s (faults.simulator_timeout_s)"
-                    worker.replace(f"A simulator worker gave no answer for {limit}.")
+        for next_index in range(len(arguments)):
+            while next_index not in results:
+                while idle_workers and unsent:
+                    worker = idle_workers.pop()
+                    index, argument = unsent.popleft()
+                    running[worker] = index
+                    worker.send(Call(function, argument))
+                for worker, result in self._receive(block=True):
+                    results[running.pop(worker)] = result
+                    idle_workers.append(worker)
+            yield results.pop(next_index)
+
+    def _receive(self, block: bool) -> list[tuple[SupervisedWorker, Any]]:
+        """Return the answers that have arrived, each with its worker. With `block`, wait for at least one."""
+        while True:
+            busy_workers = [worker for worker in self._workers if worker.pending]
+            if not busy_workers:
+                if block:
+                    raise RuntimeError("Nothing was submitted, so nothing will be ready.")
+                return []
+            answers = self._poll(busy_workers, block)
             if answers or not block:
                 return answers
+
+    def _poll(self, busy_workers: list[SupervisedWorker], block: bool) -> list[tuple[SupervisedWorker, Any]]:
+        """Read from the workers that have answered, and restart those that are past their deadline."""
+        timeout_s = 0.0
         if block:
-            raise RuntimeError("Nothing was submitted, so nothing will be ready.")
+            first_deadline = min(worker.deadline for worker in busy_workers)
+            timeout_s = max(0.0, first_deadline - time.monotonic())
+        readable = wait([worker.link.connection for worker in busy_workers], timeout_s)
+        now = time.monotonic()
+
+        answers: list[tuple[SupervisedWorker, Any]] = []
+        for worker in busy_workers:
+            if worker.link.connection in readable:
+                answers += [(worker, answer) for answer in worker.receive()]
+            elif now >= worker.deadline:
+                limit = f"{self._faults.simulator_timeout_s:g} s (faults.simulator_timeout_s)"
+                worker.restart(f"A simulator worker gave no answer for {limit}.")
         return answers
 
     def close(self) -> None:

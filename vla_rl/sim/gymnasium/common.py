@@ -1,0 +1,72 @@
+"""What `make_env` and `make_vector_env` share: their arguments, spaces, reset options and end flags."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vla_rl.config import schema
+from vla_rl.config.parsing import validate
+from vla_rl.errors import UserError, suggest
+from vla_rl.sim.protocol import Ending, Episode, Suite, View
+from vla_rl.sim.registry import find_suite
+
+_RESET_OPTIONS = ("init_state", "settle_steps", "reset_index")
+_STATE_BOUND = 1e9  # gymnasium's checker warns of infinite bounds
+
+
+def load_suite(name: str, assets: str | None, stepping: str, options: dict[str, Any]) -> Suite:
+    """Load a suite, with its simulator's `env.*` keys given as arguments."""
+    core_keys = options.keys() & schema.Env.model_fields.keys()
+    if core_keys:
+        raise UserError(f"{', '.join(sorted(core_keys))} is a key of recipes, and has no meaning here.")
+    keys = {"assets": str(assets) if assets else None, "stepping": stepping, **options}
+    return find_suite(name, validate(schema.Env, keys, name))
+
+
+def make_view(suite: Suite, cameras: Sequence[str] | None, image_size: int) -> View:
+    """Return a view of the given cameras. None means all of the robot's."""
+    return View(suite.robot.cameras if cameras is None else tuple(cameras), image_size)
+
+
+def make_spaces(suite: Suite, view: View) -> tuple[spaces.Dict, spaces.Box]:
+    """Return the observation space and the action space of one environment."""
+    robot = suite.robot
+    view.check(robot)
+    images = spaces.Dict({camera: spaces.Box(0, 255, view.shape()[1:], np.uint8) for camera in view.cameras})
+    state = spaces.Box(-_STATE_BOUND, _STATE_BOUND, (robot.state_size,), np.float64)
+    actions = spaces.Box(np.array(robot.action_low, np.float32), np.array(robot.action_high, np.float32))
+    return spaces.Dict({"images": images, "state": state}), actions
+
+
+def sample_seed(rng: np.random.Generator) -> int:
+    """Return the seed of an episode whose reset was given none."""
+    return int(rng.integers(2**32))
+
+
+def make_episode(suite: Suite, task: int, seed: int, max_steps: int | None, options: dict[str, Any] | None) -> Episode:
+    """Return the episode that a call of `reset` asks for. An option of None keeps its default."""
+    settings: dict[str, Any] = {"settle_steps": suite.settle_steps}
+    if options:
+        settings |= {key: value for key, value in options.items() if value is not None}
+    _check_reset_options(suite, settings)
+    return Episode(task, seed % 2**32, max_steps or suite.tasks[task].max_steps, **settings)
+
+
+def _check_reset_options(suite: Suite, options: dict[str, Any]) -> None:
+    for key, value in options.items():
+        if key not in _RESET_OPTIONS:
+            raise UserError(f"reset has no option '{key}'. {suggest(key, _RESET_OPTIONS)}")
+        if not isinstance(value, int | np.integer) or value < 0:
+            raise UserError(f"The option {key} is {value!r}. It should be a whole number, 0 or more.")
+    if suite.init_states is not None and options.get("init_state", 0) >= suite.init_states:
+        raise UserError(f"{suite.name} has init states 0 to {suite.init_states - 1}, not {options['init_state']}.")
+
+
+def is_terminated(ending: Ending | None) -> bool:
+    return ending is not None and ending.terminal
+
+
+def is_truncated(ending: Ending | None) -> bool:
+    return ending is not None and not ending.terminal
