@@ -1,4 +1,7 @@
-"""The compact network: the instruction steers a convolution stem, whose keypoints and the state feed an MLP."""
+"""The compact network: the instruction steers a convolution stem, whose keypoints and the state feed an MLP.
+
+The attributes of the modules are the names in saved checkpoints. B is the batch.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -10,47 +13,60 @@ KEYPOINTS = 16
 MAX_WORDS = 48
 
 
-class Language(nn.Module):
-    def __init__(self, vocabulary: int) -> None:
+class InstructionEncoder(nn.Module):
+    """Pools the words of an instruction into one embedding."""
+
+    def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self.words = nn.Embedding(vocabulary, LANGUAGE_WIDTH)
-        self.places = nn.Embedding(MAX_WORDS, LANGUAGE_WIDTH)
+        self.words = nn.Embedding(vocab_size, LANGUAGE_WIDTH)
+        self.places = nn.Embedding(MAX_WORDS, LANGUAGE_WIDTH)  # the position embedding
         self.mix = nn.Linear(LANGUAGE_WIDTH, LANGUAGE_WIDTH)
 
     def forward(self, prompt: Tensor) -> Tensor:
-        real = (prompt >= 0)[..., None]
-        # A word meets its place before the sum, so "red on blue" differs from "blue on red".
-        words = silu(self.mix(self.words(prompt.clamp(min=0)) + self.places.weight[: prompt.shape[1]]))
-        return (words * real).sum(1) / real.sum(1).sqrt()
+        """Turn word ids [B, length], which are negative for padding, into [B, LANGUAGE_WIDTH]."""
+        mask = (prompt >= 0)[..., None]
+        word_embeddings = self.words(prompt.clamp(min=0))
+        position_embeddings = self.places.weight[: prompt.shape[1]]
+        # Each word is mixed with its position before the sum, so "red on blue" differs from "blue on red".
+        mixed = silu(self.mix(word_embeddings + position_embeddings))
+        return (mixed * mask).sum(1) / mask.sum(1).sqrt()
 
 
 class KeypointEncoder(nn.Module):
-    """One camera to keypoints: where in the image each learned feature is."""
+    """Finds keypoints in one camera's image: where each learned feature is, by a spatial softmax."""
 
     def __init__(self) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, CHANNELS, 4, stride=4)
-        self.film = nn.Linear(LANGUAGE_WIDTH, 2 * CHANNELS)
+        self.film = nn.Linear(LANGUAGE_WIDTH, 2 * CHANNELS)  # the instruction's scale and shift for each channel
         self.context = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
         self.heat = nn.Conv2d(CHANNELS, KEYPOINTS, 1)
 
-    def forward(self, image: Tensor, language: Tensor) -> Tensor:
-        scale, shift = self.film(language)[..., None, None].chunk(2, dim=1)
-        pixels = image.permute(0, 3, 1, 2).to(language.dtype) / 64 - 2
+    def forward(self, image: Tensor, language_embedding: Tensor) -> Tensor:
+        """Turn square uint8 images [B, size, size, 3] into coordinates [B, 2 * KEYPOINTS] in [-1, 1]."""
+        scale, shift = self.film(language_embedding)[..., None, None].chunk(2, dim=1)
+        pixels = image.permute(0, 3, 1, 2).to(language_embedding.dtype) / 64 - 2
         features = relu(torch.addcmul(shift, self.patches(pixels), 1 + scale))
-        heat = self.heat(relu(self.context(features)))
-        axis = torch.linspace(-1, 1, heat.shape[-1], device=heat.device, dtype=heat.dtype)
-        return (heat.flatten(2).softmax(-1) @ torch.cartesian_prod(axis, axis)).flatten(1).clone()  # no view, for FSDP
+        features = relu(self.context(features))
+        heatmaps = self.heat(features)
+
+        axis = torch.linspace(-1, 1, heatmaps.shape[-1], device=heatmaps.device, dtype=heatmaps.dtype)
+        grid = torch.cartesian_prod(axis, axis)
+        keypoints = heatmaps.flatten(2).softmax(-1) @ grid
+        return keypoints.flatten(1).clone()  # FSDP needs an output that is not a view
 
 
 class Trunk(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
+    """An MLP with one residual block."""
+
+    def __init__(self, input_width: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Linear(inputs, width)
+        self.first = nn.Linear(input_width, width)
         self.second = nn.Linear(width, width)
         self.third = nn.Linear(width, width)
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = silu(self.first(x))
-        return self.norm(x + self.third(silu(self.second(x))))
+        residual = self.third(silu(self.second(x)))
+        return self.norm(x + residual)

@@ -8,7 +8,7 @@ import numpy as np
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import PretrainedFamily
 from vla_rl.policies.openpi.options import Pi0Options, Pi05Options
-from vla_rl.policies.openpi.preparing import prepare
+from vla_rl.policies.openpi.preparation import prepare
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import EvalProtocol
 
@@ -40,7 +40,7 @@ class Pi0(PretrainedFamily):
         return load(source, options, self.name)
 
     def published_model(self, options: Pi0Options, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
-        from vla_rl.policies.openpi.published import published_model
+        from vla_rl.policies.openpi.published_model import published_model
 
         return published_model(options, self.name, dtype, depths)
 

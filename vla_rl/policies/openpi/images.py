@@ -1,4 +1,4 @@
-"""Resizing with black bars, as openpi and LeRobot do. Nothing here imports torch."""
+"""Resizing with black bars, as openpi and LeRobot do. It runs in simulator workers, so nothing here imports torch."""
 
 from dataclasses import dataclass
 
@@ -10,24 +10,34 @@ from vla_rl.policies.images import bilinear_weights, resample, to_bytes
 
 @dataclass(frozen=True)
 class ResizeWithPad:
+    """Fits a uint8 image into the middle of a black square, and keeps its aspect ratio."""
+
     size: int
-    antialias: bool  # openpi's is antialiased, and LeRobot's is not
+    antialias: bool  # openpi's resize is antialiased, and LeRobot's is not
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        old = image.shape[:2]
-        if old == (self.size, self.size):
+        old_height, old_width = image.shape[:2]
+        if old_height == old_width == self.size:
             return image
-        ratio = max(old) / self.size
-        height, width = (int(side / ratio) for side in old)
+
+        ratio = max(old_height, old_width) / self.size
+        height = int(old_height / ratio)
+        width = int(old_width / ratio)
         if self.antialias:
-            small = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+            resized = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
         else:
-            small = to_bytes(resample(image, _weights(old[0], height), _weights(old[1], width)))
-        top, left = (self.size - height) // 2, (self.size - width) // 2
+            row_weights = _resize_weights(old_height, height)
+            column_weights = _resize_weights(old_width, width)
+            resized = to_bytes(resample(image, row_weights, column_weights))
+
+        top = (self.size - height) // 2
+        left = (self.size - width) // 2
         padded = np.zeros((self.size, self.size, 3), np.uint8)
-        padded[top : top + height, left : left + width] = small
+        padded[top : top + height, left : left + width] = resized
         return padded
 
 
-def _weights(inputs: int, outputs: int) -> np.ndarray:
-    return bilinear_weights((np.arange(outputs) + 0.5) * inputs / outputs - 0.5, inputs)
+def _resize_weights(input_size: int, output_size: int) -> np.ndarray:
+    """Return the bilinear weights [output size, input size] that sample one axis at the output pixels' centres."""
+    positions = (np.arange(output_size) + 0.5) * input_size / output_size - 0.5
+    return bilinear_weights(positions, input_size)

@@ -1,4 +1,4 @@
-"""pi0 and pi0.5 as policies."""
+"""pi0 and pi0.5 as flow policies."""
 
 from typing import Any, NamedTuple
 
@@ -10,73 +10,83 @@ from torch.nn.functional import pad
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Inputs, Part
 from vla_rl.policies.flow import FlowPolicy
-from vla_rl.policies.openpi.conventions import Conventions, Statistics
-from vla_rl.policies.openpi.network import Prefix, TensorNames, run_expert, run_prefix, run_tower
-from vla_rl.policies.openpi.prompts import PromptTokenizer
+from vla_rl.policies.openpi.forward import Prefix, run_action_expert, run_prefix, run_vision_tower
+from vla_rl.policies.openpi.norm_stats import NormStats
+from vla_rl.policies.openpi.settings import Pi0Settings
+from vla_rl.policies.openpi.tensor_names import TensorNames
+from vla_rl.policies.openpi.tokenizer import PromptTokenizer
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec, assumed_robot
 
 
-class Context(NamedTuple):
+class Pi0Context(NamedTuple):
     """What every denoising step of a batch shares."""
 
     prefix: Prefix
-    state: Tensor  # normalised, and padded to the network's width
+    state: Tensor  # normalised, and padded with zeros to the width of the network's actions
 
     @property
     def features(self) -> Tensor:
         return torch.cat([self.prefix.mean, self.state], dim=1)
 
 
-class Pi0Policy(FlowPolicy[Context]):
+class Pi0Policy(FlowPolicy[Pi0Context]):
+    """pi0, whose action expert reads the state as a token of its own."""
+
     family = "pi0"
-    has_state_token = perceives = True
-    split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")  # Gemma has one key head
+    has_state_token = True
+    perceives = True
+    # Only the MLPs are split, because Gemma's attention has a single key head.
+    split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")
 
     def __init__(
         self,
         network: Any,
-        naming: TensorNames,
+        tensor_names: TensorNames,
         view: View,
         prompt_tokenizer: PromptTokenizer,
-        conventions: Conventions,
-        statistics: Statistics,
+        settings: Pi0Settings,
+        norm_stats: NormStats,
         noise_level: float,
     ) -> None:
         width = network.config.max_action_dim
-        super().__init__(
-            conventions.horizon, conventions.chunk, width, conventions.flow_steps, noise_level, statistics.actions
-        )
+        super().__init__(settings.horizon, settings.chunk, width, settings.flow_steps, noise_level, norm_stats.actions)
         self.network = network
         self.view = view
         self.prompt_tokenizer = prompt_tokenizer
-        self.stats_key = statistics.key
-        self._naming = naming
-        self._statistics = statistics
-        robot = assumed_robot(self.action_size, len(statistics.state))
-        self._delta_columns = list(robot.delta_columns) if conventions.delta_actions else []
-        reads_state = self.has_state_token or prompt_tokenizer.with_state or conventions.delta_actions
-        self.state_size = robot.state_size if reads_state else 0
+        self.stats_key = norm_stats.asset_id
         self.feature_size = network.config.vlm_config.text_config.hidden_size + self.width
+        self._tensor_names = tensor_names
+        self._state_normalizer = norm_stats.state
+
+        robot = assumed_robot(self.action_size, len(norm_stats.state))
+        self._delta_columns = list(robot.delta_columns) if settings.delta_actions else []
+        reads_state = self.has_state_token or prompt_tokenizer.state_in_prompt or settings.delta_actions
+        self.state_size = robot.state_size if reads_state else 0
 
     def tokenize(self, instruction: str) -> list[int]:
-        return self.prompt_tokenizer.start(instruction)
+        return self.prompt_tokenizer.encode_instruction(instruction)
 
     def perceive(self, images: Tensor) -> Tensor:
         with self.autocast():
-            return run_tower(self.network, images).to(self.dtype)
+            return run_vision_tower(self.network, images).to(self.dtype)
 
-    def context(self, inputs: Inputs) -> Context:
-        state = self._statistics.state.normalize(inputs.state) if self.state_size else inputs.state[:, :0]
+    def context(self, inputs: Inputs) -> Pi0Context:
+        # For a policy that does not read it, the state has no columns, and is all zeros once it is padded.
+        state = self._state_normalizer.normalize(inputs.state) if self.state_size else inputs.state[:, :0]
+        prompt = self.prompt_tokenizer.finish(inputs.prompt, state)
         with self.autocast():
-            prefix = run_prefix(self.network, inputs.images, self.prompt_tokenizer.finish(inputs.prompt, state))
-        return Context(prefix, pad(state, (0, self.width - state.shape[1])))
+            prefix = run_prefix(self.network, inputs.images, prompt)
+        padded_state = pad(state, (0, self.width - state.shape[1]))
+        return Pi0Context(prefix, padded_state)
 
-    def velocity(self, context: Context, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+    def velocity(self, context: Pi0Context, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        state = context.state if self.has_state_token else None
         with self.autocast():
-            return run_expert(self.network, context.prefix, context.state if self.has_state_token else None, x, time)
+            return run_action_expert(self.network, context.prefix, state, x, time)
 
     def action_offset(self, state: np.ndarray) -> np.ndarray:
+        """With delta actions, the network predicts their columns relative to the same columns of the state."""
         offset = super().action_offset(state)
         if self._delta_columns:
             offset[:, 0, self._delta_columns] = state[:, self._delta_columns]
@@ -91,26 +101,34 @@ class Pi0Policy(FlowPolicy[Context]):
             )
 
     def part(self, name: str) -> Part | None:
-        if not name.startswith("network.") or ".embed_tokens" in name:  # the embedding is stored under two names
+        if not name.startswith("network."):
+            return None
+        if ".embed_tokens" in name:  # it never trains, because a checkpoint may store it under two names
             return None
         if name.startswith("network.model.vlm."):
             return "vision" if ".vision_tower." in name else "language"
         return "head"
 
     def keeps_float32(self, name: str) -> bool:
-        gemma_norm = "norm." in name and ".vision_tower." not in name
-        return gemma_norm or not name.startswith("network.model.")
+        """As in openpi, Gemma's norms stay in float32, and so do the layers outside the VLM and the action expert."""
+        is_gemma_norm = "norm." in name and ".vision_tower." not in name
+        return is_gemma_norm or not name.startswith("network.model.")
 
     def stored_name(self, name: str) -> str:
-        return self._naming(name.removeprefix("network."))
+        return self._tensor_names(name.removeprefix("network."))
 
     def blocks(self) -> list[nn.Module]:
-        # Not the VLM's last layer: the actions depend on its keys and values but not on its output, so FSDP, which
-        # watches a block's output, would not gather its weights for the backward pass.
+        # The VLM's last layer is left out. The actions depend on its keys and values but not on its output, so FSDP,
+        # which watches a block's output, would not gather its weights for the backward pass.
         vlm = self.network.model.vlm
         return [*vlm.vision_tower.encoder.layers, *vlm.language_model.layers[:-1], *self.network.model.dit.layers]
 
 
 class Pi05Policy(Pi0Policy):
+    """pi0.5, whose network reads the state as digits in the prompt, or not at all."""
+
     family = "pi05"
     has_state_token = False
+
+
+POLICY_CLASSES = {policy_class.family: policy_class for policy_class in (Pi0Policy, Pi05Policy)}

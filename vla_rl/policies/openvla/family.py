@@ -8,8 +8,8 @@ import numpy as np
 from vla_rl.model_files.tensor_files import TensorFile
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import PretrainedFamily
+from vla_rl.policies.openvla.component_files import COMPONENT_FILES, component_name, open_component_files
 from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
-from vla_rl.policies.openvla.part_files import OFT_PARTS, open_part_files
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import EvalProtocol
 
@@ -24,9 +24,12 @@ class OpenVla(PretrainedFamily):
     parallel_decoding = False  # whether all of a chunk's actions come from one pass
 
     def matches(self, source: Source) -> bool:
-        """OFT with the token head has the very same files. Only OFT has part files, as the loader explains if named."""
-        has_parts = any(source.folder.glob(OFT_PARTS))
-        return _is_openvla(source) and (not has_parts or source.options.family == self.name)
+        """OFT with the token head has the very same files.
+
+        Only OFT has component files. If `policy.family` names OpenVLA for them, the loader explains the mistake.
+        """
+        has_components = any(source.folder.glob(COMPONENT_FILES))
+        return _is_openvla(source) and (not has_components or source.options.family == self.name)
 
     def load(self, source: Source, options: OpenVlaOptions) -> Policy:
         from vla_rl.policies.openvla.loading import load
@@ -34,25 +37,25 @@ class OpenVla(PretrainedFamily):
         return load(source, _with_oft_defaults(options), self.parallel_decoding)
 
     def published_model(self, options: OpenVlaOptions, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
-        from vla_rl.policies.openvla.published import published_model
+        from vla_rl.policies.openvla.published_model import published_model
 
         return published_model(_with_oft_defaults(options), self.parallel_decoding, dtype, depths)
 
     def missing_parts(self, source: Source, options: OpenVlaOptions) -> tuple[str, ...]:
-        from vla_rl.policies.openvla.preparing import missing_parts
+        from vla_rl.policies.openvla.preparation import missing_parts
 
         return missing_parts(source, options)
 
     def prepare(
         self, source: Source, options: OpenVlaOptions, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
     ) -> str | None:
-        from vla_rl.policies.openvla.preparing import prepare
+        from vla_rl.policies.openvla.preparation import prepare
 
         return prepare(source, options, out, states, actions)
 
     def companion_patterns(self, folder: Path) -> list[str]:
-        parts = [path.name.partition("--")[0] for path in folder.glob(OFT_PARTS)]
-        return ["dataset_statistics.json", *(f"{part}--*_checkpoint.pt" for part in parts)]
+        components = [component_name(path) for path in folder.glob(COMPONENT_FILES)]
+        return ["dataset_statistics.json", *(f"{component}--*_checkpoint.pt" for component in components)]
 
     def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
         if protocol.name in _EVAL_TRANSFORM:
@@ -71,7 +74,7 @@ class OpenVlaOft(OpenVla):
         return _is_openvla(source)
 
     def extra_weight_files(self, folder: Path) -> list[TensorFile]:
-        return open_part_files(folder)
+        return open_component_files(folder)
 
 
 def _is_openvla(source: Source) -> bool:
