@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
 
-# Resolved on first use: simulator workers and `--help` import this package and must not pay for torch.
-_HOMES = {
+# These are imported on first use, because simulator workers and `--help` import this package and must not load torch.
+_LAZY_IMPORTS = {
     "UserError": "vla_rl.errors",
     "load_policy": "vla_rl.policies.loading",
     "make_env": "vla_rl.sim.gymnasium.env",
@@ -22,6 +22,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'vla_rl' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_IMPORTS[name]), name)

@@ -1,22 +1,27 @@
-"""What the user sees while a command runs: bars on a terminal, plain lines when piped."""
+"""What the user sees while a command runs: progress bars on a terminal, and plain lines when the output is piped."""
 
 import sys
 import time
+from dataclasses import dataclass
 from typing import Protocol
 
 from tqdm import tqdm
 
+_BAR_FORMAT = "{desc} {bar} {n}/{total}, {remaining} left"
 _PIPED_INTERVAL_S = 15
 
 
 class Display(Protocol):
-    def say(self, text: str) -> None: ...
+    def say(self, text: str) -> None:
+        """Show a message."""
 
     def progress(self, label: str, done: int, total: int) -> None:
-        """Open, move or (when `done` reaches `total`) close the bar called `label`."""
+        """Open or advance the progress bar called `label`. It closes when `done` reaches `total`."""
 
 
 class Silent:
+    """A display that shows nothing."""
+
     def say(self, text: str) -> None:
         pass
 
@@ -24,12 +29,21 @@ class Silent:
         pass
 
 
+@dataclass
+class _ProgressTimer:
+    """What is needed to estimate the remaining time without a bar. Times are `time.monotonic()` seconds."""
+
+    start_time: float
+    start_count: int
+    last_print_time: float
+
+
 class Terminal:
-    """Results go to stdout and progress to stderr."""
+    """A display that writes messages to stdout and progress to stderr."""
 
     def __init__(self) -> None:
         self._bars: dict[str, tqdm] = {}
-        self._clocks: dict[str, tuple[float, int, float]] = {}  # started at, count then, last printed at
+        self._timers: dict[str, _ProgressTimer] = {}
 
     def say(self, text: str) -> None:
         tqdm.write(text, file=sys.stdout)
@@ -37,24 +51,28 @@ class Terminal:
 
     def progress(self, label: str, done: int, total: int) -> None:
         if sys.stderr.isatty():
-            self._draw(label, done, total)
+            self._draw_bar(label, done, total)
         else:
-            self._print(label, done, total)
+            self._print_line(label, done, total)
 
-    def _draw(self, label: str, done: int, total: int) -> None:
+    def _draw_bar(self, label: str, done: int, total: int) -> None:
         if label not in self._bars:
-            layout = "{desc} {bar} {n}/{total}, {remaining} left"
-            self._bars[label] = tqdm(desc=label, initial=done, total=total, leave=False, bar_format=layout)
-        self._bars[label].update(done - self._bars[label].n)
+            self._bars[label] = tqdm(desc=label, initial=done, total=total, leave=False, bar_format=_BAR_FORMAT)
+        bar = self._bars[label]
+        bar.update(done - bar.n)
         if done >= total:
-            self._bars.pop(label).close()
+            del self._bars[label]
+            bar.close()
 
-    def _print(self, label: str, done: int, total: int) -> None:
-        now = time.monotonic()
-        started, first, printed = self._clocks.setdefault(label, (now, done, now))
+    def _print_line(self, label: str, done: int, total: int) -> None:
         if done >= total:
-            del self._clocks[label]
-        elif done > first and now - printed >= _PIPED_INTERVAL_S:
-            left = tqdm.format_interval((now - started) / (done - first) * (total - done))
-            tqdm.write(f"{label}: {done}/{total}, {left} left", file=sys.stderr)
-            self._clocks[label] = (started, first, now)
+            self._timers.pop(label, None)
+            return
+
+        now = time.monotonic()
+        timer = self._timers.setdefault(label, _ProgressTimer(start_time=now, start_count=done, last_print_time=now))
+        if done > timer.start_count and now - timer.last_print_time >= _PIPED_INTERVAL_S:
+            seconds_per_item = (now - timer.start_time) / (done - timer.start_count)
+            remaining = tqdm.format_interval(seconds_per_item * (total - done))
+            tqdm.write(f"{label}: {done}/{total}, {remaining} left", file=sys.stderr)
+            timer.last_print_time = now

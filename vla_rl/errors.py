@@ -1,7 +1,9 @@
-"""The errors that commands report without a traceback of their own."""
+"""The errors that commands report without a traceback of their own, and helpers for their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_MAX_NAMES_SHOWN = 3
 
 
 class UserError(ValueError):
@@ -9,7 +11,7 @@ class UserError(ValueError):
 
 
 class MissingStatistics(UserError):
-    """A checkpoint has none for the suite. Fine-tuning on demonstrations can supply them."""
+    """A checkpoint has no action statistics for the suite. Fine-tuning on demonstrations can supply them."""
 
 
 class WorkerError(RuntimeError):
@@ -21,12 +23,18 @@ class OutOfMemory(WorkerError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
-    known = list(choices)
-    near = get_close_matches(word, known, n=1)
-    return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(known)}."
+    """Return a sentence that offers the choice closest to `word`, or all choices if none is close."""
+    choices = list(choices)
+    matches = get_close_matches(word, choices, n=1)
+    if matches:
+        return f"Did you mean '{matches[0]}'?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def name_some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+    """List the first few names in alphabetical order and count the rest, as in "a, b, c and 2 more"."""
+    names = sorted(names)
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        return f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"
+    return shown

@@ -1,4 +1,8 @@
-"""Where files live, and how they are written so that a crash leaves the old or the new one, never half of one."""
+"""Where files live, and how they are read and written.
+
+Writes are atomic: a file or folder is written under a hidden `.partial` name and then renamed. A crash therefore leaves
+the old version or the new one, never half of one.
+"""
 
 import json
 import os
@@ -16,16 +20,20 @@ from vla_rl.errors import UserError
 
 
 def shipped(folder: str) -> Path:
-    """`configs` or `envs`: inside the package in a wheel, beside it in a checkout."""
+    """Return the folder `configs` or `envs`, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     in_wheel = package / "shipped" / folder
     return in_wheel if in_wheel.is_dir() else package.parent / folder
 
 
 def cache_dir() -> Path:
-    """`$VLA_RL_CACHE`, else a folder in the Python environment, else one in the temp directory. Never the home."""
-    if named := os.environ.get("VLA_RL_CACHE"):
-        folder = Path(named).expanduser()
+    """Create and return the cache folder, which is never put in the home directory by default.
+
+    It is `$VLA_RL_CACHE` if that is set, else a folder in the Python environment, else one in the temp directory.
+    """
+    configured = os.environ.get("VLA_RL_CACHE")
+    if configured:
+        folder = Path(configured).expanduser()
     elif os.access(sys.prefix, os.W_OK):
         folder = Path(sys.prefix, "var", "cache", "vla-rl")
     else:
@@ -37,7 +45,13 @@ def cache_dir() -> Path:
     return folder
 
 
+def safe_name(text: str) -> str:
+    """Turn a user's text into something that can be part of a file name."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:100]
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -49,20 +63,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_format(found: object, newest: int, path: Path) -> None:
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise UserError(f"{path} has format {found!r}, and this release reads up to format {newest}. Upgrade vla-rl.")
-
-
-def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n")
+def check_format(version: object, newest: int, path: Path) -> None:
+    """Refuse a file whose format version is not one from 1 to `newest`."""
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise UserError(f"{path} has format {version!r}, and this release reads up to format {newest}. Upgrade vla-rl.")
 
 
 def flush(path: Path) -> None:
@@ -74,20 +78,47 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def require_new(folder: Path) -> None:
-    """Refuse an output folder that already holds something or cannot be made."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not empty. Name a new folder, or remove it.")
-    make_folder(folder.parent)
+def partial_path(path: Path, attempt: str | None = None) -> Path:
+    """Return the hidden name under which `path` is written. An `attempt` token keeps several writers apart."""
+    if attempt is None:
+        return path.with_name(f".{path.name}.partial")
+    return path.with_name(f".{path.name}.{attempt}.partial")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a link, which replaces `path` only if the block succeeds."""
+    scratch = partial_path(path)
+    yield scratch
+    flush(scratch)
+    scratch.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def make_folder(folder: Path) -> None:
+    """Create a folder and its parents if they are missing, and check that it is writable."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create {folder}: {error.strerror}. Name another folder.") from None
     if not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write to {folder}. Name another folder.")
+
+
+def require_new(folder: Path) -> None:
+    """Refuse an output folder that already holds something or cannot be made. This creates its parent."""
+    is_empty_folder = folder.is_dir() and not any(folder.iterdir())
+    if folder.exists() and not is_empty_folder:
+        raise UserError(f"{folder} already exists and is not empty. Name a new folder, or remove it.")
+    make_folder(folder.parent)
 
 
 @contextmanager
@@ -97,26 +128,24 @@ def new_folder(folder: Path) -> Iterator[Path]:
     require_new(folder)
     if folder.is_mount():
         raise UserError(f"{folder} is a mount point, which cannot be replaced in one step. Name a folder inside it.")
-    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
-    partial.mkdir()
+
+    scratch = partial_path(folder, attempt=secrets.token_hex(4))
+    scratch.mkdir()
     try:
-        yield partial
+        yield scratch
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         raise
-    commit_folder(partial, folder)
+    commit_folder(scratch, folder)
 
 
-def commit_folder(partial: Path, folder: Path) -> None:
-    for path in [*partial.rglob("*"), partial]:
+def commit_folder(scratch: Path, folder: Path) -> None:
+    """Force a finished scratch folder onto the disk, and rename it to `folder`."""
+    for path in scratch.rglob("*"):
         flush(path)
+    flush(scratch)
     try:
-        partial.replace(folder)
+        scratch.replace(folder)
     except OSError as error:
-        raise UserError(f"Cannot put the result in {folder}: {error.strerror}. It is whole, in {partial}.") from None
+        raise UserError(f"Cannot put the result in {folder}: {error.strerror}. It is whole, in {scratch}.") from None
     flush(folder.parent)
-
-
-def safe_name(text: str) -> str:
-    """A user's text as part of a file name."""
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:100]

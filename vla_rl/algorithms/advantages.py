@@ -1,4 +1,7 @@
-"""Advantage estimators. N counts episodes and T their steps."""
+"""Advantage estimators. N counts episodes and T their steps.
+
+A group is `group_size` consecutive episodes that share a start, so N is a multiple of `group_size`.
+"""
 
 import torch
 from torch import Tensor
@@ -13,57 +16,76 @@ def gae(
     gamma: float,
     lam: float,
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimates and returns, both [N, T].
+    """Return the advantages and returns of generalised advantage estimation (GAE), both [N, T].
 
     `values` is [N, T + 1]; the rest are [N, T]. Where step t is truncated, `final_values[:, t]` is the value of the
     observation that it led to, and stands in for the rest of the episode. A termination wins over a truncation.
     """
     continues = ~(terminated | truncated)
-    next_values = torch.where(continues, values[:, 1:], torch.where(terminated, 0.0, final_values))
-    deltas = rewards + gamma * next_values - values[:, :-1]
-    advantages, running = torch.empty_like(deltas), torch.zeros_like(deltas[:, 0])
-    for step in reversed(range(deltas.shape[1])):
-        running = deltas[:, step] + gamma * lam * continues[:, step] * running
-        advantages[:, step] = running
-    return advantages, advantages + values[:, :-1]
+    bootstrap_values = torch.where(terminated, 0.0, final_values)
+    next_values = torch.where(continues, values[:, 1:], bootstrap_values)
+    td_errors = rewards + gamma * next_values - values[:, :-1]
+
+    advantages = torch.empty_like(td_errors)
+    advantage = torch.zeros_like(td_errors[:, 0])
+    for step in reversed(range(td_errors.shape[1])):
+        advantage = td_errors[:, step] + gamma * lam * continues[:, step] * advantage
+        advantages[:, step] = advantage
+    returns = advantages + values[:, :-1]
+    return advantages, returns
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Zero mean and unit deviation over the entries of `mask`, and zero elsewhere."""
+    """Normalise the entries of `mask` to zero mean and unit standard deviation, and set the others to zero."""
     valid = advantages[mask]
     if len(valid) < 2:
         return advantages * mask
-    return torch.where(mask, (advantages - valid.mean()) / (valid.std() + 1e-5), 0.0)
+    whitened = (advantages - valid.mean()) / (valid.std() + 1e-5)
+    return torch.where(mask, whitened, 0.0)
 
 
 def grpo(returns: Tensor, group_size: int, divide_by_std: bool = True) -> Tensor:
-    """[N] returns, in consecutive groups, each standardised within its group. Equal returns give zero."""
+    """Return the advantages [N] of group relative policy optimisation (GRPO): returns standardised in their group.
+
+    A group of equal returns gets exactly zero, even where its mean is off by a rounding error.
+    """
     groups = returns.view(-1, group_size)
-    centred = (groups - groups.mean(1, keepdim=True)) * differ(returns, group_size).view_as(groups)
-    return (centred / (groups.std(1, keepdim=True) + 1e-6) if divide_by_std else centred).flatten()
+    has_variance = differ(returns, group_size).view_as(groups)
+    advantages = (groups - groups.mean(1, keepdim=True)) * has_variance
+    if divide_by_std:
+        advantages = advantages / (groups.std(1, keepdim=True) + 1e-6)
+    return advantages.flatten()
 
 
 def rloo(returns: Tensor, group_size: int) -> Tensor:
-    """Each return, less the mean of the rest of its group."""
-    return grpo(returns, group_size, divide_by_std=False) * group_size / (group_size - 1)
+    """Return REINFORCE leave-one-out (RLOO) advantages [N]: each return minus the mean of the rest of its group."""
+    centred = grpo(returns, group_size, divide_by_std=False)
+    return centred * group_size / (group_size - 1)
 
 
 def gpg(returns: Tensor, group_size: int) -> Tensor:
-    """Centred in its group, and scaled up for the share of all returns that are zero."""
-    return grpo(returns, group_size, divide_by_std=False) * len(returns) / returns.count_nonzero().clamp(min=1)
+    """Return the advantages [N] of group policy gradient (GPG).
 
-
-def leave_one_out_returns(rewards: Tensor, given: Tensor, group_size: int, gamma: float) -> Tensor:
-    """PRIME's discounted rewards-to-go [N, T] from one source, which has a reward where `given` is set.
-
-    Each reward is compared with the other episodes of its group, at their mean reward per given step.
+    Returns are centred in their group, and divided by the fraction of all returns that are not zero.
     """
-    means = (rewards * given).sum(1) / given.sum(1).clamp(min=1)
-    totals = means.view(-1, group_size).sum(1).repeat_interleave(group_size)
-    return rewards_to_go((group_size * rewards - totals[:, None]) / (group_size - 1) * given, gamma)
+    centred = grpo(returns, group_size, divide_by_std=False)
+    nonzero_count = returns.count_nonzero().clamp(min=1)
+    return centred * len(returns) / nonzero_count
+
+
+def leave_one_out_returns(rewards: Tensor, mask: Tensor, group_size: int, gamma: float) -> Tensor:
+    """Return PRIME's discounted rewards-to-go [N, T] for one source of rewards [N, T], which pays where `mask` is set.
+
+    A reward's baseline comes from the other episodes of its group, each at its mean reward per step of `mask`.
+    """
+    episode_means = (rewards * mask).sum(1) / mask.sum(1).clamp(min=1)
+    group_sums = episode_means.view(-1, group_size).sum(1).repeat_interleave(group_size)
+    centred = (group_size * rewards - group_sums[:, None]) / (group_size - 1)
+    return rewards_to_go(centred * mask, gamma)
 
 
 def rewards_to_go(rewards: Tensor, gamma: float) -> Tensor:
+    """Return the discounted sum [N, T] of the rewards [N, T] from each step on."""
     returns = rewards.clone()
     for step in reversed(range(rewards.shape[1] - 1)):
         returns[:, step] += gamma * returns[:, step + 1]
@@ -71,22 +93,32 @@ def rewards_to_go(rewards: Tensor, gamma: float) -> Tensor:
 
 
 def last_steps(mask: Tensor) -> Tensor:
-    """[N, T] flags of each episode's last valid step."""
-    return mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    """Return a mask [N, T] of each episode's last step, given the mask [N, T] of its valid steps."""
+    lengths = mask.sum(1, keepdim=True)
+    return mask & (mask.cumsum(1) == lengths)
 
 
 def executed_actions(lengths: Tensor, chunk: int, chunks: int) -> Tensor:
-    """[N, chunks]: how many of each chunk's actions ran. The one that ends the episode counts."""
-    return (lengths[:, None] - chunk * torch.arange(chunks)).clamp(0, chunk)
+    """Return how many of each chunk's actions ran, [N, chunks], for episodes of `lengths` [N] actions.
+
+    A chunk has `chunk` actions. The action that ends the episode counts.
+    """
+    chunk_starts = chunk * torch.arange(chunks)
+    return (lengths[:, None] - chunk_starts).clamp(0, chunk)
 
 
 def differ(returns: Tensor, group_size: int) -> Tensor:
-    """[N] flags: whether the returns of the episode's group are not all equal. Their mean can be off by a rounding."""
+    """Return a mask [N] of the episodes whose group's returns are not all equal.
+
+    Returns are compared with the group's first, since their mean can be off by a rounding error.
+    """
     groups = returns.view(-1, group_size)
-    return (groups != groups[:, :1]).any(1).repeat_interleave(group_size)
+    differs_from_first = groups != groups[:, :1]
+    return differs_from_first.any(1).repeat_interleave(group_size)
 
 
 def keep_groups(returns: Tensor, group_size: int, low: float, high: float) -> Tensor:
-    """[N] flags: whether the mean return of the episode's group lies in [low, high]."""
-    means = returns.double().view(-1, group_size).mean(1)
-    return ((low <= means) & (means <= high)).repeat_interleave(group_size)
+    """Return a mask [N] of the episodes whose group's mean return lies in [low, high]."""
+    group_means = returns.double().view(-1, group_size).mean(1)
+    in_range = (low <= group_means) & (group_means <= high)
+    return in_range.repeat_interleave(group_size)

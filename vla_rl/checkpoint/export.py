@@ -16,41 +16,57 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter
 
-_EXPLORATION = "exploration."
+_EXPLORATION_PREFIX = "exploration."
 
 
 class Exporter:
+    """Writes the trained weights of a `policy` that was loaded from `base` with the settings `options`."""
+
     def __init__(
         self,
         base: Checkpoint,
         policy: Policy,
-        given: schema.Policy,
+        options: schema.Policy,
         lora: schema.Lora,
         suite: str,
         tasks: tuple[str, ...] | None,
     ) -> None:
-        self._base, self._policy, self._lora = base, policy, lora
+        self._base = base
+        self._policy = policy
+        self._lora = lora
         self.fingerprint = base.fingerprint()
-        local_keys = {"path", "dtype", *given.keys_with(Trait.LOCAL)}  # they describe this machine
-        options = base.options(given, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
-        self._card = ModelCard(
-            policy=options
-            | {"family": options.get("family") or base.family(given, suite).name, "stats_key": policy.stats_key},
-            suite=suite,
-            tasks=tasks,
-        )
+
+        local_keys = {"path", "dtype", *options.keys_with(Trait.LOCAL)}  # these describe this machine, not the model
+        recorded = base.options(options, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
+        if not recorded.get("family"):
+            recorded["family"] = base.family(options, suite).name
+        recorded["stats_key"] = policy.stats_key
+        self._card = ModelCard(policy=recorded, suite=suite, tasks=tasks)
 
     def write(self, folder: Path, trained: dict[str, Tensor]) -> float:
-        """`trained` maps the names of the policy's trainable parameters to their whole values. Returns the share of
-        the change that the merged model lost to rounding."""
-        adapter, name = folder / "adapter", self._base.name
-        noise = {key.removeprefix(_EXPLORATION): t for key, t in trained.items() if key.startswith(_EXPLORATION)}
-        network = {key: tensor for key, tensor in trained.items() if not key.startswith(_EXPLORATION)}
-        save_adapter(adapter, self._policy, network, self._lora, name)
-        if noise:
-            save_file(noise, adapter / EXPLORATION_FILE)
+        """Write `adapter/` and `merged/` in `folder`. Return the fraction of the change that merging lost to rounding.
+
+        `trained` maps the names of the policy's trainable parameters to their unsharded values.
+        """
+        adapter_folder = folder / "adapter"
+        self._write_adapter(adapter_folder, trained)
+        return write_merged(Adapter(adapter_folder), self._base.folder, folder / "merged", Silent())
+
+    def _write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
+        network_weights = {}
+        exploration_weights = {}
+        for name, tensor in trained.items():
+            if name.startswith(_EXPLORATION_PREFIX):
+                exploration_weights[name.removeprefix(_EXPLORATION_PREFIX)] = tensor
+            else:
+                network_weights[name] = tensor
+
+        save_adapter(folder, self._policy, network_weights, self._lora, self._base.name)
+        if exploration_weights:
+            save_file(exploration_weights, folder / EXPLORATION_FILE)
         for file_name, source in self._policy.borrowed_files.items():
-            shutil.copyfile(source, adapter / file_name)
-        base = BaseReference.at(name, adapter, self.fingerprint)
-        write_card(adapter, self._card.model_copy(update={"base": base}))
-        return write_merged(Adapter(adapter), self._base.folder, folder / "merged", Silent())
+            shutil.copyfile(source, folder / file_name)
+
+        # The card comes last, so an adapter that has one is complete.
+        base = BaseReference.at(self._base.name, folder, self.fingerprint)
+        write_card(folder, self._card.model_copy(update={"base": base}))

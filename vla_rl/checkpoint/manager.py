@@ -19,7 +19,7 @@ from vla_rl.checkpoint.state import restore_state, restore_unsharded, write_stat
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import commit_folder, flush, write_json
+from vla_rl.files import commit_folder, flush, partial_path, write_json
 from vla_rl.learner.algorithm import Algorithm
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
@@ -79,7 +79,7 @@ class CheckpointManager:
         save = self._run / "saves" / f"{iteration:06d}"
         # A new name each time, so that a rank that was given up for lost cannot write into a later attempt.
         attempt = ranks.all_gather(secrets.token_hex(4))[0]
-        scratch = save.with_name(f".{save.name}.{attempt}.partial")
+        scratch = partial_path(save, attempt)
         trained = self._algorithm.export_policy()
         rounding_loss = 0.0
         try:

@@ -1,6 +1,7 @@
 """A copy of a run in any storage that fsspec reaches, from which another machine can resume it.
 
-`latest.json` lists the files of the copy and is written last, so an upload that fails leaves the previous copy whole.
+The manifest `latest.json` lists the files of the copy. It is written last, so an upload that fails leaves the previous
+copy whole.
 """
 
 import json
@@ -13,121 +14,157 @@ from typing import Any, TypeVar
 import fsspec
 
 from vla_rl.errors import UserError
-from vla_rl.files import check_format, new_folder
+from vla_rl.files import atomic_write, check_format, new_folder, partial_path
 
 FORMAT = 1
 T = TypeVar("T")
 
 
 class Remote:
+    """The storage at `run.remote`. Every operation raises `OSError` if it fails or takes more than `timeout_s`."""
+
     def __init__(self, url: str, timeout_s: float) -> None:
-        self.url, self._timeout_s = url, timeout_s
+        self.url = url
+        self._timeout_s = timeout_s
         try:
-            self._storage, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._filesystem, root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise UserError(f"run.remote is {url}, which cannot be opened: {error}") from None
         self._root: str = root.rstrip("/")
-        self._listing = self._in_time(self._read_listing)
+        self._manifest = self._call_with_timeout(self._read_manifest)
 
     @property
     def iteration(self) -> int:
-        """0 when nothing has been copied."""
-        return int(self._listing.get("iteration", 0))
+        """The iteration of the newest save in the copy, or 0 if nothing has been copied."""
+        return int(self._manifest.get("iteration", 0))
 
     @property
     def identity(self) -> str | None:
-        return self._listing.get("run")
+        """The `run_identity` of the run that was copied."""
+        return self._manifest.get("run")
 
-    def config(self) -> bytes:
-        return self._in_time(lambda: bytes(self._storage.cat_file(f"{self._root}/config.yaml")))
+    def read_config(self) -> bytes:
+        """Return the content of the copy's `config.yaml`."""
+        return self._call_with_timeout(self._read_file, "config.yaml")
 
     def check_writable(self) -> None:
-        def probe() -> None:
-            self._storage.makedirs(self._root, exist_ok=True)
-            self._storage.pipe_file(f"{self._root}/.probe", b"")
-            self._storage.rm(f"{self._root}/.probe")
-
-        self._in_time(probe)
+        self._call_with_timeout(self._write_probe)
 
     def upload(self, run: Path, saves: list[Path], identity: str) -> None:
-        """The last of `saves` is the newest. Merged models stay behind: they follow from the adapters."""
-        self._in_time(lambda: self._upload(run, saves, identity))
+        """Copy the run with these `saves`, oldest first. Merged models are left out: they follow from the adapters."""
+        self._call_with_timeout(self._upload, run, saves, identity)
 
     def download(self, run: Path) -> Path:
-        """Fetch what `run` lacks. Returns the newest save."""
-        self._in_time(lambda: self._download(run))
+        """Fetch what the folder `run` lacks, and return its newest save."""
+        self._call_with_timeout(self._download, run)
         return run / "saves" / f"{self.iteration:06d}"
 
-    def _read_listing(self) -> dict[str, Any]:
+    def _remote_path(self, name: str | Path) -> str:
+        return f"{self._root}/{name}"
+
+    def _read_file(self, name: str) -> bytes:
+        return bytes(self._filesystem.cat_file(self._remote_path(name)))
+
+    def _write_file(self, name: str, content: bytes) -> None:
+        """Write under a scratch name and then rename, as `atomic_write` does on a local disk."""
+        scratch = self._remote_path(partial_path(Path(name)))
+        self._filesystem.pipe_file(scratch, content)
+        self._filesystem.mv(scratch, self._remote_path(name))
+
+    def _write_probe(self) -> None:
+        probe = self._remote_path(".probe")
+        self._filesystem.makedirs(self._root, exist_ok=True)
+        self._filesystem.pipe_file(probe, b"")
+        self._filesystem.rm(probe)
+
+    def _read_manifest(self) -> dict[str, Any]:
+        """Return the manifest, which is empty if nothing has been copied. Its `folders` lists each folder's files."""
         try:
-            listing = json.loads(self._storage.cat_file(f"{self._root}/latest.json"))
+            manifest = json.loads(self._read_file("latest.json"))
         except FileNotFoundError:
             return {}
-        check_format(listing.get("format"), FORMAT, Path("run.remote", "latest.json"))
-        for folder, names in listing["folders"].items():
+        check_format(manifest.get("format"), FORMAT, Path("run.remote", "latest.json"))
+        for folder, names in manifest["folders"].items():
             paths = [PurePosixPath(folder, name) for name in names]
-            if not _is_ours(folder) or any(path.is_absolute() or ".." in path.parts for path in paths):
+            escapes_run = any(path.is_absolute() or ".." in path.parts for path in paths)
+            if escapes_run or not _is_base_or_save(folder):
                 raise UserError(f"{self.url}/latest.json names files outside a run.")
-        return dict(listing)
+        return dict(manifest)
 
     def _upload(self, run: Path, saves: list[Path], identity: str) -> None:
-        before = self._read_listing()
-        if before not in (self._listing, {}):
+        previous_manifest = self._read_manifest()
+        if previous_manifest and previous_manifest != self._manifest:
             raise UserError(f"Another process is copying its saves to {self.url}. Stop it, or set another run.remote.")
-        there = before.get("folders", {})
-        folders = {
-            str(folder.relative_to(run)): _contents(folder) for folder in [run / "base", *saves] if folder.is_dir()
-        }
-        new = [f"{folder}/{name}" for folder, names in folders.items() if folder not in there for name in names]
-        for name in new:
-            self._storage.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
-            self._storage.put_file(str(run / name), f"{self._root}/{name}")
-        listing = {"format": FORMAT, "run": identity, "iteration": int(saves[-1].name), "folders": folders}
-        for name in ("config.yaml", "metrics.jsonl"):
-            self._replace(name, (run / name).read_bytes())
-        self._replace("latest.json", json.dumps(listing).encode())
-        self._listing = listing
-        for folder in there.keys() - folders.keys():
-            self._storage.rm(f"{self._root}/{folder}", recursive=True)
+        remote_folders = previous_manifest.get("folders", {})
+        local_folders = {}
+        for path in (run / "base", *saves):
+            if path.is_dir():
+                local_folders[str(path.relative_to(run))] = _list_files_to_upload(path)
 
-    def _replace(self, name: str, content: bytes) -> None:
-        self._storage.pipe_file(f"{self._root}/.{name}.partial", content)
-        self._storage.mv(f"{self._root}/.{name}.partial", f"{self._root}/{name}")
+        # A finished folder never changes, so only new ones are uploaded.
+        for folder, names in local_folders.items():
+            if folder not in remote_folders:
+                self._upload_folder(run, folder, names)
+        for name in ("config.yaml", "metrics.jsonl"):
+            self._write_file(name, (run / name).read_bytes())
+
+        manifest = {"format": FORMAT, "run": identity, "iteration": int(saves[-1].name), "folders": local_folders}
+        self._write_file("latest.json", json.dumps(manifest).encode())
+        self._manifest = manifest
+
+        for folder in remote_folders.keys() - local_folders.keys():
+            self._filesystem.rm(self._remote_path(folder), recursive=True)
+
+    def _upload_folder(self, run: Path, folder: str, names: list[str]) -> None:
+        for name in names:
+            relative_path = Path(folder, name)
+            self._filesystem.makedirs(self._remote_path(relative_path.parent), exist_ok=True)
+            self._filesystem.put_file(str(run / relative_path), self._remote_path(relative_path))
 
     def _download(self, run: Path) -> None:
-        self._storage.get_file(f"{self._root}/metrics.jsonl", str(run / ".metrics.partial"))
-        (run / ".metrics.partial").replace(run / "metrics.jsonl")
-        for folder, names in sorted(self._listing["folders"].items()):
+        with atomic_write(run / "metrics.jsonl") as scratch:
+            self._filesystem.get_file(self._remote_path("metrics.jsonl"), str(scratch))
+        for folder, names in sorted(self._manifest["folders"].items()):
             if not (run / folder).exists():
-                with new_folder(run / folder) as scratch:
-                    for name in names:
-                        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                        self._storage.get_file(f"{self._root}/{folder}/{name}", str(scratch / name))
+                self._download_folder(run, folder, names)
 
-    def _in_time(self, work: Callable[[], T]) -> T:
-        """fsspec has no common deadline, nor common exceptions. Failures become `OSError`."""
-        outcome: Future[T] = Future()
+    def _download_folder(self, run: Path, folder: str, names: list[str]) -> None:
+        with new_folder(run / folder) as scratch:
+            for name in names:
+                destination = scratch / name
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                self._filesystem.get_file(self._remote_path(f"{folder}/{name}"), str(destination))
 
-        def run() -> None:
+    def _call_with_timeout(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function in a thread, and turn a failure or a timeout into an `OSError`.
+
+        fsspec's backends have no common timeout, nor common exceptions. The thread is a daemon, so that a call that
+        hangs cannot keep the process from exiting.
+        """
+        future: Future[T] = Future()
+
+        def call() -> None:
             try:
-                outcome.set_result(work())
+                future.set_result(function(*args))
             except Exception as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=call, daemon=True).start()
         try:
-            return outcome.result(self._timeout_s)
+            return future.result(self._timeout_s)
         except UserError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}" if outcome.done() else f"not done in {self._timeout_s:g} s"
+            cause = f"{type(error).__name__}: {error}" if future.done() else f"not done in {self._timeout_s:g} s"
             raise OSError(f"Cannot use run.remote, {self.url}: {cause}") from None
 
 
-def _is_ours(folder: str) -> bool:
-    return folder == "base" or (folder.startswith("saves/") and folder.removeprefix("saves/").isdecimal())
+def _is_base_or_save(folder: str) -> bool:
+    is_save = folder.startswith("saves/") and folder.removeprefix("saves/").isdecimal()
+    return is_save or folder == "base"
 
 
-def _contents(folder: Path) -> list[str]:
-    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(str(name) for name in names if name.parts[0] != "merged")
+def _list_files_to_upload(folder: Path) -> list[str]:
+    """Return the relative paths of a folder's files, without those of a merged model."""
+    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    return sorted(str(path) for path in paths if not path.is_relative_to("merged"))

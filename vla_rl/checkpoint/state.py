@@ -1,4 +1,4 @@
-"""The state to resume from, in the format of `torch.distributed.checkpoint`. Each rank writes and reads its share."""
+"""The state to resume from, in the format of `torch.distributed.checkpoint`. Each rank writes and reads its shard."""
 
 import pickle
 import warnings
@@ -16,7 +16,8 @@ from vla_rl.errors import UserError
 from vla_rl.learner.sharding import local_slices, local_tensor
 from vla_rl.model_files.tensor_files import SafetensorsFile
 
-_PLAIN_DATA = {
+# What a checkpoint's pickled metadata may refer to, by module. All of it is plain data.
+_ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata",
         "TensorProperties", "_MEM_FORMAT_ENCODING",
@@ -29,72 +30,78 @@ _PLAIN_DATA = {
 }  # fmt: skip
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _PLAIN_DATA.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, and loading that could run code")
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    """torch's own reader unpickles the index, and any entry that is not a tensor, without restriction."""
+class _SafeReader(dcp.FileSystemReader):
+    """A reader that cannot run code. torch's own freely unpickles the metadata, and any entry that is not a tensor."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = Path(self.path, ".metadata")
         try:
             with path.open("rb") as file:
-                index: Metadata = _Unpickler(file).load()
-            if any(type(entry) is not TensorStorageMetadata for entry in index.state_dict_metadata.values()):
+                metadata: Metadata = _RestrictedUnpickler(file).load()
+            if any(type(entry) is not TensorStorageMetadata for entry in metadata.state_dict_metadata.values()):
                 raise ValueError("it lists something other than tensors")
         except Exception as error:  # a damaged pickle can raise anything
             raise UserError(f"{path} cannot be read: {error}.") from None
-        return index
+        return metadata
 
 
 @contextmanager
-def _plain_errors(folder: Path) -> Iterator[None]:
-    """torch wraps every rank's failure in one exception, which is not even an `Exception`."""
+def _unwrap_errors(folder: Path) -> Iterator[None]:
+    """Turn torch's `CheckpointException`, which wraps every rank's failure and is no `Exception`, into an `OSError`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is disabled")
             yield
     except dcp.CheckpointException as wrapped:
-        error = next(iter(wrapped.failures.values()))[0]
-        if not isinstance(error, Exception):
+        error, _traceback = next(iter(wrapped.failures.values()))
+        if not isinstance(error, Exception):  # such as KeyboardInterrupt
             raise error from None
-        raise OSError(f"{folder}: {error.__context__ if isinstance(error.__context__, OSError) else error}") from None
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"{folder}: {cause}") from None
 
 
 def write_state(folder: Path, state: dict[str, Tensor], alone: bool) -> None:
-    with _plain_errors(folder):
+    """Write this rank's shards of `state`. Every rank calls this, unless the process is `alone`, with no group."""
+    with _unwrap_errors(folder):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=alone)
 
 
 def restore_state(folder: Path, state: dict[str, Tensor], alone: bool) -> None:
-    """Fill the tensors of `state`, however they are sharded now and were then."""
-    reader = _Reader(folder)
+    """Load into the tensors of `state`, which may be sharded differently than when they were saved."""
+    reader = _SafeReader(folder)
     entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    _check_fit(folder, {key: entry.size for key, entry in entries.items()}, state)
-    with _plain_errors(folder):
+    saved_shapes = {key: entry.size for key, entry in entries.items()}
+    _check_shapes(folder, saved_shapes, state)
+    with _unwrap_errors(folder):
         dcp.load(state, storage_reader=reader, no_dist=alone)
 
 
 def restore_unsharded(path: Path, state: dict[str, Tensor]) -> None:
-    """A save of format 1 has the same tensors in one safetensors file."""
+    """Load into the tensors of `state` from a save of format 1, which has them all in one safetensors file."""
     file = SafetensorsFile(path)
-    _check_fit(path, {key: spec.shape for key, spec in file.specs.items()}, state)
+    saved_shapes = {key: spec.shape for key, spec in file.specs.items()}
+    _check_shapes(path, saved_shapes, state)
     for key, tensor in state.items():
-        local_tensor(tensor).copy_(file.read(key, local_slices(tensor)))
+        shard = file.read(key, local_slices(tensor))
+        local_tensor(tensor).copy_(shard)
 
 
 def read_state(folder: Path) -> dict[str, Tensor]:
-    """All of a save's `state/`, whole, in one process."""
-    entries: dict[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    """Read all the tensors of a save's `state/` folder, unsharded, in one process."""
+    entries: dict[str, Any] = _SafeReader(folder).read_metadata().state_dict_metadata
     state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
     restore_state(folder, state, alone=True)
     return state
 
 
-def _check_fit(path: Path, shapes: Mapping[str, tuple[int, ...]], state: dict[str, Tensor]) -> None:
-    if shapes != {key: tensor.shape for key, tensor in state.items()}:
+def _check_shapes(path: Path, saved_shapes: Mapping[str, tuple[int, ...]], state: dict[str, Tensor]) -> None:
+    expected_shapes = {key: tensor.shape for key, tensor in state.items()}
+    if saved_shapes != expected_shapes:
         raise UserError(f"{path} does not fit this policy and these adapters. Use a new run.dir.")

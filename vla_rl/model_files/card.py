@@ -1,4 +1,4 @@
-"""`vla_rl.json`: what a checkpoint or adapter that we wrote knows about itself, beyond its family's own files."""
+"""The model card `vla_rl.json`, which records how a checkpoint or adapter was made, beside its family's own files."""
 
 import os
 from pathlib import Path
@@ -20,12 +20,18 @@ class BaseReference(Section):
 
     @classmethod
     def at(cls, name: str, adapter: Path, fingerprint: str) -> "BaseReference":
-        relative = os.path.relpath(name, adapter.resolve()) if Path(name).is_absolute() else None
+        """Refer to the base checkpoint `name` from the folder `adapter`."""
+        is_local = Path(name).is_absolute()
+        relative = os.path.relpath(name, adapter.resolve()) if is_local else None
         return cls(path=name, relative=relative, fingerprint=fingerprint)
 
     def locate(self, adapter: Path) -> str:
-        nearby = adapter.resolve() / self.relative if self.relative else None
-        return os.path.normpath(nearby) if nearby and nearby.is_dir() else self.path
+        """Return where the base is: at its relative path from the folder `adapter` if that exists, else at `path`."""
+        if self.relative:
+            folder = adapter.resolve() / self.relative
+            if folder.is_dir():
+                return os.path.normpath(folder)
+        return self.path
 
 
 class ModelCard(Section):
@@ -38,6 +44,7 @@ class ModelCard(Section):
 
 
 def read_card(folder: Path) -> ModelCard:
+    """Read a folder's card. A checkpoint that has none gets an empty one."""
     path = folder / FILE
     if not path.exists():
         return ModelCard()

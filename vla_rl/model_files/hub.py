@@ -7,7 +7,7 @@ from vla_rl.errors import UserError
 
 
 def is_hub_name(name: str | Path) -> bool:
-    """Whether a name has the hub's form, `owner/repository`."""
+    """Return whether a name has the hub's form, `owner/repository`."""
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) is not None
 
 

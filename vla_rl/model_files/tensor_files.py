@@ -1,10 +1,11 @@
-"""Files of tensors, read one tensor at a time and copied with some tensors changed. No file can run code."""
+"""Files of tensors, which are read one tensor at a time and copied with some tensors changed. No file can run code."""
 
 import json
 import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,14 +15,18 @@ from torch import Tensor
 
 from vla_rl.errors import UserError
 
-_DTYPES = {
+_SAFETENSORS_DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
+_HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
+_GIT_LFS_SIGNATURE = b"version https://git-lfs"
+# How a tensor is sampled for a fingerprint. Stored fingerprints depend on both numbers.
+_SAMPLE_COUNT = 8
+_SAMPLE_BYTES = 4096
 
 Box = tuple[slice, ...]  # a part of a tensor, along its first axes; () is all of it
-Edits = Mapping[str, Callable[[], Tensor]]  # new values by name, each made only when it is written
+Edits = Mapping[str, Callable[[], Tensor]]  # new values by name, each computed only when it is written
 
 
 class TensorSpec(NamedTuple):
@@ -33,33 +38,44 @@ class TensorFile(Protocol):
     path: Path
     specs: dict[str, TensorSpec]
 
-    def read(self, name: str, box: Box = ()) -> Tensor: ...
+    def read(self, name: str, box: Box = ()) -> Tensor:
+        """Read a tensor, or the slice `box` of it."""
 
     def sample(self, name: str) -> bytes:
-        """Some of a tensor's bytes, from all over it."""
+        """Return some of a tensor's bytes, from all over it, for a fingerprint."""
 
-    def copy(self, to: Path, edits: Edits) -> None: ...
+    def copy(self, destination: Path, edits: Edits, /) -> None:
+        """Write a copy of the file in which the tensors in `edits` are replaced. They keep their dtypes."""
+
+
+class _ByteRange(NamedTuple):
+    start: int
+    end: int
 
 
 def check_present(file: Path) -> None:
+    """Refuse a file that is missing, or that is only a Git LFS pointer."""
     if not file.is_file():
         raise UserError(f"{file} is missing. Copy or download the whole checkpoint.")
     with file.open("rb") as stream:
-        if stream.read(23) == b"version https://git-lfs":
+        if stream.read(len(_GIT_LFS_SIGNATURE)) == _GIT_LFS_SIGNATURE:
             raise UserError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    """Shares a contiguous tensor's memory."""
+def _as_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's bytes. If it is contiguous, they share its memory."""
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def _sample_ranges(size: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(size, at + _SAMPLE_BYTES)) for at in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)))
+def _sample_ranges(size: int) -> Iterator[_ByteRange]:
+    """Yield evenly spaced ranges within `size` bytes."""
+    stride = max(_SAMPLE_BYTES, size // _SAMPLE_COUNT)
+    for start in range(0, size, stride):
+        yield _ByteRange(start, min(size, start + _SAMPLE_BYTES))
 
 
 class SafetensorsFile:
-    """Uses plain reads and writes, since a mapped file's pages would count towards the process's memory."""
+    """A safetensors file. It is not memory-mapped, since a mapped file's pages count towards the process's memory."""
 
     def __init__(self, path: Path) -> None:
         check_present(path)
@@ -68,88 +84,130 @@ class SafetensorsFile:
                 pass
         except SafetensorError as error:
             raise UserError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from None
+
         with path.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
+            header_length = int.from_bytes(stream.read(_HEADER_LENGTH_BYTES), "little")
+            header = json.loads(stream.read(header_length))
         header.pop("__metadata__", None)
-        if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
-            raise UserError(f"{path} holds quantised tensors ({', '.join(sorted(unknown))}), which are not supported.")
+        unknown_dtypes = {entry["dtype"] for entry in header.values()} - _SAFETENSORS_DTYPES.keys()
+        if unknown_dtypes:
+            names = ", ".join(sorted(unknown_dtypes))
+            raise UserError(f"{path} holds quantised tensors ({names}), which are not supported.")
+
         self.path = path
-        self.specs = {
-            name: TensorSpec(_DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in header.items()
-        }
-        self._ranges = {name: [8 + length + at for at in entry["data_offsets"]] for name, entry in header.items()}
-        self._header_size = 8 + length
+        self.specs: dict[str, TensorSpec] = {}
+        self._data_start = _HEADER_LENGTH_BYTES + header_length
+        self._ranges: dict[str, _ByteRange] = {}  # from the start of the file
+        for name, entry in header.items():
+            self.specs[name] = TensorSpec(_SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            start, end = entry["data_offsets"]
+            self._ranges[name] = _ByteRange(self._data_start + start, self._data_start + end)
 
     def read(self, name: str, box: Box = ()) -> Tensor:
-        """Reads no byte outside the box, if that cuts only the first two axes."""
-        whole = torch.empty(self.specs[name].shape, dtype=self.specs[name].dtype, device="meta")
-        part = whole[box[:2]]
-        tensor = torch.empty(part.shape, dtype=part.dtype)
-        runs = [tensor] if part.is_contiguous() else tensor.unbind()
-        with self.path.open("rb", buffering=0) as stream:
-            for row, run in enumerate(runs if tensor.numel() else []):
-                first = int(part.storage_offset()) + (row and row * part.stride(0))
-                stream.seek(self._ranges[name][0] + first * tensor.itemsize)
-                rest = _bytes(run)
-                while rest:  # one read gives 2 GiB at most
-                    if not (count := stream.readinto(rest)):
-                        raise UserError(f"{self.path} was cut short while it was being read.")
-                    rest = rest[count:]
-        return tensor[(slice(None),) * 2 + box[2:]] if box[2:] else tensor
+        """Read a tensor, or the slice `box` of it. Only slices of the first two axes save reading any bytes."""
+        tensor = self._read_rows_and_columns(name, box[:2])
+        inner_slices = box[2:]
+        if inner_slices:
+            return tensor[(slice(None), slice(None), *inner_slices)]
+        return tensor
 
     def sample(self, name: str) -> bytes:
-        (start, end), parts = self._ranges[name], []
+        tensor_start, tensor_end = self._ranges[name]
+        samples = []
         with self.path.open("rb") as stream:
-            for low, high in _sample_ranges(end - start):
-                stream.seek(start + low)
-                parts.append(stream.read(high - low))
-        return b"".join(parts)
+            for start, end in _sample_ranges(tensor_end - tensor_start):
+                stream.seek(tensor_start + start)
+                samples.append(stream.read(end - start))
+        return b"".join(samples)
 
-    def copy(self, to: Path, edits: Edits) -> None:
-        with self.path.open("rb") as source, to.open("wb") as out:
-            out.write(source.read(self._header_size))
-            for name in sorted(self.specs, key=self._ranges.__getitem__):
-                out.write(_bytes(edits[name]().to(self.specs[name].dtype) if name in edits else self.read(name)))
+    def copy(self, destination: Path, edits: Edits) -> None:
+        names_in_file_order = sorted(self.specs, key=lambda name: self._ranges[name])
+        with self.path.open("rb") as source, destination.open("wb") as out:
+            out.write(source.read(self._data_start))
+            for name in names_in_file_order:
+                out.write(_as_bytes(self._read_edited(name, edits)))
+
+    def _read_edited(self, name: str, edits: Edits) -> Tensor:
+        if name not in edits:
+            return self.read(name)
+        compute_tensor = edits[name]
+        return compute_tensor().to(self.specs[name].dtype)
+
+    def _read_rows_and_columns(self, name: str, box: Box) -> Tensor:
+        spec = self.specs[name]
+        # Slicing a tensor on the meta device gives the slice's shape, offset and strides, and needs no memory.
+        layout = torch.empty(spec.shape, dtype=spec.dtype, device="meta")[box]
+        tensor = torch.empty(layout.shape, dtype=spec.dtype)
+        if tensor.numel() == 0:
+            return tensor
+
+        start = self._ranges[name].start + int(layout.storage_offset()) * tensor.itemsize
+        with self.path.open("rb", buffering=0) as stream:
+            if layout.is_contiguous():
+                self._read_into(tensor, stream, start)
+            else:
+                row_bytes = layout.stride(0) * tensor.itemsize
+                for index, row in enumerate(tensor.unbind()):
+                    self._read_into(row, stream, start + index * row_bytes)
+        return tensor
+
+    def _read_into(self, tensor: Tensor, stream: FileIO, start: int) -> None:
+        """Fill a contiguous tensor with the file's bytes from `start` on."""
+        stream.seek(start)
+        unfilled = _as_bytes(tensor)
+        while len(unfilled) > 0:  # one read gives 2 GiB at most
+            count = stream.readinto(unfilled)
+            if not count:
+                raise UserError(f"{self.path} was cut short while it was being read.")
+            unfilled = unfilled[count:]
 
 
 class TorchFile:
-    """A state dict that `torch.save` wrote. `rename` gives each key its name within the whole model."""
+    """A state dict that `torch.save` wrote. `rename` maps each key to its name within the whole model."""
 
     def __init__(self, path: Path, rename: Callable[[str], str] = str) -> None:
         check_present(path)
         self.path = path
-        self._keys = {rename(key): key for key in self._state}
-        self.specs = {
-            name: TensorSpec(self._state[k].dtype, tuple(self._state[k].shape)) for name, k in self._keys.items()
-        }
+        self.specs: dict[str, TensorSpec] = {}
+        self._key_by_name: dict[str, str] = {}
+        for key, tensor in self._state_dict.items():
+            name = rename(key)
+            self.specs[name] = TensorSpec(tensor.dtype, tuple(tensor.shape))
+            self._key_by_name[name] = key
 
     @cached_property
-    def _state(self) -> dict[str, Tensor]:
+    def _state_dict(self) -> dict[str, Tensor]:
+        """The file's content, memory-mapped."""
         try:
-            state = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
+            content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
             raise UserError(f"{self.path} holds Python objects besides tensors. Loading it could run code.") from None
         except (RuntimeError, EOFError, OSError):
             raise UserError(f"{self.path} is damaged or cut short. Copy or download it again.") from None
-        if not isinstance(state, dict) or not all(type(v) in (Tensor, torch.nn.Parameter) for v in state.values()):
+        plain_types = (Tensor, torch.nn.Parameter)
+        if not isinstance(content, dict) or not all(type(value) in plain_types for value in content.values()):
             raise UserError(f"{self.path} should hold a plain state dict of tensors.")
-        return state
+        return content
 
     def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "_state"}  # another process maps it anew
+        """Leave the tensors out of a pickle. Another process maps the file again."""
+        return {key: value for key, value in vars(self).items() if key != "_state_dict"}
 
     def read(self, name: str, box: Box = ()) -> Tensor:
-        return self._state[self._keys[name]].detach()[box].clone()
+        return self._mapped_tensor(name)[box].clone()
 
     def sample(self, name: str) -> bytes:
-        memory = _bytes(self._state[self._keys[name]].detach())
-        return b"".join(memory[low:high] for low, high in _sample_ranges(len(memory)))
+        data = _as_bytes(self._mapped_tensor(name))
+        return b"".join(data[start:end] for start, end in _sample_ranges(len(data)))
 
-    def copy(self, to: Path, edits: Edits) -> None:
+    def copy(self, destination: Path, edits: Edits) -> None:
         if not edits:
-            shutil.copyfile(self.path, to)
+            shutil.copyfile(self.path, destination)
             return
-        torch.save(
-            self._state | {self._keys[name]: new().to(self.specs[name].dtype) for name, new in edits.items()}, to
-        )
+        edited = {}
+        for name, compute_tensor in edits.items():
+            edited[self._key_by_name[name]] = compute_tensor().to(self.specs[name].dtype)
+        torch.save(self._state_dict | edited, destination)
+
+    def _mapped_tensor(self, name: str) -> Tensor:
+        return self._state_dict[self._key_by_name[name]].detach()

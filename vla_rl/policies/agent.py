@@ -1,4 +1,4 @@
-"""A policy with an optional critic: the one module that is trained, sharded and asked for actions."""
+"""A policy with an optional critic. This is the one module that is trained, sharded and asked for actions."""
 
 from collections.abc import Sequence
 
@@ -12,74 +12,99 @@ from vla_rl.policies.lora.inject import DEFAULT_ADAPTER, adapter_of
 
 
 class ValueHead(nn.Sequential):
-    def __init__(self, features: int, values: int = 1) -> None:
-        last = nn.Linear(128, values)
-        nn.init.normal_(last.weight, std=0.01)
-        nn.init.zeros_(last.bias)
-        super().__init__(nn.Linear(features, 256), nn.GELU(), nn.Linear(256, 128), nn.GELU(), last)
+    """An MLP from features [B, feature_size] to values [B, value_count], which start near zero."""
+
+    def __init__(self, feature_size: int, value_count: int = 1) -> None:
+        output = nn.Linear(128, value_count)
+        nn.init.normal_(output.weight, std=0.01)
+        nn.init.zeros_(output.bias)
+        super().__init__(nn.Linear(feature_size, 256), nn.GELU(), nn.Linear(256, 128), nn.GELU(), output)
 
 
 class Agent(nn.Module):
-    """Values are [B], or [B, values] if there are several, and zero without a value head. The head reads the policy's
-    features, or those of a `separate` network."""
+    """An actor-critic. With `critic`, a value head reads the policy's features, or those of a `separate` network.
+
+    Values are [B], or [B, values] if there are several. Without a value head they are zero. The methods that run
+    sharded return copies, because FSDP cannot safely put its hooks on views.
+    """
 
     ENTRIES = ("imitate", "value")  # the methods, besides `forward`, by which a sharded agent is run
 
     def __init__(self, policy: Policy, critic: bool = False, values: int = 1, separate: Policy | None = None) -> None:
         super().__init__()
-        self.policy, self.critic = policy, separate
-        self.reuses_vision = False  # whether what the frozen towers saw while acting is stored for the update
-        self.value_head = ValueHead((separate or policy).feature_size, values).to(policy.device) if critic else None
+        self.policy = policy
+        self.critic = separate
+        self.reuses_vision = False  # whether the frozen towers' image features are stored while acting, for the update
+        self.value_head: ValueHead | None = None
+        if critic:
+            backbone = separate or policy
+            self.value_head = ValueHead(backbone.feature_size, values).to(policy.device)
 
     def forward(
         self, inputs: Inputs, choice: Tensor, temperature: float, value_only: bool = False, with_value: bool = True
     ) -> tuple[Decision, Tensor]:
-        """With `value_only`, no gradient can reach the policy, not even through the features that it shares."""
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not value_only):
+        """Score an earlier choice under the current weights, and return that with the values.
+
+        With `value_only`, no gradient can reach the policy, not even through the features that it shares.
+        """
+        policy_needs_grad = torch.is_grad_enabled() and not value_only
+        with torch.set_grad_enabled(policy_needs_grad):
             decision = self.policy.score(inputs, choice, temperature)
-        # Copies, because FSDP cannot safely put its hooks on views.
-        return Decision(*(part.clone() for part in decision)), self._value(
-            inputs, decision.features, with_value
-        ).clone()
+        decision_copy = Decision(*(tensor.clone() for tensor in decision))
+        values = self._compute_values(inputs, decision.features, with_value)
+        return decision_copy, values.clone()
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> tuple[Decision, Tensor]:
+        """Sample a chunk for each row, and return that with the values."""
         decision = self.policy.act(inputs, temperature, rngs)
-        return decision, self._value(inputs, decision.features)
+        values = self._compute_values(inputs, decision.features)
+        return decision, values
 
     def imitate(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        """Return the policy's supervised losses [B, horizon] for demonstrated actions."""
         return self.policy.imitation_loss(inputs, actions).clone()
 
     def value(self, inputs: Inputs) -> Tensor:
-        """The values alone."""
-        return self._value(inputs, self.policy.features(inputs)).clone()
+        """Return the values alone."""
+        policy_features = self.policy.features(inputs)
+        return self._compute_values(inputs, policy_features).clone()
 
-    def _value(self, inputs: Inputs, features: Tensor, with_value: bool = True) -> Tensor:
+    def _compute_values(self, inputs: Inputs, policy_features: Tensor, with_value: bool = True) -> Tensor:
         if self.value_head is None or not with_value:
-            return torch.zeros(len(features), device=features.device)
-        return self.value_head((self.critic.features(inputs) if self.critic else features).float()).squeeze(-1)
+            return torch.zeros(len(policy_features), device=policy_features.device)
+        features = self.critic.features(inputs) if self.critic else policy_features
+        return self.value_head(features.float()).squeeze(-1)
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that need gradients, by name."""
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def acting_weights(self) -> list[nn.Parameter]:
         """Return the trainable parameters that `act` uses, which leaves out any second adapter."""
-        return [
-            parameter for name, parameter in self.trainable().items() if adapter_of(name) in (None, DEFAULT_ADAPTER)
-        ]
+        trainable = self.trainable()
+        return [parameter for name, parameter in trainable.items() if adapter_of(name) in (None, DEFAULT_ADAPTER)]
 
     def networks(self) -> list[Policy]:
+        """Return the policy, and the separate critic if there is one."""
         return [self.policy, self.critic] if self.critic else [self.policy]
 
     def blocks(self) -> list[nn.Module]:
-        """What is sharded apart from the rest."""
-        blocks = [block for network in self.networks() for block in network.blocks()]
-        return [*blocks, self.value_head] if self.value_head else blocks
+        """Return the modules that are each sharded as a unit of their own."""
+        blocks: list[nn.Module] = []
+        for network in self.networks():
+            blocks.extend(network.blocks())
+        if self.value_head is not None:
+            blocks.append(self.value_head)
+        return blocks
 
     def read_weight(self, name: str, box: Box) -> Tensor:
-        network, _, inner = name.partition(".")
-        return getattr(self, network).read_weight(inner, box)
+        """Read a slice of a parameter from its network's checkpoint. `name` starts with `policy.` or `critic.`."""
+        network_name, _, parameter_name = name.partition(".")
+        network: Policy = getattr(self, network_name)
+        return network.read_weight(parameter_name, box)
 
     def read_weights(self, device: torch.device) -> None:
+        """Read the parameters that are still on the meta device, and move everything to `device`."""
         for network in self.networks():
             network.read_weights(device)
         self.to(device)

@@ -1,4 +1,4 @@
-"""What every policy family offers. B is the batch, K the actions of a chunk and D the values of an action."""
+"""The interface of every policy family. B is the batch, K the actions of a chunk and D the values of an action."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,165 +20,191 @@ Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
 
 
+class Query(NamedTuple):
+    """One validated and preprocessed observation, for `Policy.predict_batch`."""
+
+    images: np.ndarray  # uint8 [cameras, height, width, 3], after the policy's view
+    state: np.ndarray  # [state size]
+    prompt: Tensor  # int64 [length]
+    noise: np.ndarray  # a flow policy's starting noise; empty for other policies
+
+
 class Inputs(NamedTuple):
-    images: Tensor  # uint8 [B, cameras, height, width, 3] after the policy's view, or what `perceive` made of them
+    """A batch of observations."""
+
+    images: Tensor  # uint8 [B, cameras, height, width, 3] after the policy's view, or the features from `perceive`
     state: Tensor  # float32 [B, state size], as the simulator gives it
     prompt: Tensor  # int64 [B, length]
 
     @classmethod
-    def of(cls, queries: Sequence["Query"]) -> "Inputs":
-        images, states = np.stack([one.images for one in queries]), np.stack([one.state for one in queries])
-        prompts = nn.utils.rnn.pad_sequence([one.prompt for one in queries], batch_first=True, padding_value=PAD)
+    def of(cls, queries: Sequence[Query]) -> "Inputs":
+        """Stack queries into a batch."""
+        images = np.stack([query.images for query in queries])
+        states = np.stack([query.state for query in queries])
+        prompts = _pad_prompts([query.prompt for query in queries])
         return cls(torch.from_numpy(images), torch.from_numpy(states).float(), prompts)
 
     def to(self, device: torch.device) -> "Inputs":
         return Inputs(*(tensor.to(device) for tensor in self))
 
 
-class Query(NamedTuple):
-    """One checked observation, for `predict_batch`."""
-
-    images: np.ndarray
-    state: np.ndarray
-    prompt: Tensor
-    noise: np.ndarray
-
-
 class Decision(NamedTuple):
-    choice: Tensor  # [B, ...]: what was drawn, in the form that `score` and `decode` take
+    """A policy's output for a batch."""
+
+    choice: Tensor  # [B, ...]: what was sampled, in the form that `score` and `decode` take
     logp: Tensor  # float32 [B, K, D]
     entropy: Tensor  # float32 [B, K, D]
     features: Tensor  # [B, feature_size], for a value head; they do not depend on the choice
 
     @classmethod
     def of(cls, distribution: Distribution, choice: Tensor, features: Tensor) -> "Decision":
+        """Score a choice under a distribution."""
         return cls(choice, distribution.log_prob(choice), distribution.entropy(), features)
 
 
 def is_image_features(images: Tensor) -> bool:
-    """Whether `Inputs.images` holds what `Policy.perceive` returned. Frames are uint8, and features floating point."""
+    """Return whether `Inputs.images` came from `Policy.perceive`. Frames are uint8, and features floating point."""
     return images.is_floating_point()
 
 
 def set_parameter(root: nn.Module, name: str, values: Tensor, trainable: bool) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(root.get_submodule(owner), attribute, nn.Parameter(values, requires_grad=trainable))
+    """Replace the parameter with the dotted `name` by a new one that holds `values`."""
+    module_name, _, attribute = name.rpartition(".")
+    module = root.get_submodule(module_name)
+    setattr(module, attribute, nn.Parameter(values, requires_grad=trainable))
 
 
 class Policy(nn.Module, ABC):
     """A network and its action distribution. LoRA, the value head and sharding are applied from outside."""
 
     family: ClassVar[str]
-    view: View
+    view: View  # the cameras that it reads, and how their images are preprocessed
     weights: Weights  # the files that it is read from
-    horizon: int  # actions predicted
+    horizon: int  # how many actions it predicts
     chunk: int  # how many of them are executed and scored: K
-    action_size: int
+    action_size: int  # D
     feature_size: int
     discrete: ClassVar[bool] = False  # whether actions are tokens
-    # For tensor parallelism: patterns of linear layers that are split by output, and of those that then sum the parts.
+    # For tensor parallelism, two patterns of linear layers: those that are split by output (column-wise), and those
+    # that then sum the parts (row-wise).
     split_layers: ClassVar[tuple[str, str] | None] = None
-    perceives: bool = False  # whether the towers read nothing but the images, so that it has `perceive`
+    perceives: bool = False  # whether it has `perceive`, which needs vision towers that read nothing but the images
     state_size: int = 0  # 0 when the state is not read
 
     def __init__(self) -> None:
         super().__init__()
         self.dtype = torch.float32
-        self.register_buffer("_here", torch.empty(0, device="cpu"), persistent=False)
+        self.register_buffer("_device_marker", torch.empty(0, device="cpu"), persistent=False)
         self.truncation = Truncation()  # for `Tokens`
-        self.stats_key: str | None = None
+        self.stats_key: str | None = None  # which of the checkpoint's normalisation statistics it uses
         self.exploration = nn.Module()  # learned noise for RL: always trained, and no part of the published layout
         self.borrowed_files: dict[str, Path] = {}  # needed but not in the checkpoint's folder, by the name to save as
 
+    # What every family implements.
+
     @abstractmethod
-    def tokenize(self, instruction: str) -> list[int]: ...
+    def tokenize(self, instruction: str) -> list[int]:
+        """Return the token IDs of the prompt for an instruction."""
 
     @abstractmethod
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
-        """Draw a chunk for each row, from that row's generator. Temperature 0 is greedy."""
+        """Sample a chunk for each row, from that row's generator. Temperature 0 is greedy."""
 
     @abstractmethod
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
-        """What `act` would report now, had it drawn `choice`."""
+        """Return what `act` would return under the current weights, had it sampled `choice`."""
 
     @abstractmethod
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
-        """Un-normalised actions [B, horizon, D], in the checkpoint's own convention."""
+        """Turn a choice into un-normalised actions [B, horizon, D], in the checkpoint's own convention."""
 
     @abstractmethod
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        """[B, horizon] losses for demonstrated actions [B, horizon, D], given in the simulator's convention."""
+        """Return losses [B, horizon] for demonstrated actions [B, horizon, D], given in the simulator's convention."""
 
     @abstractmethod
     def part(self, name: str) -> Part | None:
-        """Where a parameter or module belongs, for `tune.*`. None for those that never train."""
+        """Return the part that a parameter or module belongs to, for `tune.*`, or None if it never trains."""
+
+    # Acting.
+
+    def prompts(self, instructions: Sequence[str]) -> Tensor:
+        """Tokenize instructions into a padded batch [B, length]."""
+        return _pad_prompts([torch.tensor(self.tokenize(instruction)) for instruction in instructions])
 
     def features(self, inputs: Inputs) -> Tensor:
-        """Those of a `Decision`, for a network that only judges. Override it to skip the work of choosing."""
-        return self.act(inputs, 0.0, [np.random.default_rng(0)] * len(inputs.images)).features
+        """Return `Decision.features` alone, for a critic or a reward model. Override it to skip choosing actions."""
+        return self.act(inputs, 0.0, _greedy_rngs(len(inputs.images))).features
 
     def perceive(self, images: Tensor) -> Tensor:
-        """The vision towers' output, in floating point. `act` and `score` take it in place of the images."""
+        """Return the vision towers' features, in floating point. `act` and `score` take them in place of the images."""
         raise NotImplementedError
 
     def truncate(self, top_k: int | None, top_p: float | None) -> None:
+        """Restrict sampling to the likeliest tokens."""
         if (top_k or top_p) and not self.discrete:
             raise UserError(f"top_k and top_p choose among tokens, and this {self.family} policy has none. Unset them.")
         self.truncation = Truncation(top_k, top_p)
 
-    def keeps_float32(self, name: str) -> bool:
-        """Whether a frozen parameter is exempt from `policy.dtype`."""
-        return False
-
-    def autocast(self) -> torch.autocast:
-        """Lets float32 trainable weights work beside frozen bfloat16 ones."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def to_simulator(self, actions: np.ndarray) -> np.ndarray:
+        """Convert actions from the checkpoint's convention to the simulator's."""
+        return actions
 
     def check_robot(self, name: str, robot: RobotSpec) -> None:
-        """Refuse the robot of a suite or dataset, `name`, if this policy cannot drive it."""
+        """Refuse the robot of the suite or dataset called `name` if this policy cannot drive it."""
         self.view.check(robot)
         self.check_fits(name, robot.action_size, robot.state_size)
 
     def check_fits(self, name: str, action_size: int, state_size: int) -> None:
-        if self.action_size != action_size or self.state_size not in (0, state_size):
+        """Refuse the suite or dataset called `name` if its actions or states have other sizes than this policy's."""
+        state_fits = self.state_size in (0, state_size)
+        if self.action_size != action_size or not state_fits:
             raise UserError(
                 f"This policy has {self.action_size} action and {self.state_size} state values, but {name} "
                 f"has {action_size} and {state_size}. It was made for another robot."
             )
 
-    def to_simulator(self, actions: np.ndarray) -> np.ndarray:
-        return actions
-
-    def blocks(self) -> list[nn.Module]:
-        """The repeated layers, which are sharded and recomputed one by one."""
-        return []
-
-    def stored_name(self, name: str) -> str:
-        """What the checkpoint's files call this parameter or module."""
-        return name
+    # Weights, precision and sharding.
 
     @property
     def device(self) -> torch.device:
-        """Where it computes. Its weights may be elsewhere: offloaded, or still unread."""
-        return self.get_buffer("_here").device
+        """The device that it computes on. Its weights may be elsewhere: offloaded, or still on the meta device."""
+        return self.get_buffer("_device_marker").device
 
-    def split_units(self) -> list[int]:
-        """Counts, such as of attention heads, that tensor parallelism has to divide evenly."""
+    def keeps_float32(self, name: str) -> bool:
+        """Return whether a frozen parameter is exempt from `policy.dtype`."""
+        return False
+
+    def autocast(self) -> torch.autocast:
+        """Return a context in which float32 trainable weights work beside frozen bfloat16 ones."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the repeated layers, which are the units of sharding and of activation checkpointing."""
         return []
 
+    def split_units(self) -> list[int]:
+        """Return the counts, such as of attention heads, that tensor parallelism has to divide evenly."""
+        return []
+
+    def stored_name(self, name: str) -> str:
+        """Return the name that the checkpoint's files have for a parameter or module."""
+        return name
+
     def read_weight(self, name: str, box: Box = ()) -> Tensor:
-        return self.weights.read(self.stored_name(name.replace(".base_layer.", ".")), box)
+        """Read a parameter, or the slice `box` of it, from the checkpoint."""
+        name_without_lora = name.replace(".base_layer.", ".")  # peft's wrapper adds this to the name
+        return self.weights.read(self.stored_name(name_without_lora), box)
 
     def read_weights(self, device: torch.device) -> None:
-        """Read the parameters that are still on the meta device, one by one, and move the rest."""
+        """Read the parameters that are still on the meta device, one by one, and move the rest to `device`."""
         for name, parameter in list(self.named_parameters()):
             if parameter.is_meta:
-                set_parameter(self, name, self.read_weight(name).to(device, parameter.dtype), parameter.requires_grad)
+                values = self.read_weight(name).to(device, parameter.dtype)
+                set_parameter(self, name, values, parameter.requires_grad)
         self.to(device)
 
-    def prompts(self, instructions: Sequence[str]) -> Tensor:
-        rows = [torch.tensor(self.tokenize(instruction)) for instruction in instructions]
-        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
+    # Inference on raw observations.
 
     @torch.no_grad()
     def predict(
@@ -188,27 +214,33 @@ class Policy(nn.Module, ABC):
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The greedy chunk [horizon, D] for upright uint8 images, scene first: un-normalised, before any gripper rule.
+        """Return the greedy actions [horizon, D], un-normalised and before any gripper conversion.
 
-        Images and state that the checkpoint does not read are ignored. `noise` is for flow policies.
+        `images` are upright and uint8, with the scene camera first. Images and state that the checkpoint does not read
+        are ignored. `noise` is for flow policies.
         """
-        return self.predict_batch([self.query(images, instruction, state, noise)])[0]
+        query = self.query(images, instruction, state, noise)
+        return self.predict_batch([query])[0]
 
     @torch.no_grad()
     def predict_batch(self, queries: Sequence[Query]) -> np.ndarray:
-        noise = torch.from_numpy(np.stack([one.noise for one in queries])).to(self.device)
-        choice = self.greedy(Inputs.of(queries).to(self.device), noise)
-        return self.decode(choice.cpu(), np.stack([one.state for one in queries]))
+        """Return what `predict` would for each query, as [B, horizon, D]."""
+        inputs = Inputs.of(queries).to(self.device)
+        noise = np.stack([query.noise for query in queries])
+        states = np.stack([query.state for query in queries])
+        choice = self.greedy(inputs, torch.from_numpy(noise).to(self.device))
+        return self.decode(choice.cpu(), states)
 
     def starting_noise(self, given: np.ndarray | None) -> np.ndarray:
-        """What even a greedy choice depends on. Only flow policies have any."""
+        """Return the noise that even a greedy choice depends on. It is empty except for flow policies."""
         return np.zeros(0, np.float32)
 
     def greedy(self, inputs: Inputs, noise: Tensor) -> Tensor:
-        return self.act(inputs, 0.0, [np.random.default_rng(0)] * len(noise)).choice
+        """Return the greedy choice, given each row's `starting_noise`."""
+        return self.act(inputs, 0.0, _greedy_rngs(len(noise))).choice
 
     def observe(self, images: Sequence[np.ndarray], instruction: str, state: np.ndarray | None = None) -> Inputs:
-        """A batch of one."""
+        """Turn a raw observation into a batch of one."""
         return Inputs.of([self.query(images, instruction, state)])
 
     def query(
@@ -218,14 +250,32 @@ class Policy(nn.Module, ABC):
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> Query:
+        """Validate and preprocess a raw observation, given as for `predict`."""
         cameras = self.view.cameras
         arrays = [np.asarray(image) for image in images]
-        if len(arrays) < len(cameras) or any(a.dtype != np.uint8 or a.shape[2:] != (3,) or not a.size for a in arrays):
+        if len(arrays) < len(cameras) or not all(_is_rgb_image(array) for array in arrays):
             raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
         if self.state_size and (state is None or np.shape(state) != (self.state_size,)):
             raise UserError(f"This policy reads the robot's state. Pass state= with {self.state_size} values.")
-        values, noise = np.array(state if self.state_size else [], np.float64), self.starting_noise(noise)
-        if not (np.isfinite(values).all() and np.isfinite(noise).all()):
+
+        state = np.array(state, np.float64) if self.state_size else np.zeros(0, np.float64)
+        noise = self.starting_noise(noise)
+        if not (np.isfinite(state).all() and np.isfinite(noise).all()):
             raise UserError("The state or the noise is not finite.")
+
         frames = np.stack([self.view.apply(image) for image in arrays[: len(cameras)]])
-        return Query(frames, values, self.prompts([instruction])[0], noise)
+        prompt = self.prompts([instruction])[0]
+        return Query(frames, state, prompt, noise)
+
+
+def _pad_prompts(prompts: list[Tensor]) -> Tensor:
+    return nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_value=PAD)
+
+
+def _greedy_rngs(batch_size: int) -> list[np.random.Generator]:
+    """Return generators with a fixed seed, since `act` takes one for each row even at temperature 0."""
+    return [np.random.default_rng(0)] * batch_size
+
+
+def _is_rgb_image(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3 and array.size > 0

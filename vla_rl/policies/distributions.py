@@ -10,32 +10,45 @@ from torch import Tensor
 
 
 class Distribution(Protocol):
+    """A batch of distributions over choices [B, ...], whose elements are independent."""
+
     def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
-        """Each row draws from its own generator, so its result does not depend on the rest of the batch."""
+        """Sample each row from its own generator, so that its result does not depend on the rest of the batch."""
 
-    def log_prob(self, choice: Tensor) -> Tensor: ...
+    def log_prob(self, choice: Tensor) -> Tensor:
+        """Return the log-probability of each element of `choice`."""
 
-    def entropy(self) -> Tensor: ...
+    def entropy(self) -> Tensor:
+        """Return the entropy of each element."""
 
 
 class Truncation(NamedTuple):
+    """The limits of top-k and top-p (nucleus) sampling."""
+
     top_k: int | None = None
     top_p: float | None = None
 
     def support(self, logits: Tensor) -> Tensor:
-        """The k likeliest bins, and of those each whose likelier ones total less than p."""
-        ranked, order = logits.sort(dim=-1, descending=True, stable=True)
-        kept = (torch.arange(logits.shape[-1], device=logits.device) < (self.top_k or math.inf)).expand_as(ranked)
+        """Return a mask of the bins that may be sampled, shaped like `logits` [..., bins].
+
+        Of the `top_k` likeliest bins, each is kept if the likelier ones have a total probability below `top_p`.
+        """
+        sorted_logits, order = logits.sort(dim=-1, descending=True, stable=True)
+        positions = torch.arange(logits.shape[-1], device=logits.device)
+        top_k = self.top_k or math.inf
+        kept = (positions < top_k).expand_as(sorted_logits)
         if self.top_p is not None and self.top_p < 1:
-            shares = ranked.masked_fill(~kept, -torch.inf).softmax(-1)
-            kept = kept & (shares.cumsum(-1) - shares < self.top_p)
-        return kept.scatter(-1, order, kept)
+            probs = sorted_logits.masked_fill(~kept, -torch.inf).softmax(-1)
+            likelier_mass = probs.cumsum(-1) - probs
+            kept = kept & (likelier_mass < self.top_p)
+        return kept.scatter(-1, order, kept)  # undoes the sort
 
 
 class Tokens:
-    """Independent choices among bins. `logits` is [B, ..., bins]; temperature 0 is greedy, and is scored as 1.
+    """Independent categorical distributions. `logits` is [B, ..., bins]. Temperature 0 is greedy, and is scored as 1.
 
-    The support moves with the weights. So that an earlier choice never becomes impossible, `scored` is kept in it.
+    A truncated support moves with the weights. So that an earlier choice never becomes impossible, the tokens `scored`
+    [B, ...] are always kept in it.
     """
 
     def __init__(
@@ -45,62 +58,78 @@ class Tokens:
         truncation: Truncation | None = None,
         scored: Tensor | None = None,
     ) -> None:
-        self._greedy, logits = temperature == 0, logits.float() / (temperature or 1.0)
-        if truncation and any(truncation):
+        self._greedy = temperature == 0
+        scoring_temperature = 1.0 if self._greedy else temperature
+        logits = logits.float() / scoring_temperature
+        if truncation is not None and (truncation.top_k or truncation.top_p):
             support = truncation.support(logits.detach())
-            support = support if scored is None else support.scatter(-1, scored[..., None], True)
+            if scored is not None:
+                support = support.scatter(-1, scored[..., None], True)
             logits = logits.masked_fill(~support, -torch.inf)
         self.log_probs = logits.log_softmax(-1)
 
     def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
         if self._greedy:
             return self.log_probs.argmax(-1)
-        cumulative = self.log_probs.exp().cumsum(-1)
-        uniform = torch.from_numpy(np.stack([rng.random(cumulative.shape[1:-1], np.float32) for rng in rngs]))
-        threshold = uniform.to(cumulative.device)[..., None] * cumulative[..., -1:]
-        return (cumulative[..., :-1] <= threshold).sum(-1)
+
+        # Invert the cumulative distribution: the token is the number of bins that end at or below a uniform draw.
+        cdf = self.log_probs.exp().cumsum(-1)
+        total = cdf[..., -1:]  # 1, but for rounding
+        row_shape = cdf.shape[1:-1]
+        draws = np.stack([rng.random(row_shape, np.float32) for rng in rngs])
+        threshold = torch.from_numpy(draws).to(cdf.device)[..., None] * total
+        return (cdf[..., :-1] <= threshold).sum(-1)
 
     def log_prob(self, choice: Tensor) -> Tensor:
         return self.log_probs.gather(-1, choice[..., None]).squeeze(-1)
 
     def entropy(self) -> Tensor:
         # An impossible bin has log p = -inf, and 0 * inf would be NaN in the value and in the gradient.
-        finite = self.log_probs.clamp(min=torch.finfo(torch.float32).min)
-        return -(finite.exp() * finite).sum(-1)
+        log_probs = self.log_probs.clamp(min=torch.finfo(torch.float32).min)
+        return -(log_probs.exp() * log_probs).sum(-1)
 
 
 class Gaussian:
-    """Independent values around `mean`. A deviation of 0 gives the mean, whose log-probability counts as 0."""
+    """Independent normal distributions. A `deviation` of 0 gives the mean, with a log-probability and entropy of 0."""
 
     def __init__(self, mean: Tensor, deviation: Tensor) -> None:
         self.mean, self.deviation = torch.broadcast_tensors(mean.float(), deviation.float())
-        self._random = self.deviation > 0
-        self._safe = torch.where(self._random, self.deviation, 1.0)
+        self._is_random = self.deviation > 0
+        self._safe_deviation = torch.where(self._is_random, self.deviation, 1.0)  # has a logarithm, and can divide
 
     def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
-        return self.mean + self.deviation * standard_normal(rngs, self.mean.shape[1:], self.mean.device)
+        noise = standard_normal(rngs, self.mean.shape[1:], self.mean.device)
+        return self.mean + self.deviation * noise
 
     def log_prob(self, choice: Tensor) -> Tensor:
-        distance = (choice - self.mean) / self._safe
-        return (-(distance**2) / 2 - self._safe.log() - math.log(2 * math.pi) / 2) * self._random
+        z_score = (choice - self.mean) / self._safe_deviation
+        log_density = -(z_score**2) / 2 - self._safe_deviation.log() - math.log(2 * math.pi) / 2
+        return log_density * self._is_random
 
     def entropy(self) -> Tensor:
-        return (self._safe.log() + math.log(2 * math.pi * math.e) / 2) * self._random
+        entropy = self._safe_deviation.log() + math.log(2 * math.pi * math.e) / 2
+        return entropy * self._is_random
 
 
 class Laplace(Gaussian):
-    """The distribution whose likelihood an L1 loss maximises. `deviation` is its scale b."""
+    """Independent Laplace distributions, whose likelihood an L1 loss maximises. `deviation` is the scale b."""
 
     def sample(self, rngs: Sequence[np.random.Generator]) -> Tensor:
         draws = np.stack([rng.laplace(size=self.mean.shape[1:]) for rng in rngs])
-        return self.mean + self.deviation * torch.from_numpy(draws).to(self.mean)
+        noise = torch.from_numpy(draws).to(self.mean)
+        return self.mean + self.deviation * noise
 
     def log_prob(self, choice: Tensor) -> Tensor:
-        return (-(choice - self.mean).abs() / self._safe - (2 * self._safe).log()) * self._random
+        distance = (choice - self.mean).abs()
+        log_density = -distance / self._safe_deviation - (2 * self._safe_deviation).log()
+        return log_density * self._is_random
 
     def entropy(self) -> Tensor:
-        return ((2 * self._safe).log() + 1) * self._random
+        entropy = (2 * self._safe_deviation).log() + 1
+        return entropy * self._is_random
 
 
 def standard_normal(rngs: Sequence[np.random.Generator], shape: Sequence[int], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.stack([rng.standard_normal(tuple(shape), np.float32) for rng in rngs])).to(device)
+    """Return float32 noise [len(rngs), *shape], with each row drawn from its own generator."""
+    draws = np.stack([rng.standard_normal(tuple(shape), np.float32) for rng in rngs])
+    return torch.from_numpy(draws).to(device)

@@ -8,7 +8,7 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Resize:
-    """To a square, ignoring the aspect."""
+    """Resizes a uint8 image [height, width, 3] to a square, ignoring its aspect ratio."""
 
     size: int
     method: Image.Resampling = Image.Resampling.BICUBIC
@@ -16,20 +16,27 @@ class Resize:
     def __call__(self, image: np.ndarray) -> np.ndarray:
         if image.shape[:2] == (self.size, self.size):
             return image
-        return np.asarray(Image.fromarray(image).resize((self.size, self.size), self.method))
+        resized = Image.fromarray(image).resize((self.size, self.size), self.method)
+        return np.asarray(resized)
 
 
 def resample(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """A separable filter, in float32. Each matrix is [outputs, inputs] of weights."""
-    planes = image.astype(np.float32).transpose(2, 0, 1)
-    return (rows @ np.ascontiguousarray(planes) @ columns.T).transpose(1, 2, 0)
+    """Apply a separable filter to an image [height, width, channels], in float32.
+
+    `rows` holds the weights [new height, height], and `columns` the weights [new width, width].
+    """
+    channels_first = np.ascontiguousarray(image.astype(np.float32).transpose(2, 0, 1))
+    filtered = rows @ channels_first @ columns.T
+    return filtered.transpose(1, 2, 0)
 
 
 def bilinear_weights(positions: np.ndarray, inputs: int) -> np.ndarray:
-    """Samples at `positions`, without antialiasing."""
-    distance = np.abs(positions.clip(0, inputs - 1)[:, None] - np.arange(inputs))
+    """Return weights [len(positions), inputs] that sample a line of pixels at `positions`, without antialiasing."""
+    positions = positions.clip(0, inputs - 1)
+    distance = np.abs(positions[:, None] - np.arange(inputs))
     return (1 - distance).clip(min=0).astype(np.float32)
 
 
 def to_bytes(image: np.ndarray) -> np.ndarray:
+    """Round and clip a floating-point image in [0, 255] to uint8."""
     return np.ascontiguousarray(image.round().clip(0, 255), np.uint8)

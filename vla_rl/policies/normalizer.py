@@ -10,52 +10,71 @@ from torch import Tensor
 
 from vla_rl.errors import UserError
 
-# The two statistics that each mode reads. All but `zscore` map them to -1 and 1.
+# The two statistics that each mode reads. All modes but `zscore` map them to -1 and 1.
 MODES = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "decile": ("q10", "q90"), "bounds": ("min", "max")}
 
 
 @dataclass(frozen=True)
 class Normalizer:
-    """raw = normalised * scale + centre."""
+    """An affine map for each dimension: raw = normalized * scale + centre."""
 
-    centre: np.ndarray
-    scale: np.ndarray
+    centre: np.ndarray  # [size]
+    scale: np.ndarray  # [size]
 
     @classmethod
     def of(
         cls, statistics: Mapping[str, Any], mode: str, epsilon: float, where: str, size: int | None = None
     ) -> "Normalizer":
-        """Values whose `mask` entry is false are left as they are. Lists longer than `size` are padded, and are cut."""
-        if missing := [key for key in MODES[mode] if statistics.get(key) is None]:
+        """Build a normalizer from stored statistics. `where` names their file in error messages.
+
+        Dimensions whose `mask` entry is false are left as they are. Entries beyond `size` are padding, and are dropped.
+        """
+        keys = MODES[mode]
+        missing = [key for key in keys if statistics.get(key) is None]
+        if missing:
             raise UserError(f"{where} lacks {' and '.join(missing)}, which {mode} needs. Set policy.normalization.")
+
         try:
-            first, second = np.array([statistics[key] for key in MODES[mode]], np.float64)[:, :size]
-            mask = np.broadcast_to(np.array(statistics.get("mask") or [True], bool)[:size], first.shape)
+            values = np.array([statistics[key] for key in keys], np.float64)[:, :size]
+            mask = np.array(statistics.get("mask") or [True], bool)[:size]
+            mask = np.broadcast_to(mask, values.shape[1:])
         except (ValueError, TypeError, IndexError):
             raise UserError(f"The statistics of {where} should be lists of numbers, all of one length.") from None
-        if not np.isfinite([first, second]).all():
+        if not np.isfinite(values).all():
             raise UserError(f"The statistics of {where} are not finite.")
-        scale = second + epsilon if mode == "zscore" else (second - first + epsilon) / 2
-        centre = first if mode == "zscore" else first + scale
-        return cls(np.where(mask, centre, 0.0), np.where(mask, scale, 1.0))
+
+        if mode == "zscore":
+            centre, std = values
+            scale = std + epsilon
+        else:
+            low, high = values
+            scale = (high - low + epsilon) / 2
+            centre = low + scale
+        return cls(centre=np.where(mask, centre, 0.0), scale=np.where(mask, scale, 1.0))
 
     def __len__(self) -> int:
         return len(self.centre)
 
     def normalize(self, raw: Tensor) -> Tensor:
-        centre, scale = (torch.from_numpy(part).to(raw.device) for part in (self.centre, self.scale))
+        """Normalise values [..., size], and return them in float32."""
+        centre = torch.from_numpy(self.centre).to(raw.device)
+        scale = torch.from_numpy(self.scale).to(raw.device)
         return ((raw - centre) / scale).float()
 
-    def unnormalize(self, normalised: np.ndarray) -> np.ndarray:
-        return normalised * self.scale + self.centre
+    def unnormalize(self, normalized: np.ndarray) -> np.ndarray:
+        return normalized * self.scale + self.centre
 
 
 def compute_statistics(values: np.ndarray) -> dict[str, list[float]]:
-    """Of rows [n, size], for every mode."""
-    found = {"mean": values.mean(0), "std": values.std(0), "min": values.min(0), "max": values.max(0)}
-    found |= {f"q{percent:02d}": np.percentile(values, percent, axis=0) for percent in (1, 10, 90, 99)}
-    # A value that hardly ever moves has equal quantiles, and its rare moves would be scaled up without bound.
-    for low, high in (("q01", "q99"), ("q10", "q90")):
-        flat = found[low] == found[high]
-        found[low], found[high] = np.where(flat, found["min"], found[low]), np.where(flat, found["max"], found[high])
-    return {name: one.tolist() for name, one in found.items()}
+    """Return the statistics that all the modes need, for each column of `values` [rows, size]."""
+    statistics = {"mean": values.mean(0), "std": values.std(0), "min": values.min(0), "max": values.max(0)}
+    for percent in (1, 10, 90, 99):
+        statistics[f"q{percent:02d}"] = np.percentile(values, percent, axis=0)
+
+    # A column that hardly ever moves has equal quantiles, and its rare moves would be scaled up without bound. Its
+    # minimum and maximum stand in for them.
+    for low, high in (MODES["quantile"], MODES["decile"]):
+        has_no_spread = statistics[low] == statistics[high]
+        statistics[low] = np.where(has_no_spread, statistics["min"], statistics[low])
+        statistics[high] = np.where(has_no_spread, statistics["max"], statistics[high])
+    return {name: statistic.tolist() for name, statistic in statistics.items()}

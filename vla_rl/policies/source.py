@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files, and filling a network from them."""
+"""Finding a checkpoint's files, and loading a network's weights from them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,13 @@ from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.options import StatisticsOptions
 
-# Where an adapter and its merge keep files that the base lacked and the user named.
-TOKENIZER_FILE, STATISTICS_FILE = "paligemma_tokenizer.model", "norm_stats.json"
+# The names under which an adapter and its merged model keep files that the base lacked and the user supplied.
+TOKENIZER_FILE = "paligemma_tokenizer.model"
+STATISTICS_FILE = "norm_stats.json"
 
 
 def find_folder(name: str | Path) -> Path:
-    """A local folder, or a hub model, which is downloaded to the hub's cache."""
+    """Return a checkpoint's folder. `name` is a local path, or a hub model, which is downloaded to the hub's cache."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -38,23 +39,24 @@ def find_folder(name: str | Path) -> Path:
 
 
 def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
-    """Refuse the families' keys that would have no effect on `what`, which takes only the `accepted` ones."""
+    """Refuse any family's `policy.*` key but the `accepted` ones, since it would have no effect on the model `what`."""
     for key in options.foreign_keys(Options):
         if key not in accepted:
             raise UserError(f"policy.{key} does not apply to {what}. Remove it.")
 
 
 def leave_unread(policy: Policy, dtype: str) -> None:
-    """Make every parameter a frozen one on the meta device, of the dtype that it will be read as."""
+    """Replace every parameter by a frozen one on the meta device, of the dtype that it will be read as."""
     policy.dtype = getattr(torch, dtype)
     for name, parameter in list(policy.named_parameters()):
-        own = torch.float32 if policy.keeps_float32(name) else policy.dtype
-        set_parameter(policy, name, torch.empty(parameter.shape, dtype=own, device="meta"), trainable=False)
+        parameter_dtype = torch.float32 if policy.keeps_float32(name) else policy.dtype
+        placeholder = torch.empty(parameter.shape, dtype=parameter_dtype, device="meta")
+        set_parameter(policy, name, placeholder, trainable=False)
 
 
 @dataclass(frozen=True)
 class Source:
-    """All that a family's loader is given."""
+    """A checkpoint and the options to load it with. This is all that a family's loader is given."""
 
     folder: Path
     weights: Weights
@@ -65,15 +67,19 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The content of the checkpoint's `config.json`, which is empty if there is no such file."""
         path = self.folder / "config.json"
         return read_json(path) if path.exists() else {}
 
     def find(self, name: str) -> Path | None:
-        """An adapter's file comes before the base's."""
-        folders = [folder for folder in (self.adapter_folder, self.folder) if folder]
-        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+        """Return the file called `name` in the adapter's folder, else in the base's, else None."""
+        for folder in (self.adapter_folder, self.folder):
+            if folder is not None and (folder / name).is_file():
+                return folder / name
+        return None
 
     def accept_options(self, what: str, *names: str) -> None:
+        """Refuse any family's `policy.*` key but `names`. `what` describes the model in the error message."""
         refuse_options(self.options, f"{what}, which {self.folder} holds", *names)
 
     def parse_options(self, model: type[OptionsT]) -> OptionsT:
@@ -81,48 +87,71 @@ class Source:
         return self.options.parse_options(model, f"policy.* for {self.folder}")
 
     def choose_statistics(self, keys: Sequence[str], own: Sequence[str], shared: Sequence[str] = ()) -> str:
-        """The key that was named, else the suite's, else (with no suite) the only one of the checkpoint's `own`.
+        """Choose among the `keys` of the checkpoint's normalisation statistics.
 
-        `shared` are further keys that belong to this suite.
+        `policy.stats_key` decides if it is set. Otherwise the suite's name does, and then `shared`, which are further
+        keys that belong to this suite. With no suite either, a checkpoint that has a single key of its `own` uses that.
         """
         stats_key = self.parse_options(StatisticsOptions).stats_key
-        named = stats_key or self.suite
-        if named is None and len(own) == 1:
+        requested = stats_key or self.suite
+        if requested is None and len(own) == 1:
             return own[0]
-        wanted = [named, f"{named}_no_noops", *([] if stats_key else shared)]
-        if found := [key for key in wanted if key in keys]:
-            return str(found[0])
-        problem = f"has no action statistics for '{named}'" if named else "has several sets of action statistics"
+
+        candidates = [requested, f"{requested}_no_noops"]
+        if not stats_key:
+            candidates.extend(shared)
+        for key in candidates:
+            if key in keys:
+                return str(key)
+
+        if requested:
+            problem = f"has no action statistics for '{requested}'"
+        else:
+            problem = "has several sets of action statistics"
         raise MissingStatistics(f"{self.folder} {problem}. Set policy.stats_key to one of: {', '.join(keys)}.")
 
     def fill(self, policy: Policy, ignored: Collection[str] = ()) -> None:
-        """Give weights to a policy whose parameters are on the meta device. The files must match it exactly, apart
-        from tensors whose names start with one of `ignored`. For the meta device, the weights are left unread."""
-        wanted = {policy.stored_name(name): tensor.shape for name, tensor in policy.named_parameters()}
-        specs = self.weights.specs
-        if missing := wanted.keys() - specs.keys():
-            raise UserError(
-                f"{self.folder} is missing the tensors {name_some(missing)}. It is incomplete, or not {policy.family}."
-            )
-        if unexpected := [key for key in specs if key not in wanted and not key.startswith(tuple(ignored))]:
-            raise UserError(
-                f"{self.folder} holds tensors that are unexpected in {policy.family}: {name_some(unexpected)}."
-            )
-        for key, shape in wanted.items():
-            if specs[key].shape != shape:
-                raise UserError(
-                    f"{self.folder}: {key} has the shape {list(specs[key].shape)}, where {list(shape)} was expected."
-                )
+        """Load the weights into a policy whose parameters are on the meta device.
+
+        The files must match the policy exactly, apart from tensors whose names start with one of `ignored`. If this
+        source's device is the meta device, the weights are checked but not read.
+        """
+        self._check_tensors(policy, ignored_prefixes=tuple(ignored))
         policy.weights = self.weights
         leave_unread(policy, self.options.dtype)
         if self.device.type != "meta":
             policy.read_weights(self.device)
 
     def explore_with(self, policy: Policy, module: nn.Module) -> None:
-        """Give a filled policy its learned noise, as an earlier run left it if there is one of this kind."""
-        if path := self.find(EXPLORATION_FILE):
+        """Make `module` the learned exploration noise of a loaded policy.
+
+        It takes the values that an earlier run saved, if those have the same names and shapes.
+        """
+        path = self.find(EXPLORATION_FILE)
+        if path is not None:
             file = SafetensorsFile(path)
-            shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
-            if shapes == {key: spec.shape for key, spec in file.specs.items()}:
-                module.load_state_dict({key: file.read(key) for key in file.specs})
+            module_shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+            saved_shapes = {name: spec.shape for name, spec in file.specs.items()}
+            if module_shapes == saved_shapes:
+                module.load_state_dict({name: file.read(name) for name in file.specs})
         policy.exploration = module.to(policy.device).requires_grad_(False)
+
+    def _check_tensors(self, policy: Policy, ignored_prefixes: tuple[str, ...]) -> None:
+        expected_shapes = {policy.stored_name(name): parameter.shape for name, parameter in policy.named_parameters()}
+        specs = self.weights.specs
+
+        missing = expected_shapes.keys() - specs.keys()
+        if missing:
+            raise UserError(
+                f"{self.folder} is missing the tensors {name_some(missing)}. It is incomplete, or not {policy.family}."
+            )
+        unexpected = [name for name in specs if name not in expected_shapes and not name.startswith(ignored_prefixes)]
+        if unexpected:
+            raise UserError(
+                f"{self.folder} holds tensors that are unexpected in {policy.family}: {name_some(unexpected)}."
+            )
+        for name, shape in expected_shapes.items():
+            if specs[name].shape != shape:
+                raise UserError(
+                    f"{self.folder}: {name} has the shape {list(specs[name].shape)}, where {list(shape)} was expected."
+                )

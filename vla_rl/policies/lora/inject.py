@@ -10,57 +10,76 @@ from torch import nn
 
 from vla_rl.policies.base import Policy, set_parameter
 
-DEFAULT_ADAPTER = "default"  # peft's name for the policy's own
+DEFAULT_ADAPTER = "default"  # the policy's own adapter, under peft's default name
 
 
-def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second: str | None = None) -> None:
-    """Add float32 adapters in place. They change nothing yet, and only they are left trainable.
+def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second_adapter: str | None = None) -> None:
+    """Add float32 LoRA weights to the layers `targets`, in place. They change no output yet, and only they train.
 
-    A `second` adapter of that name goes on the same layers, and acts only inside `use_adapter`.
+    If `second_adapter` names one, it goes on the same layers, and acts only inside `use_adapter`.
     """
-    from peft import LoraConfig, inject_adapter_in_model  # takes seconds, and a merged checkpoint does without it
+    # peft puts an adapter on its layer's device. So that the adapter gets real values, a weight on the meta device is
+    # swapped meanwhile for a placeholder on the CPU, which takes no memory.
+    meta_weights = {}
+    for target in targets:
+        weight = policy.get_parameter(f"{target}.weight")
+        if weight.is_meta:
+            meta_weights[target] = weight
+            placeholder = torch.zeros((), dtype=weight.dtype).expand_as(weight)
+            set_parameter(policy, f"{target}.weight", placeholder, trainable=False)
 
-    from vla_rl.policies.lora import layers
+    _inject_adapter(policy, DEFAULT_ADAPTER, targets, rank, scale)
+    if second_adapter:
+        _inject_adapter(policy, second_adapter, targets, rank, scale)
 
-    # peft puts an adapter on its layer's device. Unread layers pose as being on the CPU, so that it gets real values.
-    unread = {name: p for name in targets if (p := policy.get_parameter(f"{name}.weight")).is_meta}
-    for name, weight in unread.items():
-        set_parameter(policy, f"{name}.weight", torch.zeros((), dtype=weight.dtype).expand_as(weight), False)
-    # As one pattern: peft matches a list's entries against the ends of names, which can catch other modules.
-    pattern = "|".join(map(re.escape, targets))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-        for adapter in (DEFAULT_ADAPTER, second) if second else (DEFAULT_ADAPTER,):
-            settings = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern)  # type: ignore[arg-type]
-            settings._register_custom_module({nn.Linear: layers.Linear, nn.Conv2d: layers.Conv2d})
-            inject_adapter_in_model(settings, policy, adapter)
-    for name, weight in unread.items():
-        set_parameter(policy, f"{name}.base_layer.weight", weight, False)
+    for target, weight in meta_weights.items():
+        set_parameter(policy, f"{target}.base_layer.weight", weight, trainable=False)
     for name, parameter in policy.named_parameters():
         if ".lora_" in name:
             parameter.data = parameter.data.float()
             parameter.requires_grad_(True)
-    _activate(policy, DEFAULT_ADAPTER)
+    _set_active_adapter(policy, DEFAULT_ADAPTER)
 
 
 def adapter_of(parameter_name: str) -> str | None:
-    """Return the name of the adapter that a parameter belongs to, or None if it is no LoRA weight."""
-    match = re.search(r"\.lora_[AB]\.(\w+)\.weight$", parameter_name)
-    return match[1] if match else None
-
-
-def _activate(policy: Policy, adapter: str | None) -> None:
-    """peft's own switches also change which parameters need gradients, and under FSDP that loses some silently."""
-    for module in policy.modules():
-        if hasattr(module, "lora_A"):
-            module._active_adapter = [adapter] if adapter else []  # type: ignore[assignment]
+    """Return the name of the adapter that a parameter belongs to, or None if it is not a LoRA weight."""
+    match = re.search(r"\.lora_[AB]\.(?P<adapter>\w+)\.weight$", parameter_name)
+    return match["adapter"] if match else None
 
 
 @contextmanager
 def use_adapter(policy: Policy, adapter: str | None) -> Iterator[None]:
-    """None is the base alone. Blocks are recomputed in the backward pass, so that belongs inside too."""
-    _activate(policy, adapter)
+    """Run the policy with another adapter, or as its base alone if `adapter` is None.
+
+    The backward pass belongs inside too, because activation checkpointing runs the blocks again.
+    """
+    _set_active_adapter(policy, adapter)
     try:
         yield
     finally:
-        _activate(policy, DEFAULT_ADAPTER)
+        _set_active_adapter(policy, DEFAULT_ADAPTER)
+
+
+def _inject_adapter(policy: Policy, adapter: str, targets: list[str], rank: int, scale: float) -> None:
+    # Importing peft takes seconds, and a merged checkpoint does without it.
+    from peft import LoraConfig, inject_adapter_in_model
+
+    from vla_rl.policies.lora import layers
+
+    # peft matches a list's entries against the ends of names, which can catch other modules. A pattern is exact.
+    pattern = "|".join(re.escape(target) for target in targets)
+    config = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=pattern)  # type: ignore[arg-type]
+    config._register_custom_module({nn.Linear: layers.Linear, nn.Conv2d: layers.Conv2d})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+        inject_adapter_in_model(config, policy, adapter)
+
+
+def _set_active_adapter(policy: Policy, adapter: str | None) -> None:
+    """Switch adapters directly.
+
+    peft's own switches also change which parameters need gradients, and under FSDP that silently loses some gradients.
+    """
+    for module in policy.modules():
+        if hasattr(module, "lora_A"):
+            module._active_adapter = [adapter] if adapter else []  # type: ignore[assignment]

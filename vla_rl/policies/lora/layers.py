@@ -10,28 +10,28 @@ from torch.nn.functional import linear
 
 
 class Linear(lora.Linear):
-    """The adapter's product is summed straight into the base's output, and its input is never copied to float32."""
+    """Sums the adapter's product straight into the base layer's output, and never copies its input to float32."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if isinstance(self.base_layer.weight, DTensor):  # tensor parallelism works by hooks on the halves
+        if isinstance(self.base_layer.weight, DTensor):  # tensor parallelism works by hooks on lora_A and lora_B
             return lora.Linear.forward(self, x)
         rows = x.reshape(-1, x.shape[-1])
-        result = self.base_layer(rows)
-        for name in self.active_adapters:
-            down, up = (half[name].weight.to(result.dtype) for half in (self.lora_A, self.lora_B))
-            result.addmm_(linear(rows, down), up.T, alpha=self.scaling[name])
-        return result.view(*x.shape[:-1], -1)
+        output = self.base_layer(rows)
+        for adapter in self.active_adapters:
+            lora_a = self.lora_A[adapter].weight.to(output.dtype)
+            lora_b = self.lora_B[adapter].weight.to(output.dtype)
+            output.addmm_(linear(rows, lora_a), lora_b.T, alpha=self.scaling[adapter])
+        return output.view(*x.shape[:-1], -1)
 
 
 class Conv2d(lora.Conv2d):
-    """A kernel is tiny beside the images that it runs over, so the adapter is added to it at every call."""
+    """Adds the adapter to the kernel at every call, since a kernel is tiny beside the images that it runs over."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        base = self.base_layer
         if torch.is_autocast_enabled(x.device.type):  # bfloat16 would round the adapter away
             return lora.Conv2d.forward(self, x)
-        kernel = base.weight
-        for name in self.active_adapters:
-            change = self.lora_B[name].weight.flatten(1) @ self.lora_A[name].weight.flatten(1)
-            kernel = kernel + self.scaling[name] * change.view_as(kernel)
-        return base._conv_forward(x, kernel, base.bias)
+        kernel = self.base_layer.weight
+        for adapter in self.active_adapters:
+            delta = self.lora_B[adapter].weight.flatten(1) @ self.lora_A[adapter].weight.flatten(1)
+            kernel = kernel + self.scaling[adapter] * delta.view_as(kernel)
+        return self.base_layer._conv_forward(x, kernel, self.base_layer.bias)
