@@ -1,6 +1,8 @@
 """Supervised fine-tuning: a new compact policy from scratch, or adapters on any checkpoint."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import Config, Demos
 from vla_rl.data.dataset import Dataset
 from vla_rl.display import Display
 from vla_rl.errors import UserError
@@ -28,7 +30,7 @@ from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.registry import suite_name
 from vla_rl.sim.robot import RobotSpec
 
-_UNFINISHED = ".unfinished"
+_UNFINISHED_MARKER = ".unfinished"
 
 
 def fine_tune(
@@ -39,86 +41,70 @@ def fine_tune(
     `robot` is the one that the demonstrations are of, where a run has just recorded them for a new policy.
     """
     if config.policy.path:
-        _adapt(config, demos, out, display, launch)
+        _write_adapter(config, config.policy.path, demos, out, display, launch)
         display.say(f"Model: {out / 'merged'}")
     else:
-        _from_scratch(config, demos, out, display, launch, robot)
+        _write_new_policy(config, demos, out, display, launch, robot)
         display.say(f"Model: {out}")
 
 
-def _successes(demos: Path, cameras: tuple[str, ...], config: Config, robot: RobotSpec | None = None) -> Dataset:
-    dataset = Dataset.open(demos, cameras, config.demos, robot)
-    if not (kept := [one for one in dataset.episodes if one.success]):
-        raise UserError(f"Every episode in {demos} is labelled a failure, so there is nothing to imitate.")
-    return replace(dataset, episodes=kept)
-
-
-def _introduce(dataset: Dataset, folder: Path, display: Display) -> None:
-    conventions = dataset.write_summary(folder)
-    display.say(f"Imitating {len(dataset.episodes)} demonstrations ({conventions}). preview.png shows them as read.")
-
-
-def _from_scratch(
+def _write_new_policy(
     config: Config, demos: Path, out: Path, display: Display, launch: Launch, robot: RobotSpec | None
 ) -> None:
     family = from_scratch_family(config.policy)
     if family is None:
         raise UserError(f"{config.policy.family} cannot start from nothing. Set policy.path.")
     with new_folder(out) as folder:
-        dataset = _successes(demos, config.compact.cameras, config, robot)
-        _introduce(dataset, folder, display)
-        launch(partial(_train_from_scratch, config, family, dataset, folder), display)
+        dataset = _open_successes(demos, config.compact.cameras, config.demos, robot)
+        _report_dataset(dataset, folder, display)
+        launch(partial(_train_new_policy, config, family, dataset, folder), display)
 
 
-def _train_from_scratch(
+def _train_new_policy(
     config: Config, family: FromScratchFamily, dataset: Dataset, folder: Path, ranks: Ranks, display: Display
 ) -> None:
+    """Train a policy from random weights, and save it in `folder`. Every rank runs this."""
     states = np.concatenate([episode.states for episode in dataset.episodes])
     instructions = [episode.instruction for episode in dataset.episodes]
     create_policy = partial(family.create, config.compact, dataset.robot, instructions, states)
+
     torch.manual_seed(config.run.seed)
-    trained = _imitate(Agent(create_policy()), dataset, config, ranks, display)
+    agent = Agent(create_policy())
+    weights = _imitate(agent, dataset, SupervisedSettings.from_config(config), ranks, display)
     if ranks.is_main:
         policy = create_policy()  # the trained one may be sharded
-        policy.load_state_dict(trained)
+        policy.load_state_dict(weights)
         family.save(policy, folder)
 
 
-def _adapt(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
-    """`out` is written in place, since the adapter records where `out/start` is."""
-    whole_adapter = out / "adapter" / card.FILE  # which is written last
-    if (out / _UNFINISHED).exists() and not whole_adapter.exists():  # it was killed
-        _empty(out)
+def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, display: Display, launch: Launch) -> None:
+    """Write into `out` directly, and not into a scratch folder, since the adapter records where `out/start` is."""
+    was_killed = (out / _UNFINISHED_MARKER).exists()
+    if was_killed:
+        _remove_unfinished(out)
     require_new(out)
-    base, suite = Checkpoint.trainable(config.policy.path or ""), suite_name(config.env.suite)
-    start = Preparation(base, config.policy, suite, config.sft.statistics)
-    make_folder(out)
-    (out / _UNFINISHED).touch()
-    try:
-        if start.needed:
-            episodes = _successes(demos, (), config.changed("demos", image_keys=None)).episodes
-            states = [episode.states for episode in episodes]
-            actions = [episode.labels for episode in episodes]
-            base = start.write(out / "start", states, actions, config.run.seed)
+    base = Checkpoint.trainable(base_path)
+    suite = suite_name(config.env.suite)
+    preparation = Preparation(base, config.policy, suite, config.sft.statistics)
+
+    with _marked_unfinished(out):
+        if preparation.needed:
+            base = _prepare_base(preparation, demos, config.demos, out / "start", config.run.seed)
             display.say(f"Computed the dataset's statistics, for env.suite={suite}.")
-        outline = base.meta_model(config.policy, suite)
-        dataset = _successes(demos, outline.view.cameras, config)
-        outline.check_robot(str(demos), dataset.robot)
-        _introduce(dataset, out, display)
-        launch(partial(_train_adapter, config, dataset, base, suite, start.new_parts, out.resolve()), display)
-    except BaseException:
-        if not whole_adapter.exists():  # a whole adapter is hours of work, and can be merged again
-            _empty(out)
-        raise
-    (out / _UNFINISHED).unlink()
+        meta_model = base.meta_model(config.policy, suite)
+        dataset = _open_successes(demos, meta_model.view.cameras, config.demos)
+        meta_model.check_robot(str(demos), dataset.robot)
+        _report_dataset(dataset, out, display)
+        launch(partial(_train_adapter, config, dataset, base, suite, preparation.new_parts, out.resolve()), display)
 
 
-def _empty(folder: Path) -> None:
-    """Of what `_adapt` writes."""
-    for name in ("start", "adapter"):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name in ("preview.png", "dataset.json", _UNFINISHED):
-        (folder / name).unlink(missing_ok=True)
+def _prepare_base(preparation: Preparation, demos: Path, settings: Demos, folder: Path, seed: int) -> Checkpoint:
+    """Write the base with the dataset's statistics. No images are read, since its cameras are not known yet."""
+    without_images = settings.model_copy(update={"image_keys": None})
+    dataset = _open_successes(demos, cameras=(), settings=without_images)
+    states = [episode.states for episode in dataset.episodes]
+    actions = [episode.labels for episode in dataset.episodes]
+    return preparation.write(folder, states, actions, seed)
 
 
 def _train_adapter(
@@ -126,24 +112,66 @@ def _train_adapter(
     dataset: Dataset,
     base: Checkpoint,
     suite: str,
-    untrained: tuple[str, ...],
+    new_parts: tuple[str, ...],
     out: Path,
     ranks: Ranks,
     display: Display,
 ) -> None:
+    """Train adapters on the base, and write them and their merge in `out`. Every rank runs this."""
     torch.manual_seed(config.run.seed)
-    make_trainable(
-        policy := base.meta_model(config.policy, suite), TuningSettings.from_config(config), new_parts=untrained
-    )
+    policy = base.meta_model(config.policy, suite)
+    make_trainable(policy, TuningSettings.from_config(config), new_parts=new_parts)
     policy.exploration.requires_grad_(False)  # imitation does not use it
-    trained = _imitate(Agent(policy).eval(), dataset, config, ranks, display)
+
+    agent = Agent(policy).eval()
+    weights = _imitate(agent, dataset, SupervisedSettings.from_config(config), ranks, display)
     if ranks.is_main:
-        Exporter(base, policy, config.policy, config.lora, suite, None).write(out, trained)
+        exporter = Exporter(base, policy, config.policy, config.lora, suite, tasks=None)
+        exporter.write(out, weights)
 
 
-def _imitate(agent: Agent, dataset: Dataset, config: Config, ranks: Ranks, display: Display) -> dict[str, Tensor]:
-    trained, loss = fit(
-        agent, Imitation(agent, dataset), dataset, SupervisedSettings.from_config(config), ranks, display
-    )
-    display.say(f"Imitated them to a final loss of {loss:.3f}")
-    return {name.removeprefix("policy."): tensor for name, tensor in trained.items()}
+@contextmanager
+def _marked_unfinished(out: Path) -> Iterator[None]:
+    """Clean up `out` if the block fails. If the process is killed, the marker tells the next attempt to do so."""
+    make_folder(out)
+    marker = out / _UNFINISHED_MARKER
+    marker.touch()
+    try:
+        yield
+    except BaseException:
+        _remove_unfinished(out)
+        raise
+    marker.unlink()
+
+
+def _remove_unfinished(out: Path) -> None:
+    """Remove what a failed attempt wrote, unless its adapter is whole. That is hours of work, and can be merged."""
+    if (out / "adapter" / card.FILE).exists():  # the card is written last
+        return
+    for name in ("start", "adapter"):
+        shutil.rmtree(out / name, ignore_errors=True)
+    for name in ("preview.png", "dataset.json", _UNFINISHED_MARKER):
+        (out / name).unlink(missing_ok=True)
+
+
+def _open_successes(demos: Path, cameras: tuple[str, ...], settings: Demos, robot: RobotSpec | None = None) -> Dataset:
+    """Open a dataset, and leave out the episodes that are labelled as failures."""
+    dataset = Dataset.open(demos, cameras, settings, robot)
+    successes = [episode for episode in dataset.episodes if episode.success]
+    if not successes:
+        raise UserError(f"Every episode in {demos} is labelled a failure, so there is nothing to imitate.")
+    return replace(dataset, episodes=successes)
+
+
+def _report_dataset(dataset: Dataset, folder: Path, display: Display) -> None:
+    conventions = dataset.write_summary(folder)
+    display.say(f"Imitating {len(dataset.episodes)} demonstrations ({conventions}). preview.png shows them as read.")
+
+
+def _imitate(
+    agent: Agent, dataset: Dataset, settings: SupervisedSettings, ranks: Ranks, display: Display
+) -> dict[str, Tensor]:
+    """Train the agent, and return its policy's trained weights. Only the main rank gets them."""
+    result = fit(agent, Imitation(agent, dataset), dataset, settings, ranks, display)
+    display.say(f"Imitated them to a final loss of {result.final_loss:.3f}")
+    return {name.removeprefix("policy."): tensor for name, tensor in result.weights.items()}

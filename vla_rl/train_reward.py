@@ -15,6 +15,7 @@ from vla_rl.errors import UserError
 from vla_rl.files import new_folder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
+from vla_rl.learner.supervised.task import Example
 from vla_rl.model_files.card import BaseReference
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import TuningSettings
@@ -23,26 +24,33 @@ from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.registry import suite_name
 from vla_rl.sim.robot import assumed_robot
 
-_HELD_OUT = 10  # one episode in so many
+_VALIDATE_ONE_IN = 10  # one episode in this many is held out for validation
 
 
 def train_reward(config: Config, rollouts: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
+    """Train a success classifier on the network of `policy.path`, and write it to the new folder `out`."""
     if config.policy.path is None:
         raise UserError(
             "A reward model is built on a policy's network. Set policy.path to the one that you will train."
         )
-    base, suite = Checkpoint.trainable(config.policy.path), suite_name(config.env.suite)
-    outline = base.meta_model(config.policy, suite)
-    dataset = Dataset.open(rollouts, outline.view.cameras, config.demos)
-    outline.check_robot(str(rollouts), assumed_robot(outline.action_size, dataset.robot.state_size))
-    successes = sum(one.success for one in dataset.episodes)
-    if min(successes, len(dataset.episodes) - successes) < 2:
+    base = Checkpoint.trainable(config.policy.path)
+    suite = suite_name(config.env.suite)
+    meta_model = base.meta_model(config.policy, suite)
+    dataset = Dataset.open(rollouts, meta_model.view.cameras, config.demos)
+    # A reward model reads no actions, so only the size of the dataset's state has to fit.
+    meta_model.check_robot(str(rollouts), assumed_robot(meta_model.action_size, dataset.robot.state_size))
+
+    episodes = len(dataset.episodes)
+    successes = sum(episode.success for episode in dataset.episodes)
+    failures = episodes - successes
+    if successes < 2 or failures < 2:
         raise UserError(
-            f"{rollouts} has {successes} successes in {len(dataset.episodes)} episodes, and needs some of each "
+            f"{rollouts} has {successes} successes in {episodes} episodes, and needs some of each "
             "outcome. Record them with `vla-rl collect demos.source=policy demos.keep=all`."
         )
+
     with new_folder(out) as folder:
-        display.say(f"Learning from {len(dataset.episodes)} episodes, {successes} of them successes.")
+        display.say(f"Learning from {episodes} episodes, {successes} of them successes.")
         dataset.write_summary(folder)
         launch(partial(_train, config, dataset, base, suite, folder), display)
     display.say(f"Use it with reward.model={out}")
@@ -51,30 +59,48 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
 def _train(
     config: Config, dataset: Dataset, base: Checkpoint, suite: str, folder: Path, ranks: Ranks, display: Display
 ) -> None:
-    shuffled = [dataset.episodes[i] for i in np.random.default_rng(config.run.seed).permutation(len(dataset.episodes))]
-    count = math.ceil(len(shuffled) / _HELD_OUT)
-    held_out, training = replace(dataset, episodes=shuffled[:count]), replace(dataset, episodes=shuffled[count:])
-    judge = make_reward_network(
-        base.meta_model(config.policy, suite), TuningSettings.from_config(config), config.run.seed
-    )
-    lesson = SuccessClassification(judge, dataset, config.reward.model_frames)
-    trained, _ = fit(judge, lesson, training, SupervisedSettings.from_config(config), ranks, display)
-    with torch.no_grad():
-        right = [
-            (lesson.logits(window, np.array([[at, len(one.labels) - 1]])).item() > 0) == one.success
-            for window in held_out.windows(config.sft.window_gib, None)
-            for at, (one, _) in enumerate(window)
-        ]
-    display.say(f"It judges {sum(right)} of {len(right)} held-out episodes rightly.")
+    """Train the model, validate it, and save it in `folder`. Every rank runs this."""
+    training_set, validation_set = _split_dataset(dataset, config.run.seed)
+    network = base.meta_model(config.policy, suite)
+    reward_model = make_reward_network(network, TuningSettings.from_config(config), config.run.seed)
+    task = SuccessClassification(reward_model, dataset, config.reward.model_frames)
+    result = fit(reward_model, task, training_set, SupervisedSettings.from_config(config), ranks, display)
+
+    is_correct = _validate(task, validation_set, config.sft.window_gib)
+    display.say(f"It judges {sum(is_correct)} of {len(is_correct)} held-out episodes rightly.")
+
     if ranks.is_main:
-        settings = RewardModelConfig(
+        model_config = RewardModelConfig(
             base=BaseReference.at(base.name, folder, base.fingerprint()),
             suite=suite,
             policy=base.options(config.policy, suite),
             tune=config.tune,
             lora=config.lora,
             frames=config.reward.model_frames,
-            stride=judge.policy.chunk,
-            validation={"episodes": len(right), "accuracy": float(np.mean(right))},
+            stride=reward_model.policy.chunk,
+            validation={"episodes": len(is_correct), "accuracy": float(np.mean(is_correct))},
         )
-        write_reward_model(folder, settings, trained)
+        write_reward_model(folder, model_config, result.weights)
+
+
+def _split_dataset(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """Shuffle the episodes, and return those for training and those for validation."""
+    order = np.random.default_rng(seed).permutation(len(dataset.episodes))
+    shuffled = [dataset.episodes[index] for index in order]
+    validation_size = math.ceil(len(shuffled) / _VALIDATE_ONE_IN)
+    training_set = replace(dataset, episodes=shuffled[validation_size:])
+    validation_set = replace(dataset, episodes=shuffled[:validation_size])
+    return training_set, validation_set
+
+
+@torch.no_grad()
+def _validate(task: SuccessClassification, dataset: Dataset, window_gib: float) -> list[bool]:
+    """Return, for each whole episode, whether the model predicts its outcome."""
+    is_correct = []
+    for window in dataset.windows(window_gib, rng=None):
+        episodes = [loaded.episode for loaded in window]
+        for episode_index, episode in enumerate(episodes):
+            whole_episode = Example(episode_index, step=episode.steps - 1)
+            predicts_success = task.logits(window, [whole_episode]).item() > 0
+            is_correct.append(predicts_success == episode.success)
+    return is_correct

@@ -1,13 +1,15 @@
 """Recording a dataset, from the scripted expert or from a policy."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from vla_rl.config import schema
+from vla_rl.data.episodes import Demonstration
 from vla_rl.data.hdf5 import write_task
 from vla_rl.data.lerobot_writer import LeRobotWriter
 from vla_rl.data.recorder import TRIES, Recorder
@@ -15,12 +17,13 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder, require_new, safe_name
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.collector import Collector
 from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.protocol import Ending, Episode, View
+from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
 from vla_rl.sim.registry import configured_suite, select_tasks
 
 
@@ -49,71 +52,115 @@ class CollectSettings:
         )
 
 
-def collect(config: CollectSettings, out: Path, display: Display) -> None:
-    """Write `demos.episodes` episodes of each task."""
-    suite = configured_suite(config.env)
-    tasks, wanted, successes = select_tasks(suite, config.env.tasks), config.demos.episodes, 0
+class _RecordingJobs(NamedTuple):
+    """The work for the simulators. Each call of `record(simulator, argument)` gives one demonstration."""
+
+    record: Callable[[Simulator, Any], Demonstration]
+    arguments: Mapping[int, Sequence[Any]]  # by task
+    default_image_size: int
+
+
+class _Replay(NamedTuple):
+    episode: Episode
+    actions: np.ndarray  # [steps, action size]
+
+
+def collect(settings: CollectSettings, out: Path, display: Display) -> None:
+    """Write a dataset with `demos.episodes` episodes of each task."""
+    demos = settings.demos
+    cameras = settings.compact.cameras
+    suite = configured_suite(settings.env)
+    tasks = select_tasks(suite, settings.env.tasks)
     require_new(out)
-    suite.robot.check_cameras(config.compact.cameras)
-    recorder = Recorder(
-        suite, config.compact.cameras, config.env.max_steps, config.demos.noise, config.demos.keep == "all"
-    )
-    jobs: dict[int, list[Any]]
-    perform: Any
-    if config.demos.source == "expert":
-        suite.require_expert()
-        jobs = {task: [(task, config.seed, index) for index in range(wanted)] for task in tasks}
-        size, perform = config.compact.image_size, recorder.record_expert
+    suite.robot.check_cameras(cameras)
+
+    recorder = Recorder(suite, cameras, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
+    if demos.source == "expert":
+        jobs = _expert_jobs(settings, recorder, tasks)
     else:
-        (jobs, size), perform = _run_policy(config, recorder, tasks, display), recorder.record_replay
-    view = View(config.compact.cameras, config.demos.image_size or size)
-    with new_folder(out) as folder, open_pool(suite, view, replace(config.pool, episodes_per_worker=1)) as pool:
-        writer = LeRobotWriter(folder, suite.robot.control_hz) if config.demos.format == "lerobot" else None
-        for position, task in enumerate(tasks):
-            recorded = []
-            for demonstration in pool.map(perform, jobs[task]):
-                recorded.append(demonstration)
-                display.progress("Recording", position * wanted + len(recorded), len(tasks) * wanted)
-            successes += sum(one.success for one in recorded)
-            if writer:
-                writer.add(recorded)
+        jobs = _policy_jobs(settings, recorder, tasks, display)
+
+    view = View(cameras, demos.image_size or jobs.default_image_size)
+    pool_settings = replace(settings.pool, episodes_per_worker=1)
+    total = len(tasks) * demos.episodes
+    recorded = 0
+    successes = 0
+    with new_folder(out) as folder, open_pool(suite, view, pool_settings) as pool:
+        lerobot_writer = LeRobotWriter(folder, suite.robot.control_hz) if demos.format == "lerobot" else None
+        for task in tasks:
+            demonstrations = []
+            for demonstration in pool.map(jobs.record, jobs.arguments[task]):
+                demonstrations.append(demonstration)
+                recorded += 1
+                display.progress("Recording", recorded, total)
+            successes += sum(demonstration.success for demonstration in demonstrations)
+
+            if lerobot_writer:
+                lerobot_writer.add(demonstrations)
             else:
-                write_task(folder / f"{task:02d}_{safe_name(suite.tasks[task].name)}_demo.hdf5", recorded)
-        if writer:
-            writer.finish()
-    display.say(f"Collected {len(tasks) * wanted} episodes, {successes} of them successes, in {out}")
+                write_task(folder / f"{task:02d}_{safe_name(suite.tasks[task].name)}_demo.hdf5", demonstrations)
+        if lerobot_writer:
+            lerobot_writer.finish()
+    display.say(f"Collected {total} episodes, {successes} of them successes, in {out}")
 
 
-def _run_policy(
-    config: CollectSettings, recorder: Recorder, tasks: list[int], display: Display
-) -> tuple[dict[int, list[tuple[Episode, np.ndarray]]], int]:
-    """Each task's episodes with their actions, and the size that the policy has its images rendered at."""
+def _expert_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int]) -> _RecordingJobs:
+    recorder.suite.require_expert()
+    arguments = {}
+    for task in tasks:
+        arguments[task] = [(task, settings.seed, index) for index in range(settings.demos.episodes)]
+    return _RecordingJobs(recorder.record_expert, arguments, settings.compact.image_size)
+
+
+def _policy_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int], display: Display) -> _RecordingJobs:
+    """Run the policy, and return the jobs that replay the episodes worth keeping."""
     suite = recorder.suite
     if not suite.capabilities.replay:
         raise UserError(f"Recording a policy replays its episodes, which {suite.name} cannot do.")
-    if config.policy.path is None:
-        raise UserError("demos.source=policy needs a checkpoint. Set policy.path.")
-    policy = Checkpoint.find(config.policy.path).load(config.policy, suite.name, choose_device(config.device))
-    policy.check_robot(suite.name, suite.robot)
-    policy.truncate(config.rollout.top_k, config.rollout.top_p)
-    wanted, rng = config.demos.episodes, np.random.default_rng([config.seed, 6])
-    kept: dict[int, list[tuple[Episode, np.ndarray]]] = {task: [] for task in tasks}
-    with open_pool(suite, policy.view, config.pool) as pool:
-        collector = Collector(
-            pool, Agent(policy), [suite.tasks[task].instruction for task in tasks], config.rollout.batch_size
-        )
-        for _ in range(TRIES):
-            short = [task for task in tasks if len(kept[task]) < wanted]
-            episodes = [recorder.draw_episode(task, rng) for task in short for _ in range(wanted)]
-            for one in collector.collect(
-                episodes, config.rollout.temperature, progress=partial(display.progress, "Acting")
-            ):
-                if one.success or (config.demos.keep == "all" and one.ending is not Ending.FAULT):
-                    kept[one.episode.task].append((one.episode, one.actions))
-    for task, found in kept.items():
-        if len(found) < wanted:
+    policy = _load_policy(settings, suite)
+    replays = _run_policy(policy, settings, recorder, tasks, display)
+
+    episodes_per_task = settings.demos.episodes
+    arguments = {}
+    for task, task_replays in replays.items():
+        if len(task_replays) < episodes_per_task:
             raise UserError(
-                f"The policy solved '{suite.tasks[task].name}' {len(found)} times in {TRIES * wanted}. "
-                "Leave the task out of env.tasks, or set demos.keep=all."
+                f"The policy solved '{suite.tasks[task].name}' {len(task_replays)} times in "
+                f"{TRIES * episodes_per_task}. Leave the task out of env.tasks, or set demos.keep=all."
             )
-    return {task: found[:wanted] for task, found in kept.items()}, policy.view.size
+        arguments[task] = task_replays[:episodes_per_task]
+    return _RecordingJobs(recorder.record_replay, arguments, policy.view.size)
+
+
+def _load_policy(settings: CollectSettings, suite: Suite) -> Policy:
+    if settings.policy.path is None:
+        raise UserError("demos.source=policy needs a checkpoint. Set policy.path.")
+    checkpoint = Checkpoint.find(settings.policy.path)
+    policy = checkpoint.load(settings.policy, suite.name, choose_device(settings.device))
+    policy.check_robot(suite.name, suite.robot)
+    policy.truncate(settings.rollout.top_k, settings.rollout.top_p)
+    return policy
+
+
+def _run_policy(
+    policy: Policy, settings: CollectSettings, recorder: Recorder, tasks: list[int], display: Display
+) -> dict[int, list[_Replay]]:
+    """Return the episodes worth keeping, by task. A task that has too few is played again, up to `TRIES` times."""
+    suite = recorder.suite
+    episodes_per_task = settings.demos.episodes
+    instructions = [suite.tasks[task].instruction for task in tasks]
+    progress = partial(display.progress, "Acting")
+    rng = np.random.default_rng([settings.seed, 6])
+
+    replays: dict[int, list[_Replay]] = {task: [] for task in tasks}
+    with open_pool(suite, policy.view, settings.pool) as pool:
+        collector = Collector(pool, Agent(policy), instructions, settings.rollout.batch_size)
+        for _ in range(TRIES):
+            episodes = []
+            for task in tasks:
+                if len(replays[task]) < episodes_per_task:
+                    episodes += [recorder.draw_episode(task, rng) for _ in range(episodes_per_task)]
+            for trajectory in collector.collect(episodes, settings.rollout.temperature, progress=progress):
+                if trajectory.success or (recorder.keep_failures and trajectory.ending is not Ending.FAULT):
+                    replays[trajectory.episode.task].append(_Replay(trajectory.episode, trajectory.actions))
+    return replays

@@ -1,30 +1,52 @@
-"""An episode on its way to a dataset, and one that is still in its files. Nothing here imports torch."""
+"""The forms that an episode takes on its way into and out of a dataset. Nothing here imports torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+
+FrameLoader = Callable[[], np.ndarray]  # reads one camera's frames of one episode
+
+# The axes of [steps, height, width, 3] that each value of `demos.orientation` reverses.
+_REVERSED_AXES = {"upright": (), "rotate": (1, 2), "flip": (1,), "mirror": (2,)}
 
 
 @dataclass(frozen=True)
 class Demonstration:
-    """Row t holds what was seen before action t."""
+    """A whole episode in memory. Row t holds what was seen before action t."""
 
     instruction: str
-    images: dict[str, np.ndarray]  # upright uint8 [T, height, width, 3], by camera
-    states: np.ndarray  # [T, 8]
-    actions: np.ndarray  # [T, 7], as executed
-    labels: np.ndarray  # [T, 7], as the demonstrator meant them
+    images: dict[str, np.ndarray]  # upright uint8 [steps, height, width, 3], by camera
+    states: np.ndarray  # [steps, state size]
+    actions: np.ndarray  # [steps, action size], as executed
+    labels: np.ndarray  # [steps, action size], as the demonstrator meant them
     success: bool = True
 
 
 @dataclass(frozen=True)
 class StoredEpisode:
-    """As stored, except that the frames are read only when they are wanted."""
+    """An episode as a dataset stores it. Its frames stay in their files until they are needed."""
 
     instruction: str
-    frames: dict[str, Callable[[], np.ndarray]]  # by camera
-    states: np.ndarray
-    labels: np.ndarray
+    frame_loaders: dict[str, FrameLoader]  # by camera
+    states: np.ndarray  # [steps, state size]
+    labels: np.ndarray  # [steps, action size]
     success: bool
-    orientation: str  # what its format says that the frames need: a value of `demos.orientation`
+    orientation: str  # what makes the frames upright, according to the format: a value of `demos.orientation`
+
+    @property
+    def steps(self) -> int:
+        return len(self.labels)
+
+
+class LoadedEpisode(NamedTuple):
+    """A stored episode whose frames have been read."""
+
+    episode: StoredEpisode
+    frames: dict[str, np.ndarray]  # upright uint8 [steps, height, width, 3], by camera
+
+
+def reorient(frames: np.ndarray, orientation: str) -> np.ndarray:
+    """Return a view of frames [steps, height, width, 3] with a `demos.orientation` applied. Each undoes itself."""
+    return np.flip(frames, _REVERSED_AXES[orientation])

@@ -1,4 +1,4 @@
-"""Demonstrations in LIBERO's HDF5 layout, one file a task. Nothing here imports torch."""
+"""Demonstrations in LIBERO's HDF5 layout, with one file for each task. Nothing here imports torch."""
 
 import json
 import re
@@ -8,19 +8,18 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from vla_rl.data.episodes import Demonstration, StoredEpisode
+from vla_rl.data.episodes import Demonstration, FrameLoader, StoredEpisode, reorient
 from vla_rl.errors import UserError
 from vla_rl.files import check_format
 
 FORMAT = 1
 _IMAGE_KEYS = {"scene": "obs/agentview_rgb", "wrist": "obs/eye_in_hand_rgb"}
-
-
-def _image_key(camera: str) -> str:
-    return _IMAGE_KEYS.get(camera, f"obs/{camera}_rgb")
+_ORIENTATION = "rotate"  # LIBERO stores frames turned by 180 degrees
+_POSE_SIZE = 6  # the layout splits any robot's state after this many columns, and reading joins the parts again
 
 
 def write_task(path: Path, demonstrations: list[Demonstration]) -> None:
+    """Write one task's demonstrations to a file."""
     with h5py.File(path, "w") as file:
         data = file.create_group("data")
         data.attrs["vla_rl_format"] = FORMAT
@@ -28,81 +27,100 @@ def write_task(path: Path, demonstrations: list[Demonstration]) -> None:
         data.attrs["num_demos"] = len(demonstrations)
         data.attrs["total"] = sum(len(demo.actions) for demo in demonstrations)
         for index, demo in enumerate(demonstrations):
-            group = data.create_group(f"demo_{index}")
-            group.attrs["num_samples"] = len(demo.actions)
-            group["actions"], group["expert_actions"] = demo.actions, demo.labels
-            done = (np.arange(len(demo.actions)) == len(demo.actions) - 1).astype(np.uint8)
-            group["rewards"], group["dones"] = done * demo.success, done
-            group["obs/ee_states"], group["obs/gripper_states"] = demo.states[:, :6], demo.states[:, 6:]
-            for camera, frames in demo.images.items():  # LIBERO stores frames turned by 180 degrees
-                group.create_dataset(_image_key(camera), data=frames[:, ::-1, ::-1], compression="gzip")
+            _write_episode(data.create_group(f"demo_{index}"), demo)
 
 
 def open_episodes(path: Path, cameras: tuple[str, ...]) -> list[StoredEpisode]:
-    """From one file, or from a folder's, or if it has none from those of its subfolders."""
-    recordings = []
-    for file in _files(path):
+    """Open the episodes of a file or a folder, without reading their frames."""
+    episodes = []
+    for task_file in _find_task_files(path):
         try:
-            recordings += _open_task(file, cameras)
+            episodes += _open_task(task_file, cameras)
+        except UserError:
+            raise
         except (OSError, KeyError, ValueError, TypeError, AttributeError) as error:
-            if isinstance(error, UserError):
-                raise
-            raise UserError(f"{file} cannot be read as demonstrations in LIBERO's HDF5 layout: {error}") from None
-    if not recordings:
+            raise UserError(f"{task_file} cannot be read as demonstrations in LIBERO's HDF5 layout: {error}") from None
+    if not episodes:
         raise UserError(f"{path} holds no demonstrations: no .hdf5 files, and no meta/info.json of LeRobot's.")
-    return recordings
+    return episodes
 
 
 def read_demonstrations(path: Path, cameras: tuple[str, ...]) -> list[Demonstration]:
-    """Whole and in memory, with the actions as they were executed."""
-    recordings, executed = open_episodes(path, cameras), []
-    for name in _files(path):
-        with h5py.File(name, "r") as file:
-            executed += [group["actions"][:] for group in _episodes(file)]
-    return [
-        Demonstration(
-            one.instruction,
-            {camera: read()[:, ::-1, ::-1] for camera, read in one.frames.items()},
-            one.states,
-            actions,
-            one.labels,
-            one.success,
-        )
-        for one, actions in zip(recordings, executed, strict=True)
-    ]
+    """Read whole episodes into memory, including the actions as they were executed."""
+    episodes = open_episodes(path, cameras)
+    executed_actions = []
+    for task_file in _find_task_files(path):
+        with h5py.File(task_file, "r") as file:
+            executed_actions += [group["actions"][:] for group in _episode_groups(file)]
+
+    demonstrations = []
+    for episode, actions in zip(episodes, executed_actions, strict=True):
+        images = {camera: reorient(load(), _ORIENTATION) for camera, load in episode.frame_loaders.items()}
+        demo = Demonstration(episode.instruction, images, episode.states, actions, episode.labels, episode.success)
+        demonstrations.append(demo)
+    return demonstrations
 
 
-def _files(path: Path) -> list[Path]:
-    return (sorted(path.glob("*.hdf5")) or sorted(path.glob("[!.]*/*.hdf5"))) if path.is_dir() else [path]
+def _image_key(camera: str) -> str:
+    return _IMAGE_KEYS.get(camera, f"obs/{camera}_rgb")
 
 
-def _episodes(file: h5py.File) -> list[h5py.Group]:
-    """Their numbers can have gaps."""
-    return [group for _, group in sorted(file["data"].items(), key=lambda item: (len(item[0]), item[0]))]
+def _write_episode(group: h5py.Group, demo: Demonstration) -> None:
+    dones = np.zeros(len(demo.actions), np.uint8)
+    dones[-1] = 1
+    group.attrs["num_samples"] = len(demo.actions)
+    group["actions"] = demo.actions
+    group["expert_actions"] = demo.labels
+    group["rewards"] = dones if demo.success else np.zeros_like(dones)
+    group["dones"] = dones
+    group["obs/ee_states"] = demo.states[:, :_POSE_SIZE]
+    group["obs/gripper_states"] = demo.states[:, _POSE_SIZE:]
+    for camera, frames in demo.images.items():
+        group.create_dataset(_image_key(camera), data=reorient(frames, _ORIENTATION), compression="gzip")
+
+
+def _find_task_files(path: Path) -> list[Path]:
+    """Return the file itself, or a folder's files, or, if it has none, those of its subfolders."""
+    if not path.is_dir():
+        return [path]
+    return sorted(path.glob("*.hdf5")) or sorted(path.glob("[!.]*/*.hdf5"))
+
+
+def _episode_groups(file: h5py.File) -> list[h5py.Group]:
+    """Return the episodes in the order of their numbers, which can have gaps."""
+    groups = dict(file["data"].items())
+    names = sorted(groups, key=lambda name: (len(name), name))  # so that demo_10 comes after demo_9
+    return [groups[name] for name in names]
 
 
 def _open_task(path: Path, cameras: tuple[str, ...]) -> list[StoredEpisode]:
     with h5py.File(path, "r") as file:
-        about = file["data"].attrs
-        check_format(int(about.get("vla_rl_format", FORMAT)), FORMAT, path)
-        if "problem_info" in about:
-            instruction = "".join(json.loads(about["problem_info"])["language_instruction"]).strip('"')
-        else:  # OpenVLA's regenerated files have only their names, as in KITCHEN_SCENE3_turn_on_the_stove_demo
-            instruction = re.sub(r"^[A-Z_]+SCENE\d+_|_demo$", "", path.stem).replace("_", " ")
-        return [
-            StoredEpisode(
-                instruction,
-                {camera: partial(_frames, path, group[_image_key(camera)].name) for camera in cameras},
-                np.hstack([group["obs/ee_states"][:], group["obs/gripper_states"][:]]),
-                group.get("expert_actions", group["actions"])[:],
-                success="rewards" not in group or bool(group["rewards"][:].any()),
-                # robosuite's `opencv` convention has already flipped OpenGL's rows.
-                orientation="mirror" if about.get("macros_image_convention") == "opencv" else "rotate",
-            )
-            for group in _episodes(file)
-        ]
+        attributes = file["data"].attrs
+        check_format(int(attributes.get("vla_rl_format", FORMAT)), FORMAT, path)
+        instruction = _read_instruction(path, attributes)
+        # robosuite's `opencv` convention has already flipped OpenGL's rows.
+        orientation = "mirror" if attributes.get("macros_image_convention") == "opencv" else _ORIENTATION
+
+        episodes = []
+        for group in _episode_groups(file):
+            frame_loaders: dict[str, FrameLoader] = {
+                camera: partial(_read_frames, path, group[_image_key(camera)].name) for camera in cameras
+            }
+            states = np.hstack([group["obs/ee_states"][:], group["obs/gripper_states"][:]])
+            labels = group.get("expert_actions", group["actions"])[:]
+            success = "rewards" not in group or bool(group["rewards"][:].any())
+            episodes.append(StoredEpisode(instruction, frame_loaders, states, labels, success, orientation))
+        return episodes
 
 
-def _frames(path: Path, name: str) -> np.ndarray:
+def _read_instruction(path: Path, attributes: h5py.AttributeManager) -> str:
+    if "problem_info" in attributes:
+        problem_info = json.loads(attributes["problem_info"])
+        return "".join(problem_info["language_instruction"]).strip('"')
+    # OpenVLA's regenerated files have only their names, as in KITCHEN_SCENE3_turn_on_the_stove_demo.
+    return re.sub(r"^[A-Z_]+SCENE\d+_|_demo$", "", path.stem).replace("_", " ")
+
+
+def _read_frames(path: Path, key: str) -> np.ndarray:
     with h5py.File(path, "r") as file:
-        return np.asarray(file[name])
+        return np.asarray(file[key])

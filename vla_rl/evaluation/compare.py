@@ -1,115 +1,162 @@
 """Comparing two evaluations episode by episode."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
-from vla_rl.evaluation.evaluate import FORMAT as RESULTS_FORMAT
-from vla_rl.evaluation.evaluate import failures_first
+from vla_rl.evaluation.results import read_results
 from vla_rl.evaluation.settings import EvalSettings
-from vla_rl.evaluation.statistics import paired
-from vla_rl.evaluation.video import Clip, Video, render_videos
-from vla_rl.files import check_format, new_folder, read_json, write_json
+from vla_rl.evaluation.statistics import PairedOutcome, paired
+from vla_rl.evaluation.video import Clip, Video, failures_first, render_videos
+from vla_rl.files import new_folder, write_json
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending
 from vla_rl.sim.registry import find_suite, imports_code, suite_name
 
 FORMAT = 1
-_EPISODE = ("suite", "task", "init_state", "seed", "reset_index")
 
 
-def compare(first: Path, second: Path, out: Path, config: EvalSettings, display: Display) -> dict[str, Any]:
-    """Gains are the second's. Only episodes that both ran count."""
-    a, b = _read(first), _read(second)
-    _require_same_rules(a, b)
-    outcomes = [
-        {tuple(record[key] for key in _EPISODE): record["success"] for record in one["records"]} for one in (a, b)
-    ]
-    shared = {key: (outcomes[0][key], outcomes[1][key]) for key in outcomes[0] if key in outcomes[1]}
-    if not shared:
+class _EpisodeKey(NamedTuple):
+    """The fields of a record in `results.json` that identify its episode."""
+
+    suite: str
+    task: int
+    init_state: int
+    seed: int
+    reset_index: int
+
+
+class _Change(NamedTuple):
+    """An episode that succeeded in only one of the two evaluations."""
+
+    before: Trajectory
+    after: Trajectory
+
+
+def compare(first: Path, second: Path, out: Path, settings: EvalSettings, display: Display) -> dict[str, Any]:
+    """Write and return how the second evaluation differs from the first, on the episodes that both ran."""
+    first_results = read_results(first)
+    second_results = read_results(second)
+    _require_same_rules(first_results, second_results)
+
+    first_outcomes = _outcomes(first_results)
+    second_outcomes = _outcomes(second_results)
+    pairs = _pair_outcomes(first_outcomes, second_outcomes)
+    if not pairs:
         raise UserError(f"{first} and {second} have no episode in common. Evaluate both on the same suite and tasks.")
+    task_comparisons = _compare_tasks(first_results["tasks"], pairs)
 
-    def test(*prefix: object) -> dict[str, Any]:
-        return paired([(key[:3], *pair) for key, pair in shared.items() if key[: len(prefix)] == prefix])
-
-    tasks = [task for task in a["tasks"] if any(key[:2] == (task["suite"], task["task"]) for key in shared)]
     with new_folder(out) as folder:
+        first_folders = _suite_folders(first, first_results)
+        second_folders = _suite_folders(second, second_results)
+        videos = []
+        for suite in dict.fromkeys(task["suite"] for task in task_comparisons):
+            changes = _changed_episodes(first_folders[suite], second_folders[suite])
+            videos += _render_changes(suite, changes[: settings.eval.videos], folder / "videos", settings, display)
+
         comparison = {
             "format": FORMAT,
-            "checkpoints": [a["checkpoint"], b["checkpoint"]],
-            "protocol": a["protocol"],
-            **test(),
-            "unpaired": len(outcomes[0]) + len(outcomes[1]) - 2 * len(shared),
-            "tasks": [
-                {key: t[key] for key in ("suite", "task", "instruction")} | test(t["suite"], t["task"]) for t in tasks
+            "checkpoints": [first_results["checkpoint"], second_results["checkpoint"]],
+            "protocol": first_results["protocol"],
+            **paired(list(pairs.values())),
+            "unpaired": len(first_outcomes) + len(second_outcomes) - 2 * len(pairs),
+            "tasks": task_comparisons,
+            "videos": [
+                {"file": str(video.path.relative_to(folder)), "instruction": video.instruction} for video in videos
             ],
-            "videos": [],
         }
-        folders = [
-            {suite["suite"]: root / suite["folder"] for suite in one["suites"]}
-            for root, one in ((first, a), (second, b))
-        ]
-        for suite in dict.fromkeys(task["suite"] for task in tasks):
-            films = _film(suite, folders[0][suite], folders[1][suite], folder / "videos", config, display)
-            comparison["videos"] += [
-                {"file": str(film.path.relative_to(folder)), "instruction": film.instruction} for film in films
-            ]
         write_json(folder / "comparison.json", comparison)
     return comparison
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    path = folder / "results.json"
-    if not path.is_file():
-        raise UserError(f"{folder} is not a finished evaluation: it has no results.json. `vla-rl eval` writes one.")
-    results = read_json(path)
-    check_format(results.get("format"), RESULTS_FORMAT, path)
-    return results
-
-
-def _require_same_rules(a: dict[str, Any], b: dict[str, Any]) -> None:
-    def rules(results: dict[str, Any]) -> dict[str, Any]:
-        found = {"protocol": results["protocol"]}
-        for key in ("temperature", "top_k", "top_p"):
-            found |= {f"the {key} on {one['suite']}": one["settings"].get(key) for one in results["suites"]}
-        return found | {
-            f"the step limit of {one['suite']} task {one['task']}": one["max_steps"] for one in results["tasks"]
-        }
-
-    ours, theirs = rules(a), rules(b)
-    for rule, value in ours.items():
-        if theirs.get(rule, value) != value:
+def _require_same_rules(first_results: dict[str, Any], second_results: dict[str, Any]) -> None:
+    second_rules = _rules(second_results)
+    for rule, value in _rules(first_results).items():
+        if rule in second_rules and second_rules[rule] != value:
             raise UserError(
-                f"The evaluations differ in {rule}: {value} and {theirs[rule]}. Run both under one protocol."
+                f"The evaluations differ in {rule}: {value} and {second_rules[rule]}. Run both under one protocol."
             )
 
 
-def _film(name: str, first: Path, second: Path, videos: Path, config: EvalSettings, display: Display) -> list[Video]:
-    """Episodes whose outcome changed, losses first."""
-    before, after = EpisodeLog(first).read(), EpisodeLog(second).read()
-    sound = [one for _, one in sorted(after.items(), key=lambda item: repr(item[0])) if one.episode in before]
-    pairs = [(before[one.episode], one) for one in failures_first(sound)]
-    changed = [(a, b) for a, b in pairs if a.success != b.success and Ending.FAULT not in (a.ending, b.ending)]
-    changed = changed[: config.eval.videos]
-    if not changed:
+def _rules(results: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that two evaluations must share, under the names that an error message gives them."""
+    rules = {"protocol": results["protocol"]}
+    for key in ("temperature", "top_k", "top_p"):
+        for suite in results["suites"]:
+            rules[f"the {key} on {suite['suite']}"] = suite["settings"].get(key)
+    for task in results["tasks"]:
+        rules[f"the step limit of {task['suite']} task {task['task']}"] = task["max_steps"]
+    return rules
+
+
+def _outcomes(results: dict[str, Any]) -> dict[_EpisodeKey, bool]:
+    """Return whether each episode succeeded."""
+    outcomes = {}
+    for record in results["records"]:
+        key = _EpisodeKey(record["suite"], record["task"], record["init_state"], record["seed"], record["reset_index"])
+        outcomes[key] = record["success"]
+    return outcomes
+
+
+def _pair_outcomes(first: dict[_EpisodeKey, bool], second: dict[_EpisodeKey, bool]) -> dict[_EpisodeKey, PairedOutcome]:
+    pairs = {}
+    for key in first:
+        if key in second:
+            start = (key.suite, key.task, key.init_state)
+            pairs[key] = PairedOutcome(start, first[key], second[key])
+    return pairs
+
+
+def _compare_tasks(tasks: list[dict[str, Any]], pairs: dict[_EpisodeKey, PairedOutcome]) -> list[dict[str, Any]]:
+    """Return the paired test of each task that has episodes in both evaluations."""
+    comparisons = []
+    for task in tasks:
+        task_pairs = [pair for key, pair in pairs.items() if key.suite == task["suite"] and key.task == task["task"]]
+        if task_pairs:
+            identity = {"suite": task["suite"], "task": task["task"], "instruction": task["instruction"]}
+            comparisons.append(identity | paired(task_pairs))
+    return comparisons
+
+
+def _suite_folders(root: Path, results: dict[str, Any]) -> dict[str, Path]:
+    return {suite["suite"]: root / suite["folder"] for suite in results["suites"]}
+
+
+def _changed_episodes(first: Path, second: Path) -> list[_Change]:
+    """Return the episodes of one suite whose outcome changed, with the losses first."""
+    first_trajectories = EpisodeLog(first).read()
+    second_trajectories = EpisodeLog(second).read()
+    # The logs are in the order in which episodes finished. Sorting makes the choice of videos repeatable.
+    shared_episodes = sorted(second_trajectories.keys() & first_trajectories.keys(), key=repr)
+
+    changes = []
+    for after in failures_first([second_trajectories[episode] for episode in shared_episodes]):
+        before = first_trajectories[after.episode]
+        if before.success != after.success and Ending.FAULT not in (before.ending, after.ending):
+            changes.append(_Change(before, after))
+    return changes
+
+
+def _render_changes(
+    name: str, changes: list[_Change], folder: Path, settings: EvalSettings, display: Display
+) -> list[Video]:
+    """Render both attempts at each episode side by side, if the suite of that name can replay them."""
+    if not changes:
         return []
-    if imports_code(name) and suite_name(config.env.suite) != name:  # a results file does not get to run code
+    if imports_code(name) and suite_name(settings.env.suite) != name:  # a results file does not get to run code
         display.say(f"No videos: replaying imports {name}. To allow that, add env.suite={name}.")
         return []
-    suite = find_suite(name, config.env)
+    suite = find_suite(name, settings.env)
     if not suite.capabilities.replay:
         return []
-    films = [
-        Video.of(
-            videos,
-            suite,
-            b.episode,
-            "gained" if b.success else "lost",
-            Clip(a.actions, a.success, "A: "),
-            Clip(b.actions, b.success, "B: "),
-        )
-        for a, b in changed
-    ]
-    render_videos(suite, films, config.pool, display)
-    return films
+
+    videos = []
+    for before, after in changes:
+        outcome = "gained" if after.success else "lost"
+        left = Clip(before.actions, before.success, "A: ")
+        right = Clip(after.actions, after.success, "B: ")
+        videos.append(Video.of(folder, suite, after.episode, outcome, left, right))
+    render_videos(suite, videos, settings.pool, display)
+    return videos

@@ -1,12 +1,12 @@
 """`episodes.jsonl`: an evaluation's settings, then a line for each finished episode, with its actions."""
 
-import fcntl
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, write_text
@@ -17,11 +17,14 @@ FORMAT = 1
 
 
 class EpisodeLog:
+    """Lets an evaluation continue after an interruption, and its episodes be replayed for videos."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / "episodes.jsonl"
+        self._lock_path = folder / ".episodes.lock"
 
-    def settings(self) -> dict[str, Any] | None:
-        """None when no evaluation has begun here."""
+    def read_settings(self) -> dict[str, Any] | None:
+        """Return the recorded settings, or None if no evaluation has begun here."""
         if not self.path.is_file():
             return None
         with self.path.open() as file:
@@ -30,35 +33,40 @@ class EpisodeLog:
         return dict(header["settings"])
 
     def begin(self, settings: dict[str, Any]) -> None:
+        """Start a new log with these settings, or make an existing one ready to continue."""
         if not self.path.exists():
             write_text(self.path, json.dumps({"format": FORMAT, "settings": settings}) + "\n")
-        self.mend()
+        self.drop_partial_line()
 
-    def mend(self) -> None:
-        """Drop the half line that an interruption may have left."""
-        if not (text := self.path.read_text()).endswith("\n"):
-            write_text(self.path, text[: text.rindex("\n") + 1])
+    def drop_partial_line(self) -> None:
+        """Remove the unfinished last line that an interruption may have left."""
+        text = self.path.read_text()
+        if not text.endswith("\n"):
+            last_newline = text.rindex("\n")
+            write_text(self.path, text[: last_newline + 1])
 
     def append(self, trajectory: Trajectory) -> None:
         assert trajectory.ending
-        line = {
+        record = {
             "episode": asdict(trajectory.episode),
             "ending": trajectory.ending.value,
             "actions": trajectory.actions.tolist(),
         }
-        with self.path.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # ranks on other nodes append too
-            file.write(json.dumps(line) + "\n")
+        with FileLock(self._lock_path), self.path.open("a") as file:  # ranks on other nodes append too
+            file.write(json.dumps(record) + "\n")
 
     def read(self) -> dict[Episode, Trajectory]:
-        if self.settings() is None:
+        """Return the finished episodes."""
+        if self.read_settings() is None:
             raise UserError(f"{self.path} is missing. Copy the whole evaluation folder.")
-        lines = map(self._parse, self.path.read_text().splitlines()[1:])
-        found = [
-            Trajectory(Episode(**x["episode"]), Ending(x["ending"]), len(x["actions"]), [np.array(x["actions"])])
-            for x in lines
-        ]
-        return {trajectory.episode: trajectory for trajectory in found}
+        _header, *lines = self.path.read_text().splitlines()
+        trajectories = {}
+        for line in lines:
+            record = self._parse(line)
+            episode = Episode(**record["episode"])
+            actions = np.array(record["actions"])
+            trajectories[episode] = Trajectory(episode, Ending(record["ending"]), steps=len(actions), chunks=[actions])
+        return trajectories
 
     def _parse(self, line: str) -> dict[str, Any]:
         try:

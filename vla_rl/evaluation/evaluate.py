@@ -1,13 +1,9 @@
-"""Evaluating a checkpoint into a folder: `results.json`, `videos/` and `report.html`."""
+"""Evaluating a checkpoint into a folder: `episodes.jsonl`, `results.json` and `videos/`."""
 
 import dataclasses
 import json
-import platform
 import shutil
-from collections import Counter
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +15,9 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
+from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, build_results
 from vla_rl.evaluation.settings import EvalSettings
-from vla_rl.evaluation.statistics import summarize
-from vla_rl.evaluation.video import Clip, Video, render_videos
+from vla_rl.evaluation.video import Clip, Video, failures_first, render_videos
 from vla_rl.files import make_folder, read_json, require_new, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
@@ -30,165 +26,162 @@ from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.protocol import Ending, Suite
+from vla_rl.sim.protocol import Ending, Episode, Suite
 from vla_rl.sim.registry import select_tasks
-
-FORMAT = 1
-_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
-_PICTURE = "model_view.png"
 
 
 class Evaluation:
     """One checkpoint on one suite. Making one checks the settings and the files, and runs nothing."""
 
-    def __init__(self, config: EvalSettings, suite: Suite, checkpoint: Checkpoint) -> None:
-        self._config, self.suite, self._checkpoint = config, suite, checkpoint
-        self._tasks = select_tasks(suite, config.env.tasks)
-        outline = checkpoint.meta_model(config.policy, suite.name)
-        outline.check_robot(suite.name, suite.robot)
-        self._protocol = protocol = choose_protocol(
-            config.eval, suite, checkpoint.family(config.policy, suite.name), outline
-        )
-        outline.truncate(config.eval.top_k, config.eval.top_p)
-        self.episodes = evaluation_episodes(config.eval, suite, self._tasks, protocol, config.env.max_steps)
-        self._temperature = protocol.temperature if config.eval.temperature is None else config.eval.temperature
-        if (config.eval.top_k or config.eval.top_p) and not self._temperature:
-            raise UserError("eval.top_k and eval.top_p have no effect on greedy actions. Set eval.temperature.")
-        asked = (protocol.policy_options if config.eval.protocol else {}) | config.policy.model_dump(exclude_unset=True)
-        self._options = checkpoint.options(config.policy.model_copy(update=asked), suite.name)
+    def __init__(self, settings: EvalSettings, suite: Suite, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.suite = suite
+        self._checkpoint = checkpoint
+        self._tasks = select_tasks(suite, settings.env.tasks)
+
+        meta_model = checkpoint.meta_model(settings.policy, suite.name)
+        meta_model.check_robot(suite.name, suite.robot)
+        family = checkpoint.family(settings.policy, suite.name)
+        self._protocol = choose_protocol(settings.eval, suite, family, meta_model)
+        meta_model.truncate(settings.eval.top_k, settings.eval.top_p)  # refuses them for a policy without tokens
+        self.episodes = evaluation_episodes(settings.eval, suite, self._tasks, self._protocol, settings.env.max_steps)
+        self._temperature = self._choose_temperature()
+        self._policy_options = self._choose_policy_options()
 
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
-        """Returns the results. If `out` holds this same evaluation, it is continued. If it holds another, that is
-        refused or, with `replace`, removed. The ranks of `launch` share the episodes out."""
-        episode_log, settings, finished = EpisodeLog(out), self._settings(), out / "results.json"
-        if (earlier := episode_log.settings()) is None:
-            if replace:  # what an interrupted start or removal left
-                shutil.rmtree(out, ignore_errors=True)
-            require_new(out)
-        elif changed := [key for key in settings if settings[key] != _with_new_defaults(earlier).get(key)]:
-            if not replace:
-                raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
-            shutil.rmtree(out)
-        elif finished.exists() and (results := read_json(finished))["filmed"] == self._config.eval.videos:
-            return results
+        """Evaluate into `out`, and return the results. The ranks of `launch` divide the episodes among them.
+
+        If `out` holds this same evaluation, it is continued. If it holds another, that is refused or, with `replace`,
+        removed.
+        """
+        recorded_settings = self._settings()
+        _claim_folder(out, recorded_settings, replace)
+        results_path = out / RESULTS_FILE
+        max_videos = self.settings.eval.videos
+        if results_path.exists():
+            results = read_json(results_path)
+            if results["filmed"] == max_videos:
+                return results
+
         make_folder(out)
-        episode_log.begin(settings)
-        if not (done := episode_log.read()).keys() >= set(self.episodes):
-            launch(partial(self._play, out.resolve()), display)
-            done = episode_log.read()
-        results = self._results([done[episode] for episode in self.episodes], settings, out, display)
-        write_json(finished, results)
+        episode_log = EpisodeLog(out)
+        episode_log.begin(recorded_settings)
+        finished = episode_log.read()
+        if any(episode not in finished for episode in self.episodes):
+            launch(partial(self._run_episodes, out.resolve()), display)
+            finished = episode_log.read()
+        trajectories = [finished[episode] for episode in self.episodes]
+
+        counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
+        faults = len(trajectories) - len(counted)
+        if faults:
+            display.say(f"The simulator broke down in {faults} episodes. They are not counted.")
+        videos = self._render_videos(counted, out / "videos", display)
+
+        adapter = self._checkpoint.adapter
+        name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
+        results = build_results(name, self.suite, self._tasks, recorded_settings, trajectories, videos, max_videos)
+        write_json(results_path, results)
         return results
 
+    def _choose_temperature(self) -> float:
+        temperature = self.settings.eval.temperature
+        if temperature is None:
+            temperature = self._protocol.temperature
+        if (self.settings.eval.top_k or self.settings.eval.top_p) and temperature == 0:
+            raise UserError("eval.top_k and eval.top_p have no effect on greedy actions. Set eval.temperature.")
+        return temperature
+
+    def _choose_policy_options(self) -> schema.Policy:
+        """The user's options come first, then those of a protocol that the user named, then the checkpoint's."""
+        overrides = self.settings.policy.model_dump(exclude_unset=True)
+        if self.settings.eval.protocol:
+            overrides = self._protocol.policy_options | overrides
+        return self._checkpoint.options(self.settings.policy.model_copy(update=overrides), self.suite.name)
+
     def _settings(self) -> dict[str, Any]:
-        """All that decides the records."""
-        settings = {
+        """Return all that decides how the episodes go, in the form in which it reads back from JSON."""
+        recorded = {
             "weights": self._checkpoint.fingerprint(),
-            "policy": self._options.model_dump(mode="json", exclude={"path"}),
+            "policy": self._policy_options.model_dump(mode="json", exclude={"path"}),
             "suite": self.suite.name,
             "protocol": self._protocol.name,
             "temperature": self._temperature,
-            "top_k": self._config.eval.top_k,
-            "top_p": self._config.eval.top_p,
-            "episodes": self._config.eval.episodes,
-            "seeds": self._config.eval.seeds,
+            "top_k": self.settings.eval.top_k,
+            "top_p": self.settings.eval.top_p,
+            "episodes": self.settings.eval.episodes,
+            "seeds": self.settings.eval.seeds,
             "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
         }
-        return dict(json.loads(json.dumps(settings)))  # as they read back
+        return dict(json.loads(json.dumps(recorded)))
 
-    def _play(self, out: Path, ranks: Ranks, display: Display) -> None:
-        config, env, episode_log = self._config, self._config.env, EpisodeLog(out)
-        if ranks.is_main:
-            episode_log.mend()
-        ranks.barrier()
-        done = episode_log.read()
-        ranks.barrier()
-        episodes = [episode for episode in ranks.shard(self.episodes) if episode not in done]
+    def _run_episodes(self, out: Path, ranks: Ranks, display: Display) -> None:
+        """Play this rank's unfinished episodes, and append each to the log as it ends. Every rank runs this."""
+        settings = self.settings
+        episode_log = EpisodeLog(out)
+        episodes = self._unfinished_episodes(episode_log, ranks)
         if not episodes and not ranks.is_main:
             return
-        policy = self._checkpoint.load(self._options, self.suite.name, choose_device(ranks.device or config.device))
-        policy.truncate(config.eval.top_k, config.eval.top_p)
-        batch_size = min(config.batch_size, len(self.episodes))  # the same after an interruption
-        workers = min(env.workers, max(1, len(episodes)))
-        pool_settings = dataclasses.replace(config.pool, workers=workers, start_worker=ranks.start_worker)
+
+        device = choose_device(ranks.device or settings.device)
+        policy = self._checkpoint.load(self._policy_options, self.suite.name, device)
+        policy.truncate(settings.eval.top_k, settings.eval.top_p)
+
+        batch_size = min(settings.batch_size, len(self.episodes))  # the same after an interruption
+        workers = min(settings.env.workers, max(1, len(episodes)))
+        pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
         instructions = [self.suite.tasks[task].instruction for task in self._tasks]
         with open_pool(self.suite, policy.view, pool_settings) as pool:
             if ranks.is_main:
-                Image.fromarray(np.hstack(list(pool.first_images(self.episodes[0])))).save(out / _PICTURE)
-            Collector(pool, Agent(policy), instructions, batch_size).collect(
-                episodes,
-                self._temperature,
-                progress=partial(display.progress, "Evaluating"),
-                on_finished=episode_log.append,
-            )
+                camera_images = list(pool.first_images(self.episodes[0]))
+                Image.fromarray(np.hstack(camera_images)).save(out / MODEL_VIEW_FILE)
+            collector = Collector(pool, Agent(policy), instructions, batch_size)
+            progress = partial(display.progress, "Evaluating")
+            collector.collect(episodes, self._temperature, progress=progress, on_finished=episode_log.append)
 
-    def _results(
-        self, every: list[Trajectory], settings: dict[str, Any], out: Path, display: Display
-    ) -> dict[str, Any]:
-        suite, adapter, count = self.suite, self._checkpoint.adapter, self._config.eval.videos
-        sound = [one for one in every if one.ending is not Ending.FAULT]
-        if len(sound) < len(every):
-            display.say(f"The simulator broke down in {len(every) - len(sound)} episodes. They are not counted.")
-        shutil.rmtree(out / "videos", ignore_errors=True)
-        (out / "videos").mkdir()
-        films = [
-            Video.of(
-                out / "videos",
-                suite,
-                one.episode,
-                "success" if one.success else "failure",
-                Clip(one.actions, one.success),
-            )
-            for one in failures_first(sound)[: count if suite.capabilities.replay else 0]
-        ]
-        render_videos(suite, films, self._config.pool, display)
-        totals = summarize([one.success for one in sound])
-        return {
-            "format": FORMAT,
-            "checkpoint": str(adapter.folder.resolve()) if adapter else self._checkpoint.name,
-            "protocol": self._protocol.name,
-            **totals,
-            "suites": [{"suite": suite.name, "folder": ".", "picture": _PICTURE, **totals, "settings": settings}],
-            "tasks": [self._task_summary(task, sound, settings["step_limits"][str(task)]) for task in self._tasks],
-            "versions": _versions(),
-            "filmed": count,
-            "videos": [
-                {"file": f"videos/{film.path.name}", "instruction": film.instruction, "success": film.takes[0].success}
-                for film in films
-            ],
-            "faults": [self._record(one) for one in every if one.ending is Ending.FAULT],
-            "records": [self._record(one) for one in sound],
-        }
+    def _unfinished_episodes(self, episode_log: EpisodeLog, ranks: Ranks) -> list[Episode]:
+        """Return the episodes that this rank has left. The barriers keep any rank from reading while another writes."""
+        if ranks.is_main:
+            episode_log.drop_partial_line()
+        ranks.barrier()
+        finished = episode_log.read()
+        ranks.barrier()
+        return [episode for episode in ranks.shard(self.episodes) if episode not in finished]
 
-    def _task_summary(self, task: int, trajectories: list[Trajectory], max_steps: int) -> dict[str, Any]:
-        named = {"name": self.suite.tasks[task].name, "instruction": self.suite.tasks[task].instruction}
-        outcomes = [one.success for one in trajectories if one.episode.task == task]
-        return {"suite": self.suite.name, "task": task, **named, "max_steps": max_steps, **summarize(outcomes)}
+    def _render_videos(self, trajectories: list[Trajectory], folder: Path, display: Display) -> list[Video]:
+        """Replace the folder's videos by those of up to `eval.videos` episodes."""
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        if not self.suite.capabilities.replay:
+            return []
 
-    def _record(self, trajectory: Trajectory) -> dict[str, Any]:
-        start = {key: getattr(trajectory.episode, key) for key in ("task", "init_state", "seed", "reset_index")}
-        return {"suite": self.suite.name, **start, "success": trajectory.success, "steps": trajectory.steps}
+        videos = []
+        for trajectory in failures_first(trajectories)[: self.settings.eval.videos]:
+            outcome = "success" if trajectory.success else "failure"
+            clip = Clip(trajectory.actions, trajectory.success)
+            videos.append(Video.of(folder, self.suite, trajectory.episode, outcome, clip))
+        render_videos(self.suite, videos, self.settings.pool, display)
+        return videos
 
 
-def _with_new_defaults(recorded: dict[str, Any]) -> dict[str, Any]:
-    """Recorded settings list every family's keys. Those of a family that was added since count as unset."""
+def _claim_folder(out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
+    """Make sure that `out` holds either nothing, or an evaluation with these settings."""
+    stored_settings = EpisodeLog(out).read_settings()
+    if stored_settings is None:
+        if replace:  # remove what an interrupted start or removal left
+            shutil.rmtree(out, ignore_errors=True)
+        require_new(out)
+        return
+
+    stored_settings = _with_policy_defaults(stored_settings)
+    changed = [key for key, value in recorded_settings.items() if value != stored_settings.get(key)]
+    if changed:
+        if not replace:
+            raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
+        shutil.rmtree(out)
+
+
+def _with_policy_defaults(stored_settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings list every family's keys. Fill in those of any family that was added since they were written."""
     defaults = schema.Policy().model_dump(mode="json", exclude={"path"})
-    return recorded | {"policy": defaults | recorded.get("policy", {})}
-
-
-def failures_first(trajectories: list[Trajectory]) -> list[Trajectory]:
-    """Within each outcome, the tasks take turns."""
-    seen: Counter[tuple[bool, int]] = Counter()
-    turns = []
-    for one in trajectories:
-        seen[one.success, one.episode.task] += 1
-        turns.append((one.success, seen[one.success, one.episode.task]))
-    return [trajectories[index] for index in sorted(range(len(turns)), key=turns.__getitem__)]
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
+    return stored_settings | {"policy": defaults | stored_settings.get("policy", {})}

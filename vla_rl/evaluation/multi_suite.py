@@ -1,4 +1,4 @@
-"""One checkpoint on several suites."""
+"""Evaluating one checkpoint on several suites."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.statistics import summarize
+from vla_rl.evaluation.results import RESULTS_FILE, merge_results
 from vla_rl.files import require_new, safe_name, write_json
 from vla_rl.runtime.ranks import Launch, run_alone
 
@@ -14,26 +14,21 @@ from vla_rl.runtime.ranks import Launch, run_alone
 def evaluate_suites(
     evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone
 ) -> dict[str, Any]:
-    """Several suites each get a folder in `out`, whose own results join theirs."""
+    """Run the evaluations, and return their joint results. If there are several, each gets a subfolder of `out`."""
     if len(evaluations) == 1:
         return evaluations[0].run(out, display, launch=launch)
+
     folders = [safe_name(Path(evaluation.suite.name).name) for evaluation in evaluations]
     if len(set(folders)) < len(folders):
         raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
-    if out.is_file() or any(path.name not in (*folders, "results.json", "report.html") for path in out.glob("*")):
+    own_names = {*folders, RESULTS_FILE, "report.html"}
+    holds_other_files = out.is_file() or any(path.name not in own_names for path in out.glob("*"))
+    if holds_other_files:
         require_new(out)
-    parts = {
-        folder: evaluation.run(out / folder, display, launch=launch)
-        for folder, evaluation in zip(folders, evaluations, strict=True)
-    }
-    results = parts[folders[0]] | {
-        key: [row for part in parts.values() for row in part[key]] for key in ("tasks", "faults", "records")
-    }
-    results |= summarize([record["success"] for record in results["records"]])
-    results["protocol"] = ", ".join(dict.fromkeys(part["protocol"] for part in parts.values()))
-    results["suites"] = [part["suites"][0] | {"folder": folder} for folder, part in parts.items()]
-    results["videos"] = [
-        v | {"file": f"{folder}/{v['file']}"} for folder, part in parts.items() for v in part["videos"]
-    ]
-    write_json(out / "results.json", results)
+
+    results_by_folder = {}
+    for folder, evaluation in zip(folders, evaluations, strict=True):
+        results_by_folder[folder] = evaluation.run(out / folder, display, launch=launch)
+    results = merge_results(results_by_folder)
+    write_json(out / RESULTS_FILE, results)
     return results

@@ -1,11 +1,13 @@
-"""Filming episodes by replaying their actions. Workers import this module, so nothing here imports torch."""
+"""Videos of episodes, made by replaying their actions. Workers import this module, so nothing here imports torch."""
 
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
+from typing import Self
 
 import av
 import numpy as np
@@ -14,21 +16,24 @@ from PIL import Image, ImageDraw, ImageFont
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import safe_name
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, Simulator, Suite, View
 from vla_rl.sim.robot import RobotSpec
 
-_SIZE = 256
+_IMAGE_SIZE = 256
 _CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cover it
 
 
 @dataclass(frozen=True)
 class Clip:
-    actions: np.ndarray
+    """One attempt at an episode."""
+
+    actions: np.ndarray  # [steps, action size]
     success: bool
-    label: str = ""
+    label: str = ""  # begins the caption
 
 
 @dataclass(frozen=True)
@@ -38,60 +43,90 @@ class Video:
     path: Path
     episode: Episode
     instruction: str
-    takes: tuple[Clip, ...]
+    clips: tuple[Clip, ...]
 
     @classmethod
-    def of(cls, folder: Path, suite: Suite, episode: Episode, outcome: str, *takes: Clip) -> "Video":
+    def of(cls, folder: Path, suite: Suite, episode: Episode, outcome: str, *clips: Clip) -> Self:
+        """Describe a video in `folder`, whose file is named for its suite, task, start and outcome."""
         task = suite.tasks[episode.task]
-        start = f"{episode.init_state:03d}_seed{episode.seed}"
-        name = f"{safe_name(Path(suite.name).name)}_{episode.task:02d}_{safe_name(task.name)}_{start}_{outcome}.mp4"
-        return cls(folder / name, episode, task.instruction, takes)
+        suite_part = safe_name(Path(suite.name).name)
+        task_part = f"{episode.task:02d}_{safe_name(task.name)}"
+        start_part = f"{episode.init_state:03d}_seed{episode.seed}"
+        return cls(folder / f"{suite_part}_{task_part}_{start_part}_{outcome}.mp4", episode, task.instruction, clips)
 
 
-def render_videos(suite: Suite, films: list[Video], settings: PoolSettings, display: Display) -> None:
-    if films:
-        display.progress("Filming", 0, len(films))
-        settings = PoolSettings(min(len(films), settings.workers), faults=settings.faults)
-        with open_pool(suite, View(suite.robot.cameras[:1], _SIZE), settings) as pool:
-            for done, _ in enumerate(pool.map(partial(_record, suite.robot), films), start=1):
-                display.progress("Filming", done, len(films))
+def failures_first(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Order episodes by how much they deserve a video: failures, then successes. Within each, the tasks take turns."""
+    failures = [trajectory for trajectory in trajectories if not trajectory.success]
+    successes = [trajectory for trajectory in trajectories if trajectory.success]
+    return _interleave_tasks(failures) + _interleave_tasks(successes)
 
 
-def _record(robot: RobotSpec, simulator: Simulator, film: Video) -> None:
+def render_videos(suite: Suite, videos: list[Video], settings: PoolSettings, display: Display) -> None:
+    """Write the videos' files, as seen from the robot's first camera."""
+    if not videos:
+        return
+    display.progress("Filming", 0, len(videos))
+    view = View((suite.robot.cameras[0],), _IMAGE_SIZE)
+    pool_settings = PoolSettings(workers=min(len(videos), settings.workers), faults=settings.faults)
+    with open_pool(suite, view, pool_settings) as pool:
+        written = pool.map(partial(_write_video, suite.robot), videos)
+        for done, _ in enumerate(written, start=1):
+            display.progress("Filming", done, len(videos))
+
+
+def _interleave_tasks(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Return the first episode of every task, then the second of every task, and so on."""
+    counts: Counter[int] = Counter()  # by task
+    rounds: defaultdict[int, list[Trajectory]] = defaultdict(list)
+    for trajectory in trajectories:
+        task = trajectory.episode.task
+        rounds[counts[task]].append(trajectory)
+        counts[task] += 1
+    return list(chain.from_iterable(rounds.values()))
+
+
+def _write_video(robot: RobotSpec, simulator: Simulator, video: Video) -> None:
     """Write an H.264 MP4 with a frame for every step."""
-    length = (
-        max(len(take.actions) for take in film.takes) + robot.control_hz // 2
-    )  # the last frame stays, so that the outcome can be seen
-    film.path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(film.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
+    still_frames = robot.control_hz // 2  # the last picture stays for half a second, so that the outcome can be seen
+    frame_count = max(len(clip.actions) for clip in video.clips) + still_frames
+    replays = [_replay(robot, simulator, video, clip) for clip in video.clips]
+
+    video.path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(video.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", rate=robot.control_hz)
-        stream.width, stream.height = _SIZE * len(film.takes), _SIZE + _CAPTION_HEIGHT
+        stream.width = _IMAGE_SIZE * len(video.clips)
+        stream.height = _IMAGE_SIZE + _CAPTION_HEIGHT
         stream.pix_fmt = "yuv420p"
-        for pictures in islice(
-            zip(*(_replay(robot, simulator, film, take) for take in film.takes), strict=True), length
-        ):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.hstack(pictures), format="rgb24")))
-        container.mux(stream.encode())
+        for _ in range(frame_count):
+            side_by_side = np.hstack([next(replay) for replay in replays])
+            frame = av.VideoFrame.from_ndarray(side_by_side, format="rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())  # flushes the encoder
 
 
-def _replay(robot: RobotSpec, simulator: Simulator, film: Video, take: Clip) -> Iterator[np.ndarray]:
-    """The last picture repeats without end."""
-    play, caption = EpisodeRunner(simulator, film.episode, robot), _caption(film.instruction, take)
-    for action in take.actions:
-        yield np.vstack([caption, play.world.image(robot.cameras[0])])
-        play.step(action)
-    if play.success != take.success:
+def _replay(robot: RobotSpec, simulator: Simulator, video: Video, clip: Clip) -> Iterator[np.ndarray]:
+    """Yield a captioned picture before each action, and then the last picture without end."""
+    runner = EpisodeRunner(simulator, video.episode, robot)
+    caption = _draw_caption(video.instruction, clip)
+    camera = robot.cameras[0]
+    for action in clip.actions:
+        yield np.vstack([caption, runner.world.image(camera)])
+        runner.step(action)
+    if runner.success != clip.success:
         raise UserError(
-            f"Replaying {film.path.stem} gave another outcome than running it did. The simulator or its version has "
+            f"Replaying {video.path.stem} gave another outcome than running it did. The simulator or its version has "
             "changed, or it does not take all its randomness from the seed. Set eval.videos=0 to do without videos."
         )
-    yield from repeat(np.vstack([caption, play.world.image(robot.cameras[0])]))
+    yield from repeat(np.vstack([caption, runner.world.image(camera)]))
 
 
-def _caption(instruction: str, take: Clip) -> np.ndarray:
-    image = Image.new("RGB", (_SIZE, _CAPTION_HEIGHT), "#181818")
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
-    outcome, color = ("success", "#70e090") if take.success else ("failure", "#ff8080")
-    draw.text((6, 2), f"{take.label}{outcome} after {len(take.actions)} steps", color, font)
+def _draw_caption(instruction: str, clip: Clip) -> np.ndarray:
+    image = Image.new("RGB", (_IMAGE_SIZE, _CAPTION_HEIGHT), "#181818")
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(12)
+    outcome = "success" if clip.success else "failure"
+    color = "#70e090" if clip.success else "#ff8080"
+    draw.text((6, 2), f"{clip.label}{outcome} after {len(clip.actions)} steps", color, font)
     draw.multiline_text((6, 17), textwrap.fill(instruction, 42, max_lines=3), "white", font, spacing=2)
     return np.asarray(image)

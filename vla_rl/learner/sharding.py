@@ -1,8 +1,5 @@
-"""Spreading a finished agent over the ranks (FSDP2, hybrid sharding, tensor parallelism, offload), and the moves
-between sharded and whole tensors."""
+"""Spreading a finished agent over the ranks: FSDP2, hybrid sharding, tensor parallelism and offload to the CPU."""
 
-import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -10,70 +7,43 @@ from copy import deepcopy
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from vla_rl.config import schema
-from vla_rl.errors import UserError
-from vla_rl.model_files.tensor_files import Box
+from vla_rl.learner.sharded_tensors import full_tensor, local_slices, local_tensor
+from vla_rl.learner.tensor_parallel import apply_tensor_parallel, check_tensor_parallel
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Policy, set_parameter
+from vla_rl.policies.base import set_parameter
 
 
 class ParallelModel:
-    """Gives an agent its weights and its device. Each rank reads only its share of those that are still unread."""
+    """Gives an agent its weights and its device. Of those still on the meta device, each rank reads only its shard."""
 
     def __init__(self, agent: Agent, settings: schema.Learner, world_size: int, device: torch.device) -> None:
         for network in agent.networks():
             check_tensor_parallel(network, settings.tensor_parallel)
-        self.agent = self.actor = agent  # `actor` is whole, and usable inside `gather_weights`
-        self._peers: DeviceMesh | None = None  # the ranks that split each layer with this one
-        self.dp_size = world_size // settings.tensor_parallel  # those that FSDP averages over
+        self.agent = agent
+        self.actor = agent  # never sharded, and usable inside `gather_weights`
+        self.dp_size = world_size // settings.tensor_parallel  # how many ranks FSDP averages over
+        self._tp_mesh: DeviceMesh | None = None  # the ranks that split each layer with this one
+
         if world_size == 1 and not settings.offload:
             agent.read_weights(device)
         else:
-            self._spread(settings, world_size, device)
-        for block in agent.blocks() if settings.compile else ():
-            block.compile()
+            self._shard_and_load(settings, device)
+        if settings.compile:
+            for block in agent.blocks():
+                block.compile()
 
-    def _spread(self, settings: schema.Learner, world_size: int, device: torch.device) -> None:
-        agent = self.agent
-        given = {name: parameter.detach() for name, parameter in agent.named_parameters() if not parameter.is_meta}
-        buffers = dict(agent.named_buffers())
-        _empty(agent)
-        self.actor = deepcopy(agent)
-        self._shard(settings, world_size, device)
-        agent.to_empty(device="cpu" if settings.offload else device)
-        for name, parameter in agent.named_parameters():
-            box = local_slices(parameter)
-            local_tensor(parameter).copy_(given[name][box] if name in given else agent.read_weight(name, box))
-        for name, buffer in buffers.items():  # `to_empty` leaves garbage in them, the rotary frequencies included
-            owner, _, attribute = name.rpartition(".")
-            for root in (agent, self.actor):
-                setattr(root.get_submodule(owner), attribute, buffer.to(device))
+    @property
+    def is_sharded(self) -> bool:
+        return self.actor is not self.agent
 
-    def _shard(self, settings: schema.Learner, world_size: int, device: torch.device) -> None:
-        sizes = {
-            "replica": settings.replicas,
-            "shard": self.dp_size // settings.replicas,
-            "peer": settings.tensor_parallel,
-        }
-        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
-        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        if "peer" in sizes:
-            self._peers, mesh = mesh["peer"], mesh[tuple(sizes)[:-1]]
-            for network in self.agent.networks():
-                _split_layers(network, self._peers)
-        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if settings.offload else OffloadPolicy()
-        for module in [*self.agent.blocks(), self.agent]:
-            # The root reshards too. Left whole after a pass without gradients, it would hide its shards from saving.
-            fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
-        for method in Agent.ENTRIES:
-            register_fsdp_forward_method(self.agent, method)
+    @property
+    def tp_size(self) -> int:
+        return 1 if self._tp_mesh is None else self._tp_mesh.size()
 
     @contextmanager
     def gather_weights(self) -> Iterator[None]:
@@ -86,90 +56,79 @@ class ParallelModel:
         try:
             yield
         finally:
-            _empty(self.actor)
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.actor is not self.agent
-
-    @property
-    def tp_size(self) -> int:
-        return self._peers.size() if self._peers else 1
+            _move_parameters_to_meta(self.actor)
 
     def all_gather_batch(self, batch: TensorDict) -> TensorDict:
-        """Ranks that split layers must run the same rows: their batches, which have one size, end to end."""
-        if self._peers is None:
+        """Join the batches of the ranks that split layers, which must run the same rows. The batches have one size."""
+        if self._tp_mesh is None:
             return batch
         gathered = TensorDict(batch_size=[self.tp_size * len(batch)])
         for key, column in sorted(batch.items()):
             parts = [torch.empty_like(column) for _ in range(self.tp_size)]
-            if column.numel():
-                dist.all_gather(parts, column.contiguous(), group=self._peers.get_group())
+            if column.numel() > 0:
+                dist.all_gather(parts, column.contiguous(), group=self._tp_mesh.get_group())
             gathered[key] = torch.cat(parts)
         return gathered
 
     def local_rows(self, gathered: Tensor) -> Tensor:
-        """This rank's rows of a result for a gathered batch."""
-        return gathered.chunk(self.tp_size)[self._peers.get_local_rank()] if self._peers else gathered
+        """Return this rank's rows of a result for a gathered batch."""
+        if self._tp_mesh is None:
+            return gathered
+        rows_by_rank = gathered.chunk(self.tp_size)
+        return rows_by_rank[self._tp_mesh.get_local_rank()]
+
+    def _shard_and_load(self, settings: schema.Learner, device: torch.device) -> None:
+        """Shard the agent on the meta device, and then fill in this rank's shards."""
+        agent = self.agent
+        in_memory = {name: parameter.detach() for name, parameter in agent.named_parameters() if not parameter.is_meta}
+        buffers = dict(agent.named_buffers())
+        _move_parameters_to_meta(agent)
+        self.actor = deepcopy(agent)
+
+        dp_mesh, self._tp_mesh = _build_meshes(settings, self.dp_size, device)
+        if self._tp_mesh is not None:
+            for network in agent.networks():
+                apply_tensor_parallel(network, self._tp_mesh)
+        _apply_fsdp(agent, dp_mesh, settings.offload, device)
+
+        agent.to_empty(device="cpu" if settings.offload else device)
+        for name, parameter in agent.named_parameters():
+            slices = local_slices(parameter)
+            shard = in_memory[name][slices] if name in in_memory else agent.read_weight(name, slices)
+            local_tensor(parameter).copy_(shard)
+        for name, buffer in buffers.items():  # `to_empty` leaves garbage in them, the rotary frequencies included
+            module_name, _, attribute = name.rpartition(".")
+            for root in (agent, self.actor):
+                setattr(root.get_submodule(module_name), attribute, buffer.to(device))
 
 
-def check_tensor_parallel(policy: Policy, peers: int) -> None:
-    if peers == 1:
-        return
-    if policy.split_layers is None:
-        raise UserError(f"{policy.family} does not support tensor parallelism. Set learner.tensor_parallel=1.")
-    widths = [len(layer.get_parameter("weight")) for layer in _matching(policy, policy.split_layers[0])]
-    if (common := math.gcd(*widths, *policy.split_units())) % peers:
-        raise UserError(f"learner.tensor_parallel is {peers}. For this policy's layers, it has to divide {common}.")
+def _build_meshes(settings: schema.Learner, dp_size: int, device: torch.device) -> tuple[DeviceMesh, DeviceMesh | None]:
+    """Return the mesh for FSDP, and the one for tensor parallelism if that is used."""
+    sizes = {}
+    if settings.replicas > 1:
+        sizes["dp_replicate"] = settings.replicas
+    sizes["dp_shard"] = dp_size // settings.replicas
+    dp_axes = tuple(sizes)
+    if settings.tensor_parallel > 1:
+        sizes["tp"] = settings.tensor_parallel
+
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    if "tp" not in sizes:
+        return mesh, None
+    tp_mesh = mesh["tp"]
+    return mesh[dp_axes], tp_mesh
 
 
-def _matching(policy: Policy, pattern: str) -> list[nn.Module]:
-    return [module for name, module in policy.named_modules() if re.fullmatch(pattern, name)]
+def _apply_fsdp(agent: Agent, dp_mesh: DeviceMesh, offload: bool, device: torch.device) -> None:
+    offload_policy = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
+    for module in [*agent.blocks(), agent]:
+        # The root reshards too. Left whole after a pass without gradients, it would hide its shards from saving.
+        fully_shard(module, mesh=dp_mesh, reshard_after_forward=True, offload_policy=offload_policy)
+    for method in Agent.ENTRIES:
+        register_fsdp_forward_method(agent, method)
 
 
-def _split_layers(policy: Policy, peers: DeviceMesh) -> None:
-    """torch's styles refuse a peft layer, so they go on its base and on the LoRA half that has the split axis."""
-    assert policy.split_layers
-    for pattern, style, half in zip(
-        policy.split_layers, (ColwiseParallel, RowwiseParallel), ("lora_B", "lora_A"), strict=True
-    ):
-        for layer in _matching(policy, pattern):
-            adapted = hasattr(layer, "base_layer")
-            for part in [layer.base_layer, *getattr(layer, half).values()] if adapted else [layer]:
-                parallelize_module(part, peers, style())  # type: ignore[arg-type]
-
-
-def _empty(agent: Agent) -> None:
+def _move_parameters_to_meta(agent: Agent) -> None:
+    """Free the parameters' memory. They keep their shapes, and whether they train."""
     for name, parameter in list(agent.named_parameters()):
         set_parameter(agent, name, torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-
-
-def full_tensor(tensor: Tensor) -> Tensor:
-    """A collective for a sharded tensor: every rank must call it."""
-    if not isinstance(tensor, DTensor):
-        return tensor.detach()
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """The values that this rank holds. They share the tensor's memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def local_slices(tensor: Tensor) -> Box:
-    """Where in the whole tensor `local_tensor(tensor)` lies."""
-    if not isinstance(tensor, DTensor):
-        return ()
-    shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
-
-
-def replica_count(tensor: Tensor, world_size: int) -> int:
-    """How many ranks hold each of its values."""
-    if not isinstance(tensor, DTensor):
-        return world_size
-    mesh = tensor.device_mesh
-    return world_size // math.prod(
-        mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate()
-    )

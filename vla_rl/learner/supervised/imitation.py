@@ -1,10 +1,12 @@
-"""Learning to repeat demonstrated actions."""
+"""Learning to repeat demonstrated actions, which is also called behaviour cloning."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from vla_rl.data.dataset import Dataset, Window
-from vla_rl.learner.supervised.loop import InputBuilder
+from vla_rl.learner.supervised.task import Example, InputBuilder
 from vla_rl.policies.agent import Agent
 
 
@@ -14,15 +16,24 @@ class Imitation:
     label = "Imitating"
 
     def __init__(self, agent: Agent, dataset: Dataset) -> None:
-        self._agent, self._observe = agent, InputBuilder(agent.policy, dataset)
+        self._agent = agent
+        self._build_inputs = InputBuilder(agent.policy, dataset)
 
-    def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray:
-        firsts = np.cumsum([0, *(len(one.labels) for one, _ in window)])
-        drawn = rng.choice(firsts[-1], count)
-        places = np.searchsorted(firsts, drawn, side="right") - 1
-        return np.stack([places, drawn - firsts[places]], axis=1)
+    def sample(self, window: Window, count: int, rng: np.random.Generator) -> list[Example]:
+        """Draw uniformly from the steps of all episodes, as if those were laid end to end."""
+        lengths = np.array([loaded.episode.steps for loaded in window])
+        ends = np.cumsum(lengths)
+        starts = ends - lengths
+        positions = rng.choice(lengths.sum(), count)
+        episode_indices = np.searchsorted(ends, positions, side="right")
+        steps = positions - starts[episode_indices]
+        return [Example(index, step) for index, step in zip(episode_indices.tolist(), steps.tolist(), strict=True)]
 
-    def losses(self, window: Window, examples: np.ndarray) -> Tensor:
-        ahead = np.arange(self._agent.policy.horizon)
-        actions = np.array([window[at][0].labels.take(step + ahead, axis=0, mode="clip") for at, step in examples])
-        return self._agent.imitate(self._observe(window, examples), actions).mean(1)
+    def losses(self, window: Window, examples: Sequence[Example]) -> Tensor:
+        offsets = np.arange(self._agent.policy.horizon)
+        chunks = []
+        for episode_index, step in examples:
+            labels = window[episode_index].episode.labels
+            chunks.append(labels.take(step + offsets, axis=0, mode="clip"))
+        inputs = self._build_inputs(window, examples)
+        return self._agent.imitate(inputs, np.array(chunks)).mean(1)

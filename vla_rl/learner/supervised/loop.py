@@ -1,9 +1,9 @@
-"""The supervised loop, for imitation and for reward models: streamed, and sharded as in RL."""
+"""The supervised loop, for imitation and for reward models. It streams the dataset, and shards the model as RL does."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,13 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.learner.optimizer import Optimizer, cosine
 from vla_rl.learner.sharding import ParallelModel
+from vla_rl.learner.supervised.task import Example, SupervisedTask
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs, Policy
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Ranks
+
+_WARMUP_DIVISOR = 20  # the learning rate warms up over the first twentieth of the steps
+_FINAL_LOSS_STEPS = 20  # the reported loss is the mean over this many last steps
 
 
 @dataclass(frozen=True)
@@ -33,63 +36,61 @@ class SupervisedSettings:
         return cls(config.sft, config.learner, config.run.seed, config.run.device)
 
 
-class SupervisedTask(Protocol):
-    """An example is a pair: an episode's place in the window, and a step."""
-
-    label: str
-
-    def draw(self, window: Window, count: int, rng: np.random.Generator) -> np.ndarray: ...
-
-    def losses(self, window: Window, examples: np.ndarray) -> Tensor:
-        """One for each example."""
-
-
-class InputBuilder:
-    """Makes a policy's inputs from recorded moments."""
-
-    def __init__(self, policy: Policy, dataset: Dataset) -> None:
-        instructions = sorted({one.instruction for one in dataset.episodes})
-        self._policy, self._prompts = policy, dict(zip(instructions, policy.prompts(instructions), strict=True))
-
-    def __call__(self, window: Window, moments: Sequence[tuple[int, int]] | np.ndarray) -> Inputs:
-        view = self._policy.view
-        images = np.array(
-            [[view.apply(window[at][1][camera][step]) for camera in view.cameras] for at, step in moments]
-        )
-        states = np.array([window[at][0].states[step] for at, step in moments], np.float32)
-        prompts = torch.stack([self._prompts[window[at][0].instruction] for at, _ in moments])
-        return Inputs(torch.from_numpy(images), torch.from_numpy(states), prompts).to(self._policy.device)
+class FitResult(NamedTuple):
+    weights: dict[str, Tensor]  # those that were trained, on the main rank only
+    final_loss: float
 
 
 def fit(
-    agent: Agent, lesson: SupervisedTask, dataset: Dataset, config: SupervisedSettings, ranks: Ranks, display: Display
-) -> tuple[dict[str, Tensor], float]:
-    """Returns the trained tensors, on the first rank, and the mean loss of the last steps."""
-    sft, rng = config.sft, np.random.default_rng([config.seed, 4])
-    layout = ParallelModel(agent, config.learner, ranks.world_size, choose_device(ranks.device or config.device))
-    sharing = Ranks(ranks.rank // layout.tp_size, layout.dp_size)
-    torch.manual_seed(config.seed + sharing.rank)  # flow matching draws noise
-    settings = config.learner.model_copy(update={"warmup_steps": 0})
-    optimizer = Optimizer(agent.trainable(), {"policy": sft.lr, "value_head": sft.lr}, settings, ranks)
+    agent: Agent, task: SupervisedTask, dataset: Dataset, settings: SupervisedSettings, ranks: Ranks, display: Display
+) -> FitResult:
+    """Train the agent on the task for `sft.steps` optimizer steps. Every rank runs this."""
+    sft = settings.sft
+    device = choose_device(ranks.device or settings.device)
+    model = ParallelModel(agent, settings.learner, ranks.world_size, device)
+    dp_ranks = Ranks(ranks.rank // model.tp_size, model.dp_size)  # ranks that split layers run the same examples
+    torch.manual_seed(settings.seed + dp_ranks.rank)  # flow matching draws noise
 
-    size = math.ceil(sft.batch_size / sharing.world_size) * sharing.world_size
-
-    def batches() -> Iterator[tuple[Window, np.ndarray]]:
-        """From each window, as many examples as it has steps."""
-        for window in dataset.windows(sft.window_gib, rng):
-            for _ in range(math.ceil(sum(len(one.labels) for one, _ in window) / size)):
-                yield window, np.array(sharing.shard(list(lesson.draw(window, size, rng))))
+    without_warmup = settings.learner.model_copy(update={"warmup_steps": 0})  # the schedule below has its own
+    optimizer = Optimizer(agent.trainable(), {"policy": sft.lr, "value_head": sft.lr}, without_warmup, ranks)
+    batches = _sample_batches(task, dataset, sft, dp_ranks, np.random.default_rng([settings.seed, 4]))
 
     losses = []
-    for step, (window, examples) in zip(range(sft.steps), batches(), strict=False):
-        display.progress(lesson.label, step, sft.steps)
-        optimizer.scale = min(1, 20 * (step + 1) / sft.steps) * cosine(step / sft.steps)
-        losses.append(0.0)
-        for part in np.array_split(examples, math.ceil(len(examples) / config.learner.micro_batch)):
-            loss = lesson.losses(window, part).sum() / len(examples)
-            loss.backward()
-            losses[-1] += loss.item()
-        if optimizer.step() is None:
+    for step in range(sft.steps):
+        window, examples = next(batches)
+        display.progress(task.label, step, sft.steps)
+        warmup = min(1, _WARMUP_DIVISOR * (step + 1) / sft.steps)
+        optimizer.scale = warmup * cosine(step / sft.steps)
+        losses.append(_accumulate_gradients(task, window, examples, settings.learner.micro_batch))
+        grad_norm = optimizer.step()
+        if grad_norm is None:
             raise UserError(f"The gradient is not finite at step {step}. Check the demonstrations, or lower sft.lr.")
-    display.progress(lesson.label, sft.steps, sft.steps)
-    return optimizer.export(keep=ranks.is_main, prefix="weight/"), float(np.mean(ranks.all_gather(losses[-20:])))
+    display.progress(task.label, sft.steps, sft.steps)
+
+    weights = optimizer.export(keep=ranks.is_main, prefix="weight/")
+    final_losses = ranks.all_gather(losses[-_FINAL_LOSS_STEPS:])
+    return FitResult(weights, float(np.mean(final_losses)))
+
+
+def _sample_batches(
+    task: SupervisedTask, dataset: Dataset, sft: schema.Sft, dp_ranks: Ranks, rng: np.random.Generator
+) -> Iterator[tuple[Window, list[Example]]]:
+    """Yield this rank's shard of each batch, without end. A window gives about as many examples as it has steps."""
+    batch_size = math.ceil(sft.batch_size / dp_ranks.world_size) * dp_ranks.world_size
+    for window in dataset.windows(sft.window_gib, rng):
+        window_steps = sum(loaded.episode.steps for loaded in window)
+        for _ in range(math.ceil(window_steps / batch_size)):
+            batch = task.sample(window, batch_size, rng)
+            yield window, dp_ranks.shard(batch)
+
+
+def _accumulate_gradients(task: SupervisedTask, window: Window, examples: list[Example], micro_batch: int) -> float:
+    """Backpropagate the examples' mean loss, in micro-batches of nearly equal size, and return it."""
+    micro_batches = math.ceil(len(examples) / micro_batch)
+    mean_loss = 0.0
+    for indices in np.array_split(np.arange(len(examples)), micro_batches):
+        losses = task.losses(window, [examples[index] for index in indices])
+        loss = losses.sum() / len(examples)
+        loss.backward()
+        mean_loss += loss.item()
+    return mean_loss

@@ -1,0 +1,112 @@
+"""`results.json`: what a finished evaluation found."""
+
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from vla_rl.errors import UserError
+from vla_rl.evaluation.statistics import summarize
+from vla_rl.evaluation.video import Video
+from vla_rl.files import check_format, read_json
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.sim.protocol import Ending, Suite
+
+FORMAT = 1
+RESULTS_FILE = "results.json"
+MODEL_VIEW_FILE = "model_view.png"  # the first observation, as the policy sees it
+_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
+
+
+def read_results(folder: Path) -> dict[str, Any]:
+    path = folder / RESULTS_FILE
+    if not path.is_file():
+        raise UserError(f"{folder} is not a finished evaluation: it has no results.json. `vla-rl eval` writes one.")
+    results = read_json(path)
+    check_format(results.get("format"), FORMAT, path)
+    return results
+
+
+def build_results(
+    checkpoint_name: str,
+    suite: Suite,
+    tasks: list[int],
+    recorded_settings: dict[str, Any],
+    trajectories: list[Trajectory],
+    videos: list[Video],
+    max_videos: int,
+) -> dict[str, Any]:
+    """Return the results for one suite. Episodes in which the simulator broke down are listed, but not counted."""
+    faults = [trajectory for trajectory in trajectories if trajectory.ending is Ending.FAULT]
+    counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
+    totals = summarize([trajectory.success for trajectory in counted])
+    step_limits = recorded_settings["step_limits"]
+    return {
+        "format": FORMAT,
+        "checkpoint": checkpoint_name,
+        "protocol": recorded_settings["protocol"],
+        **totals,
+        "suites": [
+            {"suite": suite.name, "folder": ".", "picture": MODEL_VIEW_FILE, **totals, "settings": recorded_settings}
+        ],
+        "tasks": [_task_summary(suite, task, counted, step_limits[str(task)]) for task in tasks],
+        "versions": _package_versions(),
+        "filmed": max_videos,
+        "videos": [_video_record(video) for video in videos],
+        "faults": [_episode_record(suite, trajectory) for trajectory in faults],
+        "records": [_episode_record(suite, trajectory) for trajectory in counted],
+    }
+
+
+def merge_results(results_by_folder: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Join the results of one checkpoint on several suites, each of which lies in its own subfolder."""
+    rows: dict[str, list[dict[str, Any]]] = {"suites": [], "tasks": [], "videos": [], "faults": [], "records": []}
+    for folder, results in results_by_folder.items():
+        rows["suites"].append(results["suites"][0] | {"folder": folder})
+        rows["videos"] += [video | {"file": f"{folder}/{video['file']}"} for video in results["videos"]]
+        for key in ("tasks", "faults", "records"):
+            rows[key] += results[key]
+
+    all_results = list(results_by_folder.values())
+    totals = summarize([record["success"] for record in rows["records"]])
+    distinct_protocols = dict.fromkeys(results["protocol"] for results in all_results)
+    return all_results[0] | rows | totals | {"protocol": ", ".join(distinct_protocols)}
+
+
+def _task_summary(suite: Suite, task: int, trajectories: list[Trajectory], max_steps: int) -> dict[str, Any]:
+    outcomes = [trajectory.success for trajectory in trajectories if trajectory.episode.task == task]
+    return {
+        "suite": suite.name,
+        "task": task,
+        "name": suite.tasks[task].name,
+        "instruction": suite.tasks[task].instruction,
+        "max_steps": max_steps,
+        **summarize(outcomes),
+    }
+
+
+def _episode_record(suite: Suite, trajectory: Trajectory) -> dict[str, Any]:
+    episode = trajectory.episode
+    return {
+        "suite": suite.name,
+        "task": episode.task,
+        "init_state": episode.init_state,
+        "seed": episode.seed,
+        "reset_index": episode.reset_index,
+        "success": trajectory.success,
+        "steps": trajectory.steps,
+    }
+
+
+def _video_record(video: Video) -> dict[str, Any]:
+    (clip,) = video.clips
+    return {"file": f"videos/{video.path.name}", "instruction": video.instruction, "success": clip.success}
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
