@@ -19,7 +19,7 @@ __all__ = ["compare", "evaluate", "merge", "metrics", "train"]
 
 
 def train(recipe: str | Path | None = DEFAULT, settings: Overrides = (), *, display: Display | None = None) -> Path:
-    """Start or resume a run. Returns its folder."""
+    """Start or resume a run, and return its folder."""
     config, run = load_run(recipe, settings)
 
     from vla_rl.runtime.devices import torch_threads
@@ -31,10 +31,11 @@ def train(recipe: str | Path | None = DEFAULT, settings: Overrides = (), *, disp
 
 
 def metrics(run: str | Path) -> list[dict[str, Any]]:
-    """A dict for each iteration so far."""
+    """Return the metrics of each iteration so far."""
     from vla_rl.checkpoint.metrics_file import read_metrics
 
-    if not (folder := Path(run).expanduser()).joinpath("metrics.jsonl").is_file():
+    folder = Path(run).expanduser()
+    if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name a run's folder.")
     return read_metrics(folder)
 
@@ -47,10 +48,12 @@ def evaluate(
     recipe: str | Path | None = None,
     display: Display | None = None,
 ) -> dict[str, Any]:
-    """Start or continue an evaluation in `out`. Returns the content of its `results.json`."""
-    config, folder = load_config(recipe, settings), Path(out).expanduser()
+    """Start or continue an evaluation in `out`, and return the content of its `results.json`."""
+    config = load_config(recipe, settings)
+    folder = Path(out).expanduser()
 
-    from vla_rl.cluster.launch import fit_to_machine, ranks_only
+    from vla_rl.cluster.launch import Cluster
+    from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.evaluation.evaluate import Evaluation
     from vla_rl.evaluation.multi_suite import evaluate_suites
     from vla_rl.evaluation.settings import EvalSettings
@@ -59,29 +62,44 @@ def evaluate(
     from vla_rl.runtime.devices import torch_threads
     from vla_rl.sim.registry import find_suite
 
-    found = Checkpoint.find(checkpoint)
-    env = (config := _on_its_own_suite(config, found.card)).env
-    names = [env.suite] if Path(env.suite).exists() else [name.strip() for name in env.suite.split(",")]
-    evaluations = [Evaluation(EvalSettings.from_config(config), find_suite(name, env), found) for name in names]
-    with torch_threads(config.run.threads), ranks_only(fit_to_machine(config), folder) as cluster:
-        results = evaluate_suites(evaluations, folder, display or Terminal(), cluster.run)
+    model = Checkpoint.find(checkpoint)
+    config = _default_to_trained_suite(config, model.card)
+    eval_settings = EvalSettings.from_config(config)
+    evaluations = []
+    for name in _suite_names(config.env.suite):
+        suite = find_suite(name, config.env)
+        evaluations.append(Evaluation(eval_settings, suite, model))
+
+    with torch_threads(config.run.threads):
+        config = fit_ranks_to_machine(config)
+        with Cluster.without_actors(config, folder) as cluster:
+            results = evaluate_suites(evaluations, folder, display or Terminal(), cluster.run)
     write_evaluation_report(folder)
     return results
 
 
-def _on_its_own_suite(config: Config, card: "ModelCard") -> Config:
-    """By default, a checkpoint is evaluated on what it was trained on."""
+def _suite_names(suites: str) -> list[str]:
+    """Split `env.suite` at its commas, unless the whole of it is a path."""
+    if Path(suites).exists():
+        return [suites]
+    return [name.strip() for name in suites.split(",")]
+
+
+def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
+    """Evaluate a checkpoint on the suite and tasks that it was trained on, unless the user chose others."""
     from vla_rl.sim.registry import imports_code
 
-    if not card.suite or "suite" in (given := config.env.model_fields_set):
+    user_keys = config.env.model_fields_set
+    if not card.suite or "suite" in user_keys:
         return config
-    if any(
-        imports_code(name.strip()) for name in card.suite.split(",")
-    ):  # a checkpoint does not get to choose code to run
+    # A checkpoint may come from anyone, so it does not get to choose code to run.
+    if any(imports_code(name.strip()) for name in card.suite.split(",")):
         raise UserError(
             f"This checkpoint was trained on an imported environment. To import it, add env.suite={card.suite}."
         )
-    return config.changed("env", suite=card.suite, **{} if "tasks" in given else {"tasks": card.tasks})
+    if "tasks" in user_keys:
+        return config.changed("env", suite=card.suite)
+    return config.changed("env", suite=card.suite, tasks=card.tasks)
 
 
 def compare(
@@ -93,16 +111,18 @@ def compare(
     recipe: str | Path | None = None,
     display: Display | None = None,
 ) -> dict[str, Any]:
-    """Pair two evaluations' episodes. Returns the content of `comparison.json`, whose gains are the second's."""
+    """Pair two evaluations' episodes, and return the content of `comparison.json`, whose gains are the second's."""
     config = load_config(recipe, settings)
 
-    from vla_rl.evaluation.compare import compare as pair
+    from vla_rl.evaluation.compare import compare as compare_evaluations
     from vla_rl.evaluation.settings import EvalSettings
-    from vla_rl.reporting.html import write_comparison
+    from vla_rl.reporting.html import write_comparison_report
 
-    first, second, out = (Path(folder).expanduser() for folder in (first, second, out))
-    comparison = pair(first, second, out, EvalSettings.from_config(config), display or Terminal())
-    write_comparison(out, comparison)
+    first = Path(first).expanduser()
+    second = Path(second).expanduser()
+    out = Path(out).expanduser()
+    comparison = compare_evaluations(first, second, out, EvalSettings.from_config(config), display or Terminal())
+    write_comparison_report(out, comparison)
     return comparison
 
 
@@ -114,7 +134,8 @@ def merge(
     force: bool = False,
     display: Display | None = None,
 ) -> float:
-    """Write a full checkpoint. Returns the share of the adapter's effect that was lost to rounding."""
-    from vla_rl.checkpoint.merge import merge as fold
+    """Write a full checkpoint, and return the share of the adapter's effect that was lost to rounding."""
+    from vla_rl.checkpoint.merge import merge as merge_adapter
 
-    return fold(adapter, Path(out).expanduser(), str(base) if base else None, force, display or Terminal())
+    base_name = str(base) if base else None
+    return merge_adapter(adapter, Path(out).expanduser(), base_name, force, display or Terminal())

@@ -1,4 +1,8 @@
-"""The `vla-rl` and `train-vla` commands. Each command's module imports its heavy parts only when it runs."""
+"""The `vla-rl` and `train-vla` commands.
+
+Each command is a module with `configure(parser)` and `run(arguments)`, and its docstring is its help. It imports its
+heavy parts only when it runs, so that the help and most errors appear at once.
+"""
 
 import argparse
 import io
@@ -24,36 +28,54 @@ _COMMANDS = {
     "list": listing,
     "config": config,
 }
+_RESUMABLE_COMMANDS = ("train", "eval")
+
+_EXIT_FAILURE = 1
+_EXIT_BAD_INPUT = 2
+_EXIT_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="vla-rl", description="Train vision-language-action policies by RL.")
-    parser.add_argument("--version", action="version", version=f"vla-rl {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    if not words or words[0] not in _COMMANDS:
-        parser.parse_args(words)  # prints the help, the version or an error, and exits
-    # Intermixed, so that key=value words may follow --out. Only a parser without subcommands can do that.
-    arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an instruction may not fit the locale
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    """Run a command line, by default this process's, and return the exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    command, arguments = _parse(list(argv))
+    _set_up_process()
     try:
-        _COMMANDS[words[0]].run(arguments)
+        _COMMANDS[command].run(arguments)
     except (UserError, WorkerError, OSError) as error:
         sys.stderr.write(f"error: {error}\n")
-        return 2 if isinstance(error, UserError) else 1
+        return _EXIT_BAD_INPUT if isinstance(error, UserError) else _EXIT_FAILURE
     except KeyboardInterrupt:
-        sys.stderr.write(
-            "Stopped. The same command continues from here.\n" if words[0] in ("train", "eval") else "Stopped.\n"
-        )
-        return 130
+        hint = " The same command continues from here." if command in _RESUMABLE_COMMANDS else ""
+        sys.stderr.write(f"Stopped.{hint}\n")
+        return _EXIT_INTERRUPTED
     return 0
 
 
 def train_main() -> int:
+    """Run `train-vla`, which is short for `vla-rl train`."""
     return main(["train", *sys.argv[1:]])
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    """Return the command's name and its arguments."""
+    parser = argparse.ArgumentParser(prog="vla-rl", description="Train vision-language-action policies by RL.")
+    parser.add_argument("--version", action="version", version=f"vla-rl {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(subparser)
+
+    if not argv or argv[0] not in _COMMANDS:
+        parser.parse_args(argv)  # prints the help, the version or an error, and exits
+    command, *command_argv = argv
+    # Intermixed parsing lets key=value words follow --out. Only a parser without subcommands can do it.
+    return command, subparsers.choices[command].parse_intermixed_args(command_argv)
+
+
+def _set_up_process() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops a command as Ctrl-C does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an instruction may not fit the locale
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

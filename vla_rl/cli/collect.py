@@ -15,5 +15,6 @@ def run(arguments: Namespace) -> None:
     from vla_rl.data.collect import CollectSettings, collect
     from vla_rl.display import Terminal
 
-    config = load_config(*split_settings(arguments.settings))
+    recipe, overrides = split_settings(arguments.settings)
+    config = load_config(recipe, overrides)
     collect(CollectSettings.from_config(config), arguments.out, Terminal())

@@ -18,9 +18,13 @@ def run(arguments: Namespace) -> None:
     from vla_rl.display import Terminal
     from vla_rl.evaluation.statistics import describe_change
 
-    (recipe, overrides), display = split_settings(arguments.settings), Terminal()
-    found = api.compare(arguments.first, arguments.second, arguments.out, overrides, recipe=recipe, display=display)
-    for task in found["tasks"]:
+    recipe, overrides = split_settings(arguments.settings)
+    display = Terminal()
+    comparison = api.compare(
+        arguments.first, arguments.second, arguments.out, overrides, recipe=recipe, display=display
+    )
+
+    for task in comparison["tasks"]:
         display.say(f"{task['gained']:>4} gained {task['lost']:>4} lost  {task['instruction']}")
-    display.say(f"B against A, on {found['episodes']} paired episodes: {describe_change(found)}")
+    display.say(f"B against A, on {comparison['episodes']} paired episodes: {describe_change(comparison)}")
     display.say(f"Report: {arguments.out / 'report.html'}")

@@ -2,23 +2,26 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.cli.arguments import DEFAULT_RECIPE, add_settings, split_settings, use_threads
+from vla_rl.cli.arguments import DEFAULT_RECIPE_HELP, add_settings, set_torch_threads, split_settings
 from vla_rl.errors import UserError
 
 
 def configure(parser: ArgumentParser) -> None:
-    add_settings(parser, DEFAULT_RECIPE)
+    add_settings(parser, DEFAULT_RECIPE_HELP)
 
 
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_run
 
-    config, folder = load_run(*split_settings(arguments.settings))
+    recipe, overrides = split_settings(arguments.settings)
+    config, folder = load_run(recipe, overrides)
 
     from vla_rl.display import Terminal
-    from vla_rl.doctor.checks import run_checks
+    from vla_rl.doctor.runner import run_checks
 
-    use_threads(config)
-    if failed := run_checks(config, folder, display := Terminal()):
+    set_torch_threads(config.run.threads)
+    display = Terminal()
+    failed = run_checks(config, folder, display)
+    if failed:
         raise UserError(f"These checks failed: {', '.join(failed)}. Their lines name the fixes.")
     display.say("Ready to train.")

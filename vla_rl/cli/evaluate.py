@@ -16,8 +16,10 @@ def run(arguments: Namespace) -> None:
     from vla_rl.display import Terminal
     from vla_rl.evaluation.statistics import describe
 
-    (recipe, overrides), display = split_settings(arguments.settings), Terminal()
+    recipe, overrides = split_settings(arguments.settings)
+    display = Terminal()
     results = api.evaluate(arguments.checkpoint, arguments.out, overrides, recipe=recipe, display=display)
+
     for suite in results["suites"]:
         for task in results["tasks"]:
             if task["suite"] == suite["suite"]:

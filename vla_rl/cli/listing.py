@@ -3,6 +3,7 @@
 import textwrap
 from argparse import ArgumentParser, Namespace
 from itertools import takewhile
+from pathlib import Path
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,14 +15,23 @@ def run(arguments: Namespace) -> None:
     from vla_rl.display import Terminal
     from vla_rl.sim.registry import find_suite, suite_names
 
-    say = Terminal().say
+    display = Terminal()
     if arguments.suite:
-        for number, task in enumerate(find_suite(arguments.suite).tasks):
-            say(f"{number:>3}  {task.name}: {task.instruction} ({task.max_steps} steps)")
+        suite = find_suite(arguments.suite)
+        for index, task in enumerate(suite.tasks):
+            display.say(f"{index:>3}  {task.name}: {task.instruction} ({task.max_steps} steps)")
         return
-    say("Recipes (`vla-rl config NAME` prints one):")
+
+    display.say("Recipes (`vla-rl config NAME` prints one):")
     for name, path in shipped_recipes().items():
-        header = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
-        purpose = " ".join(line[2:] for line in header).split(". ")[0].removesuffix(".")
-        say(textwrap.fill(purpose, 100, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
-    say(f"\nSuites (`vla-rl list NAME` lists its tasks):\n  {', '.join(suite_names())}")
+        summary = _recipe_summary(path)
+        display.say(textwrap.fill(summary, width=100, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
+    display.say(f"\nSuites (`vla-rl list NAME` lists its tasks):\n  {', '.join(suite_names())}")
+
+
+def _recipe_summary(path: Path) -> str:
+    """Return the first sentence of the comment at the top of a recipe."""
+    comment_lines = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
+    comment = " ".join(line[len("# ") :] for line in comment_lines)
+    first_sentence, _, _ = comment.partition(". ")
+    return first_sentence.removesuffix(".")

@@ -19,5 +19,7 @@ def run(arguments: Namespace) -> None:
     from vla_rl.display import Terminal
 
     display = Terminal()
-    lost = api.merge(arguments.adapter, arguments.out, arguments.base, force=arguments.force, display=display)
-    display.say(f"Merged into {arguments.out}. Rounding to the base's dtype lost {lost:.1%} of the adapter's effect.")
+    lost_share = api.merge(arguments.adapter, arguments.out, arguments.base, force=arguments.force, display=display)
+    display.say(
+        f"Merged into {arguments.out}. Rounding to the base's dtype lost {lost_share:.1%} of the adapter's effect."
+    )

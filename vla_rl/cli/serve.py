@@ -3,7 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.cli.arguments import add_settings, split_settings, use_threads
+from vla_rl.cli.arguments import add_settings, set_torch_threads, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,18 +22,28 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
 
-    config = load_config(*split_settings(arguments.settings))
+    recipe, overrides = split_settings(arguments.settings)
+    config = load_config(recipe, overrides)
 
     import asyncio
 
     from vla_rl.display import Terminal
     from vla_rl.serving.model import ServedPolicy
-    from vla_rl.serving.server import KEY_VARIABLE, Server, ServerSettings
+    from vla_rl.serving.server import API_KEY_VARIABLE, Server, ServerSettings
 
-    flags = {name: value for name, value in vars(arguments).items() if name not in ("checkpoint", "settings")}
-    settings = ServerSettings(api_key=os.environ.get(KEY_VARIABLE), **flags)
-    settings.check()  # before the minutes that loading can take
-    use_threads(config)
+    settings = ServerSettings(
+        host=arguments.host,
+        port=arguments.port,
+        api_key=os.environ.get(API_KEY_VARIABLE),
+        prompt=arguments.prompt,
+        max_batch=arguments.max_batch,
+        max_message_mib=arguments.max_message_mib,
+        simulator_actions=arguments.simulator_actions,
+    )
+    settings.check()  # before loading the model, which can take minutes
+
+    set_torch_threads(config.run.threads)
     suite = config.env.suite if "suite" in config.env.model_fields_set else None
     model = ServedPolicy(arguments.checkpoint, config.policy, suite, config.run.device)
-    asyncio.run(Server(model, settings, Terminal()).run_until_stopped())
+    server = Server(model, settings, Terminal())
+    asyncio.run(server.run_until_stopped())

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from vla_rl.cli.arguments import add_out, add_settings, split_settings, use_threads
+from vla_rl.cli.arguments import add_out, add_settings, set_torch_threads, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,12 +17,15 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
 
-    config = load_config(*split_settings(arguments.settings))
+    recipe, overrides = split_settings(arguments.settings)
+    config = load_config(recipe, overrides)
 
-    from vla_rl.cluster.launch import fit_to_machine, ranks_only
+    from vla_rl.cluster.launch import Cluster
+    from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.display import Terminal
     from vla_rl.train_reward import train_reward
 
-    use_threads(config := fit_to_machine(config))
-    with ranks_only(config, arguments.out) as cluster:
+    config = fit_ranks_to_machine(config)
+    set_torch_threads(config.run.threads)
+    with Cluster.without_actors(config, arguments.out) as cluster:
         train_reward(config, arguments.rollouts, arguments.out, Terminal(), cluster.run)

@@ -1,1 +1,1 @@
-"""Placing ranks on Ray."""
+"""Running ranks, rollout actors and simulators on Ray. No other package imports Ray."""

@@ -1,4 +1,7 @@
-"""Running jobs on every rank, and running them again when a rank is lost. One rank alone needs no Ray."""
+"""Runs jobs on every rank, and runs them again when a rank is lost. A single rank needs no Ray.
+
+Ray reads its environment when it is imported, so the modules that import it are imported only once it is configured.
+"""
 
 import tempfile
 import warnings
@@ -8,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import torch
 import torch.distributed as dist
 
 from vla_rl.cluster.embedded import embedded_ray, existing_ray
+from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
-from vla_rl.errors import UserError, WorkerError
+from vla_rl.errors import WorkerError
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.rollouts import LocalRollouts, Rollouts, RolloutSpec
@@ -23,119 +26,122 @@ from vla_rl.runtime.devices import choose_device, default_threads, release_memor
 from vla_rl.runtime.ranks import Job, Ranks, init_process_group, use_network_interface
 
 if TYPE_CHECKING:
-    from vla_rl.cluster.actors import ActorGroup
+    from vla_rl.cluster.actor_group import ActorGroup
 
-# Room for rollouts on their way to the ranks. Ray spills what exceeds it to disk.
-_STORE_BYTES, _STORE_BYTES_WITH_ACTORS = 200 * 2**20, 2 * 2**30
-
-
-def check_resources(settings: ClusterSettings) -> None:
-    """Those of this machine. A cluster's are checked on connecting."""
-    if settings.cluster.address:
-        return
-    wanted, present = settings.ranks + settings.actors, torch.cuda.device_count()
-    if choose_device(settings.device).type == "cuda" and wanted > present:
-        raise UserError(
-            f"learner.ranks and rollout.actors need {wanted} GPUs, but there are {present}. "
-            "Lower them, or set run.device=cpu."
-        )
-    if settings.cluster.simulators != "beside":
-        raise UserError("cluster.simulators=cpu_nodes needs a cluster. Set cluster.address.")
+_STORE_BYTES = 200 * 2**20  # of Ray's object store, which spills what exceeds it to disk
+_STORE_BYTES_WITH_ACTORS = 2 * 2**30  # has room for rollouts on their way to the ranks
 
 
 class Cluster:
-    """`shared` is a folder that every node sees, and that exists by the time of the first job. The ranks start with
-    that job, and stay for the next."""
+    """The processes that run a command's jobs. The ranks start with the first job, and stay for the next."""
 
-    def __init__(self, settings: ClusterSettings, shared: Path | None = None) -> None:
-        self._settings, self._shared, self._stack = settings, shared, ExitStack()
-        self._members = settings.ranks + settings.actors
-        self._on_ray = self._members > 1 or settings.cluster.address is not None
+    def __init__(self, settings: ClusterSettings, shared_dir: Path | None = None) -> None:
+        """`shared_dir` is a folder that every node sees. It must exist by the time of the first job."""
+        self._settings = settings
+        self._shared_dir = shared_dir
+        self._threads = settings.threads
+        self._num_processes = settings.ranks + settings.actors
+        self._uses_ray = self._num_processes > 1 or settings.cluster.address is not None
+        self._cleanup = ExitStack()
         self._group: ActorGroup | None = None
         self._restarts = 0
 
+    @classmethod
+    def without_actors(cls, config: Config, out: Path) -> Self:
+        """Make the cluster of a command that writes to `out` and has no use for a recipe's rollout actors."""
+        settings = replace(ClusterSettings.from_config(config), actors=0)
+        return cls(settings, out.resolve().parent)
+
     def __enter__(self) -> Self:
         check_resources(self._settings)
-        if self._on_ray:
-            with ExitStack() as stack:
-                self._connect(stack)
-                self._stack = stack.pop_all()
+        if self._uses_ray:
+            with ExitStack() as cleanup:
+                self._connect(cleanup)
+                self._reserve(cleanup)
+                self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._cleanup.close()
 
-    def _connect(self, stack: ExitStack) -> None:
-        settings, self._threads = self._settings, self._settings.threads
+    def _connect(self, cleanup: ExitStack) -> None:
+        """Connect to the cluster that the settings name, or else start a private Ray of the right size."""
+        settings = self._settings
         if settings.cluster.address:
-            stack.enter_context(existing_ray(settings.cluster.address))
-        else:
-            gpus = self._members * (choose_device(settings.device).type == "cuda")
-            store = _STORE_BYTES_WITH_ACTORS if settings.actors else _STORE_BYTES
-            stack.enter_context(embedded_ray(self._members * (1 + settings.workers), gpus, store))
-            self._threads = self._threads or default_threads(self._members)
-        from vla_rl.cluster.placement import Placement, has_gpus
+            cleanup.enter_context(existing_ray(settings.cluster.address))
+            return
+        cpus = self._num_processes * (1 + settings.workers)
+        gpus = self._num_processes if choose_device(settings.device).type == "cuda" else 0
+        store_bytes = _STORE_BYTES_WITH_ACTORS if settings.actors else _STORE_BYTES
+        cleanup.enter_context(embedded_ray(cpus, gpus, store_bytes))
+        self._threads = settings.threads or default_threads(self._num_processes)
 
-        self._device = settings.device if settings.device != "auto" else "cuda" if has_gpus() else "cpu"
-        self._placement = Placement(settings, self._device == "cuda")
+    def _reserve(self, cleanup: ExitStack) -> None:
+        """Choose the device by what the cluster has, and reserve room for every process."""
+        from vla_rl.cluster.placement import Placement, cluster_has_gpus
+
+        self._device = self._settings.device
+        if self._device == "auto":
+            self._device = "cuda" if cluster_has_gpus() else "cpu"
+        self._placement = Placement(self._settings, use_gpus=self._device == "cuda")
         self._placement.check()
         self._placement.reserve()
-        stack.callback(self._placement.release)
+        cleanup.callback(self._placement.release)
 
     def run(self, job: Job, display: Display) -> None:
-        """Only the first rank's display is shown. A job must be able to start again from what it last stored."""
-        if not self._on_ray:
-            return self._run_here(job, display)
-        from vla_rl.cluster.actors import ActorGroup
-        from vla_rl.cluster.member import ActorLost
+        """Run the job on every rank, and show the main rank's output.
+
+        The job is run again if an actor is lost, so it must be able to continue from what it last stored.
+        """
+        if self._uses_ray:
+            self._run_on_ray(job, display)
+        else:
+            self._run_in_process(job, display)
+
+    def _run_on_ray(self, job: Job, display: Display) -> None:
+        from vla_rl.cluster.actor import ActorLost
 
         while True:
             if self._group is None:
-                meetings = tempfile.TemporaryDirectory(".partial", ".ranks.", self._shared, ignore_cleanup_errors=True)
-                folder = Path(self._stack.enter_context(meetings)).resolve()
-                self._group = ActorGroup(self._settings, self._placement, self._device, self._threads, folder)
+                self._group = self._start_group()
             try:
-                return self._group.run(job, display)
+                self._group.run(job, display)
+                return
             except BaseException as error:
                 self._group.close()
                 self._group = None
                 if not isinstance(error, ActorLost):
                     raise
-                self._recover(error)
+                self._prepare_restart(error)
 
-    def _recover(self, cause: WorkerError) -> None:
-        self._restarts, limit = self._restarts + 1, self._settings.faults.rank_restarts
+    def _start_group(self) -> "ActorGroup":
+        from vla_rl.cluster.actor_group import ActorGroup
+
+        temp_dir = tempfile.TemporaryDirectory(
+            prefix=".ranks.", suffix=".partial", dir=self._shared_dir, ignore_cleanup_errors=True
+        )
+        rendezvous_dir = Path(self._cleanup.enter_context(temp_dir)).resolve()
+        return ActorGroup(self._settings, self._placement, self._device, self._threads, rendezvous_dir)
+
+    def _prepare_restart(self, cause: WorkerError) -> None:
+        """Reserve room anew, since a node may be gone. Give up after `faults.rank_restarts` restarts."""
+        self._restarts += 1
+        limit = self._settings.faults.rank_restarts
         if self._restarts > limit:
             raise WorkerError(f"{cause}\nThe ranks were restarted {limit} times. The same command resumes.") from None
         warnings.warn(f"{cause}\nRestarting the ranks from the last save ({self._restarts} of {limit}).", stacklevel=1)
         self._placement.release()
         self._placement.reserve()
 
-    def _run_here(self, job: Job, display: Display) -> None:
-        with ExitStack() as stack:
-            stack.callback(release_memory)
-            if self._settings.offload:  # which is FSDP's, and so needs a group even of one
+    def _run_in_process(self, job: Job, display: Display) -> None:
+        with ExitStack() as cleanup:
+            cleanup.callback(release_memory)
+            if self._settings.offload:  # FSDP does the offloading, and it needs a process group even for one rank
                 use_network_interface("127.0.0.1")
                 device = choose_device(self._settings.device)
                 init_process_group(dist.HashStore(), Ranks(), device, self._settings.faults.timeout_s)
-                stack.callback(dist.destroy_process_group)
+                cleanup.callback(dist.destroy_process_group)
             job(Ranks(), display)
-
-
-def fit_to_machine(config: Config) -> Config:
-    """For a command that can do without a recipe's ranks."""
-    if config.cluster.address:
-        return config
-    cuda = choose_device(config.run.device).type == "cuda"
-    if config.learner.ranks > (torch.cuda.device_count() if cuda else max(2, default_threads(1))):
-        warnings.warn(f"This machine has no room for {config.learner.ranks} ranks. Using one.", stacklevel=1)
-        return config.changed("learner", ranks=1, replicas=1, tensor_parallel=1)
-    return config
-
-
-def ranks_only(config: Config, out: Path) -> Cluster:
-    """For a command that writes to `out`, and has no use for a recipe's rollout actors."""
-    return Cluster(replace(ClusterSettings.from_config(config), actors=0), out.resolve().parent)
 
 
 @contextmanager
@@ -151,4 +157,4 @@ def open_rollouts(
 
     actor_rollouts = ActorRollouts(spec, model.agent, build_agent, ranks)
     yield actor_rollouts
-    actor_rollouts.close()  # not after an error: that ends the actors, and they may be busy or frozen
+    actor_rollouts.close()  # skipped after an error: the actors may be busy or frozen, and are killed anyway

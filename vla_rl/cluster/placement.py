@@ -1,4 +1,4 @@
-"""Reserving room on a Ray cluster for ranks, rollout actors and simulators, or saying what is missing."""
+"""Reserves room on a Ray cluster for ranks, rollout actors and simulators, or says what is missing."""
 
 from typing import Any
 
@@ -9,83 +9,120 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.errors import UserError
 
-Bundle = dict[str, float]
-
-
-def _nodes() -> dict[str, Bundle]:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-
-
-def has_gpus() -> bool:
-    return any(node.get("GPU") for node in _nodes().values())
-
-
-def _words(bundle: Bundle) -> str:
-    return " and ".join(f"{bundle[kind]:g} {kind}" for kind in ("GPU", "CPU") if bundle.get(kind)) or "nothing"
+Resources = dict[str, float]  # amounts by Ray's names, such as "CPU" and "GPU"
 
 
 class Placement:
-    """A *member* is a rank or a rollout actor. Each takes a core, and one more for each simulator beside it."""
+    """Each rank and each rollout actor gets a bundle: a core, its GPU, and a core for each simulator beside it.
 
-    def __init__(self, settings: ClusterSettings, gpu: bool) -> None:
-        self._settings, self._apart = settings, settings.cluster.simulators == "cpu_nodes"
-        self._members = settings.ranks + settings.actors
-        # Ranks evaluate and actors collect, but never at the same time, so they take turns at the simulators' cores.
-        self._simulators = self._apart * settings.workers * max(settings.ranks, settings.actors)
-        self._bundle: Bundle = {"CPU": 1 if self._apart else 1 + settings.workers} | ({"GPU": 1} if gpu else {})
-        self._groups: list[PlacementGroup] = []
+    With `cluster.simulators=cpu_nodes` the simulators are remote instead, and have a placement group of their own.
+    """
+
+    def __init__(self, settings: ClusterSettings, use_gpus: bool) -> None:
+        self._settings = settings
+        self._num_actors = settings.ranks + settings.actors  # in Ray's sense, in which a rank is an actor too
+        self._remote_workers = settings.workers if settings.cluster.simulators == "cpu_nodes" else 0  # of each actor
+        # Ranks evaluate and rollout actors collect, but never at the same time, so they share the simulators' cores.
+        self._simulator_cpus = self._remote_workers * max(settings.ranks, settings.actors)
+
+        local_workers = settings.workers - self._remote_workers
+        self._bundle: Resources = {"CPU": 1 + local_workers}
+        if use_gpus:
+            self._bundle["GPU"] = 1
+        self._groups: dict[str, PlacementGroup] = {}  # "actors", and "simulators" if they are remote
 
     def check(self) -> None:
         """Refuse what would not fit even on an idle cluster. Ray would wait for it without end."""
-        nodes = list(_nodes().values())
-        present = f"The cluster's nodes have: {'; '.join(map(_words, nodes))}."
-        room = sum(int(min(node.get(kind, 0) // need for kind, need in self._bundle.items())) for node in nodes)
-        if room < self._members:
+        nodes = list(_live_nodes().values())
+        inventory = f"The cluster's nodes have: {'; '.join(map(_describe, nodes))}."
+
+        capacity = sum(_bundles_that_fit(self._bundle, node) for node in nodes)
+        if capacity < self._num_actors:
             raise UserError(
-                f"The run needs {_words(self._bundle)} on one node for each of its {self._members} ranks and actors, "
-                f"and there is room for {room}. {present} Lower learner.ranks, rollout.actors or env.workers."
+                f"The run needs {_describe(self._bundle)} on one node for each of its {self._num_actors} ranks and "
+                f"actors, and there is room for {capacity}. {inventory} "
+                "Lower learner.ranks, rollout.actors or env.workers."
             )
-        cores = sum(node.get("CPU", 0) for node in nodes if not node.get("GPU"))
-        cores = min(cores, sum(node.get("CPU", 0) for node in nodes) - self._members)
-        if cores < self._simulators:
+
+        total_cpus = sum(node.get("CPU", 0) for node in nodes)
+        cpus_without_gpu = sum(node.get("CPU", 0) for node in nodes if not node.get("GPU"))
+        spare_cpus = min(cpus_without_gpu, total_cpus - self._num_actors)
+        if spare_cpus < self._simulator_cpus:
             raise UserError(
-                f"The simulators need {self._simulators} CPU on nodes without a GPU, and there are {cores:g}. "
-                f"{present} Lower env.workers, or set cluster.simulators=beside."
+                f"The simulators need {self._simulator_cpus} CPU on nodes without a GPU, and there are {spare_cpus:g}. "
+                f"{inventory} Lower env.workers, or set cluster.simulators=beside."
             )
 
     def reserve(self) -> None:
-        if self._simulators:  # first, since they are the choosier
-            with_gpus = ",".join(name for name, node in _nodes().items() if node.get("GPU"))
-            where = [{"ray.io/node-id": f"!in({with_gpus})"} if with_gpus else {}] * self._simulators
-            self._reserve([{"CPU": 1}] * self._simulators, "PACK", bundle_label_selector=where)
-        self._reserve([self._bundle] * self._members, self._settings.cluster.strategy.upper())
+        if self._simulator_cpus:  # these go first, because fewer nodes suit them
+            bundles: list[Resources] = [{"CPU": 1}] * self._simulator_cpus
+            selectors = [_select_nodes_without_gpus()] * self._simulator_cpus
+            self._reserve_group("simulators", bundles, "PACK", bundle_label_selector=selectors)
+        self._reserve_group("actors", [self._bundle] * self._num_actors, self._settings.cluster.strategy.upper())
 
-    def _reserve(self, bundles: list[Bundle], strategy: str, **options: Any) -> None:
-        self._groups.append(placement_group(bundles, strategy, **options))
-        if not self._groups[-1].wait(timeout := self._settings.cluster.placement_timeout_s):
-            self.release()
-            self.check()
-            raise UserError(
-                f"{len(bundles)} times {_words(bundles[0])} did not come free in {timeout:g} s. The cluster has "
-                f"{_words(ray.available_resources())} free. Wait, or raise cluster.placement_timeout_s."
-            )
+    def _reserve_group(self, name: str, bundles: list[Resources], strategy: str, **options: Any) -> None:
+        timeout_s = self._settings.cluster.placement_timeout_s
+        self._groups[name] = placement_group(bundles, strategy, **options)
+        if self._groups[name].wait(timeout_s):
+            return
+        self.release()
+        self.check()  # the cluster may have lost a node meanwhile
+        raise UserError(
+            f"{len(bundles)} times {_describe(bundles[0])} did not come free in {timeout_s:g} s. The cluster has "
+            f"{_describe(ray.available_resources())} free. Wait, or raise cluster.placement_timeout_s."
+        )
 
-    def members(self) -> list[dict[str, Any]]:
-        """Actor options, node by node: ranks that split layers are neighbours, and should share a node."""
-        group = self._groups[-1]
-        nodes = placement_group_table(group)["bundles_to_node_id"]
-        resources = {"num_cpus": self._bundle["CPU"], "num_gpus": self._bundle.get("GPU", 0)}
-        return [resources | _within(group, index) for index in sorted(nodes, key=nodes.get)]
+    def actor_options(self) -> list[dict[str, Any]]:
+        """Return Ray's options for each rank and rollout actor.
 
-    def simulators(self, member: int) -> list[dict[str, Any]]:
-        """Actor options for the simulators of a rank, or of an actor, with this number. Empty: they are beside it."""
-        workers = self._apart * self._settings.workers
-        return [{"num_cpus": 1} | _within(self._groups[0], member * workers + index) for index in range(workers)]
+        They are sorted by node, because tensor-parallel ranks are neighbours and should share one.
+        """
+        group = self._groups["actors"]
+        node_of_bundle = placement_group_table(group)["bundles_to_node_id"]
+        return [_bundle_options(group, index, self._bundle) for index in sorted(node_of_bundle, key=node_of_bundle.get)]
+
+    def simulator_options(self, owner: int) -> list[dict[str, Any]]:
+        """Return Ray's options for each remote simulator of the rank, or rollout actor, with the index `owner`."""
+        first = owner * self._remote_workers
+        indices = range(first, first + self._remote_workers)
+        return [_bundle_options(self._groups["simulators"], index, {"CPU": 1}) for index in indices]
 
     def release(self) -> None:
         while self._groups:
-            remove_placement_group(self._groups.pop())
+            _, group = self._groups.popitem()
+            remove_placement_group(group)
 
 
-def _within(group: PlacementGroup, index: int) -> dict[str, Any]:
-    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
+def cluster_has_gpus() -> bool:
+    return any(node.get("GPU") for node in _live_nodes().values())
+
+
+def _live_nodes() -> dict[str, Resources]:
+    """Return each node's total resources, by its id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def _select_nodes_without_gpus() -> dict[str, str]:
+    """Return a label selector for a bundle."""
+    gpu_nodes = [node_id for node_id, resources in _live_nodes().items() if resources.get("GPU")]
+    if not gpu_nodes:
+        return {}
+    return {"ray.io/node-id": f"!in({','.join(gpu_nodes)})"}
+
+
+def _bundles_that_fit(bundle: Resources, node: Resources) -> int:
+    return int(min(node.get(kind, 0) // amount for kind, amount in bundle.items()))
+
+
+def _bundle_options(group: PlacementGroup, index: int, bundle: Resources) -> dict[str, Any]:
+    """Return the options of an actor that fills one bundle of a placement group."""
+    return {
+        "num_cpus": bundle["CPU"],
+        "num_gpus": bundle.get("GPU", 0),
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
+    }
+
+
+def _describe(resources: Resources) -> str:
+    amounts = [f"{resources[kind]:g} {kind}" for kind in ("GPU", "CPU") if resources.get(kind)]
+    return " and ".join(amounts) or "nothing"

@@ -1,171 +1,130 @@
-"""Rollout actors, which collect with a copy of the policy while the ranks update, and a rank's dealings with them."""
+"""A rank's side of collecting through rollout actors: it sends them weights and episodes, and gets their rows back."""
 
-import math
 import secrets
-import tempfile
 from collections.abc import Callable
-from datetime import timedelta
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import ray
-import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from vla_rl.cluster.member import CONTROL, ClusterActor, results
-from vla_rl.cluster.weight_sync import WeightReceiver, buckets
+from vla_rl.cluster.actor import get_results
+from vla_rl.cluster.rollout_actor import RolloutBatch
+from vla_rl.cluster.weight_sync import SENDER_RANK, buckets, join_broadcast_group
 from vla_rl.learner.sharding import full_tensor
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.collector import Progress
 from vla_rl.rollout.rollouts import RolloutSpec
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
-from vla_rl.runtime.devices import release_memory
 from vla_rl.runtime.profiling import Seconds, timing
 from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import Usage
 from vla_rl.sim.protocol import Episode
 
-
-def _broadcast_group(meeting: str, member: int, members: int, timeout_s: float) -> Any:
-    """The first rank and the actors. gloo on every device, since an update is put together in host memory anyway."""
-    return dist.ProcessGroupGloo(dist.FileStore(meeting, -1), member, members, timedelta(seconds=timeout_s))
-
-
-class _Packed(NamedTuple):
-    """A tensor as bytes. Ray copies NumPy much faster than torch, and NumPy has no bfloat16."""
-
-    content: np.ndarray
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Packed":
-        return cls(tensor.flatten().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
-
-    def unpack(self) -> torch.Tensor:
-        return torch.tensor(self.content).view(self.dtype).view(self.shape)
-
-
-class RolloutActor(ClusterActor):
-    def open(self, spec: RolloutSpec, build_agent: Callable[[], Agent]) -> Exception | None:
-        def work() -> None:
-            agent = build_agent()
-            agent.read_weights(torch.device(self.ranks.device or "cpu"))
-            self._inbox = WeightReceiver(agent.acting_weights())
-            self._collector, self._pool = spec.open_collector(agent, self.ranks)
-            self._settings = spec.settings
-            self._chunk = agent.policy.chunk
-
-        return self.attempt(work)
-
-    def join(self, meeting: str, timeout_s: float) -> None:
-        self._group = _broadcast_group(meeting, 1 + self.ranks.rank, 1 + self.ranks.world_size, timeout_s)
-
-    @ray.method(concurrency_group=CONTROL)
-    def receive(self, version: int, offset: int, bucket: np.ndarray | int) -> None:
-        """A number is the size of a bucket that is being broadcast."""
-        if isinstance(bucket, int):
-            self._group.broadcast(values := torch.empty(bucket), 0).wait()
-        else:
-            values = torch.tensor(bucket)
-        self._inbox.receive(version, offset, values)
-
-    def collect(self, episodes: list[Episode]) -> Any:
-        """The trajectories, the places and columns of their rows, and their cost."""
-
-        def work() -> tuple[list[Trajectory], list[tuple[int, int]], dict[str, _Packed], Usage]:
-            chunks = math.ceil(max(episode.max_steps for episode in episodes) / self._chunk)
-            storage = RolloutStorage(len(episodes), chunks, math.inf, Path(tempfile.gettempdir()))
-            storage.add_episodes(list(range(len(episodes))))
-            played = self._collector.collect(
-                episodes, self._settings.temperature, storage, refresh_weights=self._inbox.refresh
-            )
-            places = [(index, chunk) for index, one in enumerate(played) for chunk in range(len(one.chunks) + 1)]
-            rows = storage.data[tuple(torch.tensor(places).T)]
-            return (
-                played,
-                places,
-                {key: _Packed.of(column) for key, column in rows.items()},
-                self._collector.pop_usage(),
-            )
-
-        return self.attempt(work)
-
-    def close(self) -> None:
-        self._pool.close()
-        del self._collector, self._inbox
-        release_memory()
+_FLOATS_PER_MIB = 2**20 // 4
 
 
 class ActorRollouts:
-    """`rollout.rollouts.Rollouts`. Frames go from an actor to the rank that trains on them, not through the driver."""
+    """Implements `Rollouts`. Frames go from an actor straight to the rank that trains on them, not via the driver."""
 
     def __init__(self, spec: RolloutSpec, agent: Agent, build_agent: Callable[[], Agent], ranks: Ranks) -> None:
-        self._parameters, self._ranks, self._actors = agent.acting_weights(), ranks, ranks.actors
-        self._timeout_s, self._bucket = spec.pool.faults.timeout_s, int(spec.settings.bucket_mib * 2**18)
-        self._pending: dict[tuple[Episode, ...], list[Any]] = {}
-        self._group, self._seconds, self._usages = None, Seconds(float), list[Usage]()
+        self._parameters = agent.acting_weights()
+        self._ranks = ranks
+        self._actors = ranks.actors
+        self._timeout_s = spec.pool.faults.timeout_s
+        self._bucket_size = int(spec.settings.bucket_mib * _FLOATS_PER_MIB)
+        self._broadcast_group: Any = None
+        self._pending: dict[tuple[Episode, ...], list[Any]] = {}  # the remote calls that collect this rank's shard
+        self._seconds = Seconds(float)
+        self._actor_usages: list[Usage] = []
         if ranks.is_main:
-            results([actor.open.remote(spec, build_agent) for actor in self._actors], self._timeout_s)
+            get_results([actor.open.remote(spec, build_agent) for actor in self._actors], self._timeout_s)
             if spec.settings.sync == "broadcast":
-                meeting = f"{ranks.rendezvous_file}-{secrets.token_hex(4)}"
-                joined = [actor.join.remote(meeting, self._timeout_s) for actor in self._actors]
-                self._group = _broadcast_group(meeting, 0, 1 + len(self._actors), self._timeout_s)
-                results(joined, self._timeout_s)
+                self._open_broadcast_group()
+
+    def _open_broadcast_group(self) -> None:
+        rendezvous_file = f"{self._ranks.rendezvous_file}-{secrets.token_hex(4)}"
+        calls = [actor.join_broadcast.remote(rendezvous_file, self._timeout_s) for actor in self._actors]
+        self._broadcast_group = join_broadcast_group(rendezvous_file, SENDER_RANK, len(self._actors), self._timeout_s)
+        get_results(calls, self._timeout_s)
 
     def sync_weights(self, version: int) -> None:
-        """Returns when every actor holds the whole update, so that none can begin another batch without it."""
-        tensors, offset = (full_tensor(parameter) for parameter in self._parameters), 0
-        for bucket in buckets(tensors, self._bucket) if self._ranks.is_main else ():
-            content = len(bucket) if self._group else ray.put(bucket.numpy())
-            received = [actor.receive.remote(version, offset, content) for actor in self._actors]
-            if self._group:
-                self._group.broadcast(bucket, 0).wait()
-            results(received, self._timeout_s)
-            offset += len(bucket)
-        for _ in tensors:  # the other ranks only take part in gathering them
-            pass
+        """Return only when every actor holds the whole update, so that none can begin another batch without it."""
+        if self._ranks.is_main:
+            tensors = (full_tensor(parameter) for parameter in self._parameters)
+            offset = 0
+            for bucket in buckets(tensors, self._bucket_size):
+                self._send_bucket(version, offset, bucket)
+                offset += len(bucket)
+        else:
+            for parameter in self._parameters:
+                full_tensor(parameter)  # gathering is a collective, so every rank must take part
         self._ranks.barrier()
 
+    def _send_bucket(self, version: int, offset: int, bucket: Tensor) -> None:
+        if self._broadcast_group is None:
+            stored_bucket = ray.put(bucket.numpy())
+            calls = [actor.receive_bucket.remote(version, offset, stored_bucket) for actor in self._actors]
+        else:
+            calls = [actor.receive_broadcast.remote(version, offset, len(bucket)) for actor in self._actors]
+            self._broadcast_group.broadcast(bucket, SENDER_RANK).wait()
+        get_results(calls, self._timeout_s)
+
     def prefetch(self, episodes: list[Episode]) -> None:
-        if tuple(episodes) not in self._pending:
-            mine = self._ranks.shard(list(range(len(episodes))))
-            parts = groupby(mine, lambda index: self._actors[index * len(self._actors) // len(episodes)])
-            self._pending[tuple(episodes)] = [
-                actor.collect.remote([episodes[index] for index in part]) for actor, part in parts
-            ]
+        """Start this rank's shard of the episodes. All ranks' episodes are split over the actors in even runs."""
+        key = tuple(episodes)
+        if key in self._pending:
+            return
+
+        def actor_index(episode_index: int) -> int:
+            return episode_index * len(self._actors) // len(episodes)
+
+        shard_indices = self._ranks.shard(list(range(len(episodes))))
+        calls = []
+        for actor, indices in groupby(shard_indices, actor_index):
+            actor_episodes = [episodes[index] for index in indices]
+            calls.append(self._actors[actor].collect.remote(actor_episodes))
+        self._pending[key] = calls
 
     def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
         self.prefetch(episodes)
-        trajectories, total = list[Trajectory](), len(self._ranks.shard(episodes))
-        for part in self._pending.pop(tuple(episodes)):
+        total = len(self._ranks.shard(episodes))
+        trajectories: list[Trajectory] = []
+        for call in self._pending.pop(tuple(episodes)):
             progress(len(trajectories), total)
             with timing(self._seconds, "idle"):
-                ((played, places, columns, usage),) = results([part], self._timeout_s)
-            self._usages.append(usage)
-            places = [(len(trajectories) + index, chunk) for index, chunk in places]
-            storage.write(places, {key: column.unpack() for key, column in columns.items()})
-            trajectories += [_owning_its_arrays(one) for one in played]
+                (batch,) = get_results([call], self._timeout_s)
+            self._actor_usages.append(batch.usage)
+            _write_rows(batch, storage, first_episode=len(trajectories))
+            for trajectory in batch.trajectories:
+                # The arrays that arrive are read-only, and would pin the batch's frames in the object store.
+                trajectory.chunks = [chunk.copy() for chunk in trajectory.chunks]
+                trajectories.append(trajectory)
         progress(total, total)
         return trajectories
 
     def finish_iteration(self) -> Usage:
-        """Times are the actors' mean, except that `idle` is this rank's wait for them."""
-        usages, serving = self._usages, max(1, len(self._actors) / self._ranks.world_size)
-        seconds = {name: sum(one.seconds[name] for one in usages) / serving for name in usages[0].seconds}
+        """Return the actors' mean times, except that `idle` is how long this rank waited for them."""
+        usages = self._actor_usages
+        actors_per_rank = max(1, len(self._actors) / self._ranks.world_size)
+        seconds = {}
+        for phase in usages[0].seconds:
+            seconds[phase] = sum(usage.seconds[phase] for usage in usages) / actors_per_rank
         seconds |= self._seconds
-        self._seconds, self._usages = Seconds(float), []
-        return Usage(seconds, max(one.simulator_bytes for one in usages))
+        simulator_bytes = max(usage.simulator_bytes for usage in usages)
+
+        self._seconds = Seconds(float)
+        self._actor_usages = []
+        return Usage(seconds, simulator_bytes)
 
     def close(self) -> None:
         if self._ranks.is_main:
-            results([actor.close.remote() for actor in self._actors], self._timeout_s)
+            get_results([actor.close.remote() for actor in self._actors], self._timeout_s)
 
 
-def _owning_its_arrays(trajectory: Trajectory) -> Trajectory:
-    """As they arrive, they are read-only and pin the frames in the object store."""
-    trajectory.chunks = [chunk.copy() for chunk in trajectory.chunks]
-    return trajectory
+def _write_rows(batch: RolloutBatch, storage: RolloutStorage, first_episode: int) -> None:
+    """Store a batch's rows. `first_episode` is the index of its first episode in this rank's shard."""
+    positions = [(first_episode + episode, chunk) for episode, chunk in batch.positions]
+    columns = {key: column.unpack() for key, column in batch.columns.items()}
+    storage.write(positions, columns)

@@ -1,1 +1,1 @@
-"""Finding in a minute or two what a run would otherwise show after hours."""
+"""`vla-rl doctor`: finds in a minute or two what a run would otherwise show only after hours."""

@@ -4,11 +4,12 @@ import os
 import shutil
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from vla_rl.checkpoint.saves import check_base, saved_iteration
-from vla_rl.cluster.launch import check_resources
+from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
@@ -23,17 +24,26 @@ from vla_rl.reporting.trackers import check_trackers
 from vla_rl.rewards.function import RewardFunction
 from vla_rl.rewards.model import read_reward_model_config
 from vla_rl.run_spec import RunSpec
+from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.rendering.opengl import choose_backend
 
 
+class SaveSize(NamedTuple):
+    """The bytes of one save."""
+
+    merged_model: int
+    training_state: int  # the rest of it
+
+
 def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None:
-    """Find what can be found in seconds, before anything is written."""
+    """Find the mistakes that can be found in seconds, before anything is written."""
     check_resources(ClusterSettings.from_config(config))
     check_recipe(config, suite)
     agent = check_policy(config, suite, tasks, run)
     if agent and saved_iteration(run) < config.run.iterations:
-        check_disk(run, sum(save_bytes(agent)))
+        save_size = estimate_save_size(agent)
+        check_disk(run, save_size.merged_model + save_size.training_state)
 
 
 def check_recipe(config: Config, suite: Suite) -> None:
@@ -53,16 +63,12 @@ def check_recipe(config: Config, suite: Suite) -> None:
 
 
 def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> Agent | None:
-    """Return the agent on the meta device, or None if the run has first to imitate the expert."""
+    """Check the policy against the robot, the ranks, the run's saves and the reward model.
+
+    Return the agent on the meta device, or None if the run must first make a policy by imitating the expert.
+    """
     if config.policy.path is None:
-        family = from_scratch_family(config.policy)
-        if family is None:
-            raise UserError(
-                f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
-            )
-        suite.require_expert()
-        with torch.device("meta"):
-            family.create(config.compact, suite.robot, [], None).check_robot(suite.name, suite.robot)
+        _check_new_policy(config, suite)
         return None
     spec = RunSpec(config, Checkpoint.trainable(config.policy.path), suite, tasks)
     agent = spec.build_agent()
@@ -73,21 +79,39 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     return agent
 
 
-def save_bytes(agent: Agent) -> tuple[int, int]:
-    """Of the merged model, at bfloat16's size; and of the rest of a save: Adam's three tensors and the adapter."""
-    values = sum(parameter.numel() for parameter in agent.policy.parameters())
-    return 2 * values, 4 * sum(parameter.nbytes for parameter in agent.trainable().values())
+def _check_new_policy(config: Config, suite: Suite) -> None:
+    family = from_scratch_family(config.policy)
+    if family is None:
+        raise UserError(
+            f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
+        )
+    suite.require_expert()
+    with torch.device("meta"):
+        policy = family.create(config.compact, suite.robot, [], None)
+        policy.check_robot(suite.name, suite.robot)
+
+
+def estimate_save_size(agent: Agent) -> SaveSize:
+    """The merged model is counted in bfloat16. The trained weights count four times: the adapter and Adam's three."""
+    num_parameters = sum(parameter.numel() for parameter in agent.policy.parameters())
+    trainable_bytes = sum(parameter.nbytes for parameter in agent.trainable().values())
+    return SaveSize(merged_model=2 * num_parameters, training_state=4 * trainable_bytes)
 
 
 def existing_parent(folder: Path) -> Path:
-    return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    """Return the folder if it exists, or else its nearest ancestor that does."""
+    folder = folder.resolve()
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def check_disk(run: Path, needed: int) -> None:
-    if not ((parent := existing_parent(run)).is_dir() and os.access(parent, os.W_OK)):
+def check_disk(run: Path, needed_bytes: int) -> None:
+    """Refuse a run whose folder cannot be written, or whose disk has too little room."""
+    parent = existing_parent(run)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UserError(f"Cannot write to {parent}. Set run.dir to another folder.")
-    if (free := shutil.disk_usage(parent).free) < needed:
+    free_bytes = shutil.disk_usage(parent).free
+    if free_bytes < needed_bytes:
         raise UserError(
-            f"The run needs {needed / 2**30:.3g} GiB in {parent}, and {free / 2**30:.3g} are free. "
+            f"The run needs {needed_bytes / GIB:.3g} GiB in {parent}, and {free_bytes / GIB:.3g} are free. "
             "Make room, or set run.dir to a folder on another disk."
         )

@@ -1,4 +1,4 @@
-"""A run, put into words."""
+"""What a run prints on the console."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,46 +9,71 @@ from vla_rl.sim.protocol import Suite
 
 
 def describe_run(algorithm: str, suite: Suite, tasks: list[int], run: Path) -> str:
-    method = algorithm if ":" in algorithm else algorithm.upper()
+    is_user_code = ":" in algorithm  # as in file.py:name, whose case matters
+    method = algorithm if is_user_code else algorithm.upper()
     return f"Training on {len(tasks)} of {suite.name}'s tasks by {method}, in {run}"
 
 
 def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -> str:
+    """Summarise a finished run. `before` and `after` are the results of its two evaluations."""
     return (
-        f"\nBefore RL: {describe(before)}\nAfter RL:  {describe(after)}\n"
+        f"\nBefore RL: {describe(before)}\n"
+        f"After RL:  {describe(after)}\n"
         f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}\n"
-        f"Report:    {run / 'report.html'}\nModel:     {run / 'latest/merged'}"
+        f"Report:    {run / 'report.html'}\n"
+        f"Model:     {run / 'latest/merged'}"
     )
 
 
-def describe_iteration(line: Mapping[str, float], iterations: int) -> str:
-    text = f"Iteration {line['iteration']}/{iterations}: success {line['success_rate']:.0%}"
-    text += f", reward {line['reward']:.3g}" if "reward/success" in line else ""
-    if not line["optimizer_steps"]:
-        return f"{text}, no update ({_why_no_update(line)})"
-    text += f", entropy {line['entropy']:.2f}" if "entropy" in line else ""
-    text += f", {line['collect_seconds'] + line['update_seconds']:.1f} s"
-    return f"{text} (critic warmup)" if line.get("critic_warmup") else text
+def describe_iteration(metrics: Mapping[str, float], last_iteration: int) -> str:
+    text = f"Iteration {metrics['iteration']}/{last_iteration}: success {metrics['success_rate']:.0%}"
+    if _has_other_rewards(metrics):
+        text += f", reward {metrics['reward']:.3g}"
+    if not metrics["optimizer_steps"]:
+        return f"{text}, no update ({_explain_no_update(metrics)})"
+
+    if "entropy" in metrics:
+        text += f", entropy {metrics['entropy']:.2f}"
+    seconds = metrics["collect_seconds"] + metrics["update_seconds"]
+    text += f", {seconds:.1f} s"
+    if metrics.get("critic_warmup"):
+        text += " (critic warmup)"
+    return text
 
 
-def _why_no_update(line: Mapping[str, float]) -> str:
-    if line["faults"] == line["episodes"]:
-        return "the simulator broke down in every episode"
-    return "no group had mixed outcomes" if line.get("groups_kept") == 0 else "no gradient was finite"
-
-
-def explain_stall(line: Mapping[str, float], iterations: int, run: Path) -> str:
-    if line["faults"] > line["episodes"] / 2:
+def explain_stall(metrics: Mapping[str, float], stalled_iterations: int, run: Path) -> str:
+    """Say why a run has had nothing to learn from, judging by its last iteration's metrics, and what to try."""
+    if metrics["faults"] > metrics["episodes"] / 2:
         advice = "The simulator broke down in most episodes. Check the scene."
-    elif not line["optimizer_steps"] and line.get("groups_kept") != 0:
+    elif not metrics["optimizer_steps"] and not _kept_no_group(metrics):
         advice = "No gradient was finite. Check algo.loss, and lower learner.lr."
-    elif "reward/success" in line:
+    elif _has_other_rewards(metrics):
         advice = f"The rewards do not tell attempts apart. Check the reward/ keys in {run / 'metrics.jsonl'}."
-    elif line["success_rate"] > 0.5:
-        advice = f"The policy nearly always succeeds. To finish here, set run.iterations={line['iteration']}."
+    elif metrics["success_rate"] > 0.5:
+        advice = f"The policy nearly always succeeds. To finish here, set run.iterations={metrics['iteration']}."
     else:
         advice = (
             f"The policy hardly ever succeeds. Watch the videos and model_view.png in {run / 'eval/before'}. Check "
             "policy.stats_key, the cameras and the step limit; or start from more imitation, or add a reward.function."
         )
-    return f"There was nothing to learn from for {iterations} iterations. {advice} To go on, set run.patience=null."
+    return (
+        f"There was nothing to learn from for {stalled_iterations} iterations. {advice} "
+        "To go on, set run.patience=null."
+    )
+
+
+def _explain_no_update(metrics: Mapping[str, float]) -> str:
+    if metrics["faults"] == metrics["episodes"]:
+        return "the simulator broke down in every episode"
+    if _kept_no_group(metrics):
+        return "no group had mixed outcomes"
+    return "no gradient was finite"
+
+
+def _has_other_rewards(metrics: Mapping[str, float]) -> bool:
+    """The rewards are listed by source only if success is not the only one."""
+    return "reward/success" in metrics
+
+
+def _kept_no_group(metrics: Mapping[str, float]) -> bool:
+    return metrics.get("groups_kept") == 0

@@ -1,4 +1,4 @@
-"""`report.html`, for an evaluation, a comparison or a run. It needs no network and no scripts."""
+"""Writes `report.html` for an evaluation, a comparison or a run. The page needs no network and no scripts."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,11 @@ from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
 from vla_rl.files import read_json, write_text
 
+Metrics = Sequence[dict[str, Any]]  # a line for each iteration, as in `metrics.jsonl`
+Series = list[tuple[int, float]]  # a chart's points: the iteration and the value
+
 _PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "save")
-_CHARTED = (
+_CHARTED_METRICS = (
     "entropy",
     "step_kl",
     "clip_fraction",
@@ -22,25 +25,6 @@ _CHARTED = (
     "reference_kl",
     "prime_accuracy",
 )
-
-
-def write_report(
-    folder: Path, title: str, evaluations: dict[str, dict[str, Any]], metrics: Sequence[dict[str, Any]] = ()
-) -> None:
-    """`evaluations` maps each one's folder, relative to `folder`, to its results."""
-    split = {name: sum(line.get(f"{name}_seconds", 0) for line in metrics) for name in _PHASES}
-    keys = sorted({key for line in metrics for key in line})
-    charts = {key: _series(metrics, key) for key in keys if key in _CHARTED or key.startswith("reward/")}
-    names = {task["name"]: task["instruction"] for results in evaluations.values() for task in results["tasks"]}
-    tasks = {key.removeprefix("success/"): _series(metrics, key) for key in keys if key.startswith("success/")}
-    peaks = {
-        key.removesuffix("_gib"): max(line.get(key, 0) for line in metrics) for key in keys if key.endswith("_gib")
-    }
-    course = {"charts": charts, "tasks": tasks, "instructions": names, "split": split, "peaks": peaks}
-    write_text(
-        folder / "report.html",
-        render("evaluation.html", title=title, evaluations=evaluations, metrics=metrics, **course),
-    )
 
 
 def write_evaluation_report(folder: Path) -> None:
@@ -54,27 +38,87 @@ def write_evaluation_report(folder: Path) -> None:
 
 def write_run_report(run: Path, *stages: str) -> None:
     """Write a run's report, with the evaluations of these stages where they exist."""
-    paths = {f"eval/{stage}": run / "eval" / stage / "results.json" for stage in stages}
-    evaluations = {folder: read_json(path) for folder, path in paths.items() if path.exists()}
+    evaluations = {}
+    for stage in stages:
+        results_file = run / "eval" / stage / "results.json"
+        if results_file.exists():
+            evaluations[f"eval/{stage}"] = read_json(results_file)
     write_report(run, run.resolve().name, evaluations, read_metrics(run))
 
 
-def _series(metrics: Sequence[dict[str, Any]], key: str) -> list[tuple[int, float]]:
-    return [(line["iteration"], line[key]) for line in metrics if math.isfinite(line.get(key, math.nan))]
+def write_comparison_report(folder: Path, comparison: dict[str, Any]) -> None:
+    page = render("comparison.html", title="Comparison", comparison=comparison)
+    write_text(folder / "report.html", page)
 
 
-def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:
-    write_text(folder / "report.html", render("comparison.html", title="Comparison", comparison=comparison))
+def write_report(folder: Path, title: str, evaluations: dict[str, dict[str, Any]], metrics: Metrics = ()) -> None:
+    """Write a page of evaluations and training curves.
+
+    `evaluations` maps each one's folder, relative to `folder`, to its results.
+    """
+    keys = sorted({key for line in metrics for key in line})
+    page = render(
+        "evaluation.html",
+        title=title,
+        evaluations=evaluations,
+        metrics=metrics,
+        instructions=_instructions_by_task(evaluations),
+        task_success=_task_success(metrics, keys),
+        charts=_update_charts(metrics, keys),
+        seconds=_seconds_by_phase(metrics),
+        peak_gib=_peak_memory(metrics, keys),
+    )
+    write_text(folder / "report.html", page)
 
 
 def render(template: str, **values: Any) -> str:
-    pages = Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("pages")), autoescape=True, undefined=StrictUndefined
-    )
-    return pages.get_template(template).render(
-        describe=describe, describe_change=describe_change, interval=_interval, **values
+    """Fill in a template of the folder `pages`."""
+    loader = FileSystemLoader(Path(__file__).with_name("pages"))
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    return environment.get_template(template).render(
+        describe=describe, describe_change=describe_change, interval=_success_interval, **values
     )
 
 
-def _interval(line: dict[str, Any]) -> tuple[float, float]:
-    return wilson_interval(round(line["success_rate"] * line["episodes"]), line["episodes"])
+def _instructions_by_task(evaluations: dict[str, dict[str, Any]]) -> dict[str, str]:
+    instructions = {}
+    for results in evaluations.values():
+        for task in results["tasks"]:
+            instructions[task["name"]] = task["instruction"]
+    return instructions
+
+
+def _task_success(metrics: Metrics, keys: list[str]) -> dict[str, Series]:
+    success_keys = [key for key in keys if key.startswith("success/")]
+    return {key.removeprefix("success/"): _series(metrics, key) for key in success_keys}
+
+
+def _update_charts(metrics: Metrics, keys: list[str]) -> dict[str, Series]:
+    charted_keys = [key for key in keys if key in _CHARTED_METRICS or key.startswith("reward/")]
+    return {key: _series(metrics, key) for key in charted_keys}
+
+
+def _seconds_by_phase(metrics: Metrics) -> dict[str, float]:
+    seconds = {}
+    for phase in _PHASES:
+        seconds[phase] = sum(line.get(f"{phase}_seconds", 0) for line in metrics)
+    return seconds
+
+
+def _peak_memory(metrics: Metrics, keys: list[str]) -> dict[str, float]:
+    """Return the most GiB that each phase, or each part of the run, took in any iteration."""
+    peaks = {}
+    for key in keys:
+        if key.endswith("_gib"):
+            peaks[key.removesuffix("_gib")] = max(line.get(key, 0) for line in metrics)
+    return peaks
+
+
+def _series(metrics: Metrics, key: str) -> Series:
+    """Leave out the iterations in which the metric is missing or not finite."""
+    return [(line["iteration"], line[key]) for line in metrics if key in line and math.isfinite(line[key])]
+
+
+def _success_interval(line: dict[str, Any]) -> tuple[float, float]:
+    successes = round(line["success_rate"] * line["episodes"])
+    return wilson_interval(successes, line["episodes"])

@@ -16,33 +16,51 @@ class ServedPolicy:
     """Use it from one thread: `refresh` changes the weights in place, so that the base is never loaded twice."""
 
     def __init__(self, name: str, options: schema.Policy, suite: str | None, device: str) -> None:
+        """`name` is a checkpoint's folder or hub name, or the folder of a run to follow."""
+        self._latest_link: Path | None = None
+        self._current_save: Path | None = None
+        self._rejected_save: Path | None = None  # remembered so that it is warned of only once
+
         path = Path(name).expanduser()
-        self._latest = path / "latest" if is_run(path) else None
-        if self._latest and not self._latest.is_dir():
-            raise UserError(f"The run in {path} has no save yet.")
-        self._save = self._refused = self._latest.resolve() if self._latest else None
-        self._checkpoint = Checkpoint.find(self._save / "adapter" if self._save else name)
+        if is_run(path):
+            self._latest_link = path / "latest"
+            if not self._latest_link.is_dir():
+                raise UserError(f"The run in {path} has no save yet.")
+            self._current_save = self._latest_link.resolve()
+            self._rejected_save = self._current_save
+            self._checkpoint = Checkpoint.find(self._current_save / "adapter")
+        else:
+            self._checkpoint = Checkpoint.find(name)
         self.policy = self._checkpoint.load(options, suite, choose_device(device))
 
     @property
     def version(self) -> str | None:
-        """The name of the save, which is its iteration."""
-        return self._save.name if self._save else None
+        """The name of the save that is served, which is its iteration. A fixed checkpoint has none."""
+        return self._current_save.name if self._current_save else None
 
     def refresh(self) -> bool:
-        """Whether a newer save was taken over. One that cannot be read leaves the weights as they were."""
-        if self._latest is None or (save := self._latest.resolve()) in (self._save, self._refused):
+        """Load the run's newest save, and return whether the weights changed. An unreadable save changes nothing."""
+        if self._latest_link is None:
+            return False
+        save = self._latest_link.resolve()
+        if save in (self._current_save, self._rejected_save):
             return False
         try:
-            adapter, current = Adapter(save / "adapter"), self._checkpoint.adapter
-            adapter.check(self._checkpoint.folder, open_weights(self._checkpoint.folder))
-            assert current
-            if (adapter.weights.specs, adapter.scale) != (current.weights.specs, current.scale):
-                raise UserError("It trains other layers than the first one did. Restart the server.")
-            adapter.attach(self.policy)
+            self._load_adapter(save / "adapter")
         except (UserError, OSError) as error:
             warnings.warn(f"Still serving {self.version}: {save} cannot be used. {error}", stacklevel=1)
-            self._refused = save
+            self._rejected_save = save
             return False
-        self._save = save
+        self._current_save = save
         return True
+
+    def _load_adapter(self, folder: Path) -> None:
+        adapter = Adapter(folder)
+        base_folder = self._checkpoint.folder
+        adapter.check(base_folder, open_weights(base_folder))
+
+        first_adapter = self._checkpoint.adapter
+        assert first_adapter
+        if adapter.weights.specs != first_adapter.weights.specs or adapter.scale != first_adapter.scale:
+            raise UserError("It trains other layers than the first one did. Restart the server.")
+        adapter.attach(self.policy)
