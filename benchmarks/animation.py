@@ -3,40 +3,62 @@
 python -m benchmarks.animation [RUN]
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
 import av
 from PIL import Image
 
+from benchmarks.common import folder_argument
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.video import Clip, Video, render_videos
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.protocol import Episode, Suite
 from vla_rl.sim.registry import configured_suite
-from vla_rl.sim.robot import LIBERO_ROBOT
 
-OUT, STRIDE = Path("docs/before_after.gif"), 2
+OUT = Path("docs/before_after.gif")
+FRAME_STRIDE = 2
+COLORS = 128
+
+
+def choose_videos(run: Path, suite: Suite, folder: Path) -> list[Video]:
+    """Return a video for each task, in which the attempts before and after RL are side by side."""
+    before = EpisodeLog(run / "eval/before").read()
+    after = EpisodeLog(run / "eval/after").read()
+    gained = [episode for episode in after if after[episode].success and not before[episode].success]
+
+    first_gained: dict[int, Episode] = {}  # by task
+    for episode in sorted(gained, key=lambda episode: episode.init_state or 0, reverse=True):
+        first_gained[episode.task] = episode
+
+    videos = []
+    for _, episode in sorted(first_gained.items()):
+        failure = Clip(before[episode].actions, success=False, label="Before RL: ")
+        success = Clip(after[episode].actions, success=True, label="After: ")
+        videos.append(Video.of(folder, suite, episode, "gained", failure, success))
+    return videos
+
+
+def read_frames(path: Path) -> list[Image.Image]:
+    with av.open(str(path)) as container:
+        return [frame.to_image() for frame in container.decode(video=0)]
 
 
 def main(run: Path) -> None:
     suite = configured_suite(load_config(run / "config.yaml").env)
-    before, after = (EpisodeLog(run / "eval" / stage).read() for stage in ("before", "after"))
-    gained = [episode for episode in after if after[episode].success and not before[episode].success]
-    firsts = {episode.task: episode for episode in sorted(gained, key=lambda one: one.init_state, reverse=True)}
+    frames = []
     with tempfile.TemporaryDirectory() as scratch:
-        films, frames = [], []
-        for _, episode in sorted(firsts.items()):
-            takes = Clip(before[episode].actions, False, "Before RL: "), Clip(after[episode].actions, True, "After: ")
-            films.append(Video.of(Path(scratch), suite, episode, "gained", *takes))
-        render_videos(suite, films, 1, Silent())
-        for film in films:
-            with av.open(str(film.path)) as video:
-                frames += [frame.to_image() for frame in video.decode(video=0)][::STRIDE]
-    first, *rest = (frame.quantize(128, Image.Quantize.FASTOCTREE) for frame in frames)
-    first.save(OUT, save_all=True, append_images=rest, duration=1000 * STRIDE // LIBERO_ROBOT.control_hz, loop=0)
+        videos = choose_videos(run, suite, Path(scratch))
+        render_videos(suite, videos, PoolSettings(workers=1), Silent())
+        for video in videos:
+            frames += read_frames(video.path)[::FRAME_STRIDE]
+
+    first, *rest = [frame.quantize(COLORS, Image.Quantize.FASTOCTREE) for frame in frames]
+    frame_ms = 1000 * FRAME_STRIDE // suite.robot.control_hz
+    first.save(OUT, save_all=True, append_images=rest, duration=frame_ms, loop=0)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/quickstart"))
+    main(folder_argument("checkpoints/quickstart"))

@@ -4,66 +4,97 @@ python -m benchmarks.collector [FOLDER]
 """
 
 import math
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.bare import replay_and_render
-from benchmarks.common import Results, cores, imitation_start
+from benchmarks.common import Measurement, Results, core_count, folder_argument, make_base_policy
+from benchmarks.replay import Replay, replay_and_render
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import act, example_inputs
+from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.tuning import make_agent
-from vla_rl.rollout.collector import Collector
-from vla_rl.rollout.rollouts import Plan
 from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.run_spec import RunSpec, make_schedule
 from vla_rl.runtime.devices import choose_device, torch_threads
 from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.base import EnvPool
 from vla_rl.sim.protocol import Ending
 from vla_rl.sim.registry import configured_suite, select_tasks
 
 ROUNDS = 9
+PROMPT_TOKENS = 5  # as in "pick up the red block"
 
 
-def measure(folder: Path) -> dict[str, list[float]]:
-    """The limit is CPU time over cores, for replaying the episodes beside as many rows of inference in full batches."""
-    workers, device = cores(), choose_device("auto")
-    settings = {"env.workers": workers, "rollout.episodes": 96 * workers, "rollout.batch_size": 16 * workers}
-    suite = configured_suite((config := load_config("quickstart", settings)).env)
-    plan = Plan(config, Checkpoint.find(imitation_start(folder)), suite, select_tasks(suite, config.env.tasks))
-    (agent := make_agent(plan.policy(), config)).read_weights(device)
-    size, chunk, found = config.rollout.batch_size, agent.policy.chunk, {"collector": [], "limit": []}
-    with plan.pool(agent.policy, Ranks()) as pool:
-        collector = Collector(pool, agent, plan.tasks, size)
-        collector.collect(plan.episodes(0), 1.0)
-        for number in range(1, 1 + ROUNDS):
-            episodes, started = plan.episodes(number), time.perf_counter()
-            steps = RolloutStorage(list(range(len(episodes))), plan.max_steps // chunk, math.inf, folder)
-            played = collector.collect(episodes, 1.0, steps)
-            found["collector"].append(time.perf_counter() - started)
+def inference_seconds(agent: Agent, trajectories: list[Trajectory], batch_size: int) -> float:
+    """Return one thread's CPU time for as many rows of inference as the episodes took, in full batches."""
+    rows = sum(len(trajectory.chunks) for trajectory in trajectories)
+    # An episode that is cut off takes one more, for the value of its last observation.
+    rows += sum(1 for trajectory in trajectories if trajectory.ending is Ending.TIME_LIMIT)
+    inputs = example_inputs(agent, batch_size, PROMPT_TOKENS)
 
-            with ThreadPoolExecutor(1) as beside:
-                shares = [[(one.episode, one.chunks) for one in played[first::workers]] for first in range(workers)]
-                replays = beside.submit(sum, pool.map(replay_and_render, shares))
-                rows = sum(len(one.chunks) + (one.ending is Ending.TIME_LIMIT) for one in played)
-                inputs, started = example_inputs(agent, size, 5), time.thread_time()
-                with torch_threads(1):
-                    for _ in range(round(rows / size)):
-                        act(agent, inputs.to(device))[1].cpu()
-                inferring = time.thread_time() - started
-            shared = (replays.result() + inferring) / workers
-            found["limit"].append(shared if device.type == "cpu" else max(shared, inferring))
-    return found
+    started = time.thread_time()
+    with torch_threads(1):
+        for _ in range(round(rows / batch_size)):
+            _, choice = act(agent, inputs.to(agent.policy.device))
+            choice.cpu()  # waits for a GPU
+    return time.thread_time() - started
+
+
+def ideal_seconds(pool: EnvPool, workers: int, agent: Agent, trajectories: list[Trajectory], batch_size: int) -> float:
+    """Replay the episodes while inference runs beside them, and return their CPU time divided by the cores."""
+    replays = [Replay(trajectory.episode, trajectory.chunks) for trajectory in trajectories]
+    shards = [replays[worker::workers] for worker in range(workers)]
+    shard_seconds = pool.map(partial(replay_and_render, pool.suite.robot), shards)  # runs once it is iterated
+    with ThreadPoolExecutor(1) as background:
+        simulation = background.submit(lambda: sum(shard_seconds))
+        inference = inference_seconds(agent, trajectories, batch_size)
+
+    seconds_per_core = (simulation.result() + inference) / workers
+    if agent.policy.device.type == "cpu":
+        return seconds_per_core
+    return max(seconds_per_core, inference)  # the cores cannot share a GPU's work
+
+
+def measure(folder: Path) -> Measurement:
+    """Return, for each round, the seconds that the collector took and the limit that it could reach."""
+    workers = core_count()
+    batch_size = 16 * workers
+    settings = {"env.workers": workers, "rollout.episodes": 96 * workers, "rollout.batch_size": batch_size}
+    config = load_config("quickstart", settings)
+    suite = configured_suite(config.env)
+    tasks = select_tasks(suite, config.env.tasks)
+    spec = RunSpec(config, Checkpoint.find(make_base_policy(folder)), suite, tasks)
+    schedule = make_schedule(config, suite, tasks)
+
+    agent = spec.build_agent()
+    agent.read_weights(choose_device("auto"))
+    max_chunks = math.ceil(schedule.longest_episode / agent.policy.chunk)
+
+    collector_seconds = []
+    limit_seconds = []
+    collector, pool = spec.rollout_spec().open_collector(agent, Ranks())
+    with pool:
+        collector.collect(schedule.episodes(0), temperature=1.0)  # warms up
+        for iteration in range(1, ROUNDS + 1):
+            episodes = schedule.episodes(iteration)
+            started = time.perf_counter()
+            storage = RolloutStorage(len(episodes), max_chunks, memory_bytes=math.inf, spill_dir=folder)
+            storage.add_episodes(list(range(len(episodes))))
+            trajectories = collector.collect(episodes, temperature=1.0, storage=storage)
+            collector_seconds.append(time.perf_counter() - started)
+            limit_seconds.append(ideal_seconds(pool, workers, agent, trajectories, batch_size))
+    return {"collector": collector_seconds, "limit": limit_seconds}
 
 
 def main(folder: Path) -> None:
-    found = Results(folder).get("tabletop", partial(measure, folder))
-    shares = [limit / ours for ours, limit in zip(found["collector"], found["limit"], strict=True)]
+    seconds = Results(folder).get("tabletop", partial(measure, folder))
+    shares = [limit / taken for taken, limit in zip(seconds["collector"], seconds["limit"], strict=True)]
     print(f"The collector reaches {median(shares):.0%} of the limit ({min(shares):.0%} to {max(shares):.0%}).")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-collector"))
+    main(folder_argument("checkpoints/benchmark-collector"))

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a results file that lets them resume, and timing a command."""
+"""What the benchmarks share: a results file that lets them resume, running commands, and printing tables."""
 
 import json
 import os
@@ -13,54 +13,90 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vla_rl.files import write_json
+from vla_rl.files import read_json, write_json
 
 T = TypeVar("T")
+Measurement = dict[str, Any]  # as it is stored in results.json
+
 TRAIN_VLA = Path(sys.executable).with_name("train-vla")
+VLA_RL = Path(sys.executable).with_name("vla-rl")
 
 
-def cores() -> int:
+def folder_argument(default: str) -> Path:
+    """Return the folder that the command line names, or else the default."""
+    return Path(sys.argv[1] if len(sys.argv) > 1 else default)
+
+
+def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
 class Results:
-    """Each measurement is taken once and kept. Remove the folder to measure again."""
+    """Takes each measurement once, and keeps it in `results.json`. Remove the folder to measure again."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path, self._lock = folder / "results.json", threading.Lock()
-        machine = {"cores": cores(), "platform": platform.platform(), "python": platform.python_version()}
-        self._known = json.loads(self._path.read_text()) if self._path.exists() else {"machine": machine}
+        self._path = folder / "results.json"
+        self._lock = threading.Lock()
+        self._measurements: dict[str, Measurement]
+        if self._path.exists():
+            self._measurements = json.loads(self._path.read_text())
+        else:
+            machine = {"cores": core_count(), "platform": platform.platform(), "python": platform.python_version()}
+            self._measurements = {"machine": machine}
 
-    def get(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if name not in self._known:
-            measured = measure()
+    def get(self, name: str, measure: Callable[[], Measurement]) -> Measurement:
+        """Return the stored measurement of this name. If there is none, take it first."""
+        if name not in self._measurements:
+            measurement = measure()
             with self._lock:
-                self._known[name] = measured
-                write_json(self._path, self._known)
-        return self._known[name]
+                self._measurements[name] = measurement
+                write_json(self._path, self._measurements)
+        return self._measurements[name]
 
 
-def timed(command: Sequence[object]) -> dict[str, float]:
-    """Wall time and peak resident memory."""
+def run_command(command: Sequence[object]) -> Measurement:
+    """Run a command without its output, and return its wall time and its peak resident memory."""
     started = time.monotonic()
-    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([str(argument) for argument in command], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{command} failed with status {os.waitstatus_to_exitcode(status)}")
     return {"seconds": time.monotonic() - started, "peak_gib": usage.ru_maxrss / 2**20}
 
 
-def in_a_new_process(function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def run_in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        return executor.submit(function, *arguments).result()
 
 
-def imitation_start(folder: Path) -> Path:
-    """The quickstart's starting policy, for seed 0."""
-    command = TRAIN_VLA.with_name("vla-rl")
-    if not (folder / "demos").exists():
-        timed([command, "collect", "quickstart", "--out", folder / "demos"])
-    if not (folder / "base").exists():
-        timed([command, "sft", folder / "demos", "quickstart", "--out", folder / "base"])
-    return folder / "base"
+def make_base_policy(folder: Path) -> Path:
+    """Return the path of the quickstart's starting policy for seed 0. Train it by imitation if it is not there yet."""
+    demos = folder / "demos"
+    base = folder / "base"
+    if not demos.exists():
+        run_command([VLA_RL, "collect", "quickstart", "--out", demos])
+    if not base.exists():
+        run_command([VLA_RL, "sft", demos, "quickstart", "--out", base])
+    return base
+
+
+def read_success_rates(run: Path) -> dict[str, float]:
+    """Return a finished run's success rates `before` and `after` RL."""
+    return {stage: read_json(run / "eval" / stage / "results.json")["success_rate"] for stage in ("before", "after")}
+
+
+def print_header(*titles: str) -> None:
+    """Begin a Markdown table."""
+    print_row(*titles)
+    print("|" + "---|" * len(titles))
+
+
+def print_row(*cells: object) -> None:
+    padded = [" " if cell == "" else f" {cell} " for cell in cells]
+    print("|" + "|".join(padded) + "|", flush=True)
+
+
+def yes_or_no(passed: bool) -> str:
+    """Return a table cell in which a failure stands out."""
+    return "yes" if passed else "NO"

@@ -7,65 +7,104 @@ GRPO is tuned on seed 0, with the recipe's short episodes. The best then runs wi
 
 import math
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-from benchmarks.common import Results, imitation_start
-from benchmarks.learning import configure, measure_all, success, train_until
+from benchmarks.common import Measurement, Results, folder_argument, make_base_policy, print_header, print_row
+from benchmarks.learning import Settings, configure_one_core, greedy_success_rate, measure_in_parallel, train_until
 
-GOAL, TUNING_LIMIT, LIMIT = 0.85, 60_000, 120_000
-KNOBS = (
-    "rollout.episodes", "algo.group_size", "learner.lr",
-    "learner.epochs", "learner.minibatches", "rollout.keep_iterations",
-)  # fmt: skip
-GRPO = [
-    {"algo.name": "grpo"} | dict(zip(KNOBS, values, strict=True))
-    for values in [
-        (32, 4, 4e-4, 4, 2, 1),
-        (64, 4, 8e-4, 4, 2, 1),
-        (64, 8, 8e-4, 4, 2, 1),
-        (64, 4, 8e-4, 2, 3, 3),
-        (128, 4, 1.5e-3, 4, 2, 1),
-        (256, 4, 2.5e-3, 4, 2, 1),
-    ]
+GOAL = 0.85
+SEEDS = (0, 1, 2)
+TUNING_STEP_LIMIT = 60_000
+STEP_LIMIT = 120_000
+
+
+def grpo_settings(
+    episodes: int, group_size: int, lr: float, epochs: int = 4, minibatches: int = 2, keep_iterations: int = 1
+) -> Settings:
+    return {
+        "algo.name": "grpo",
+        "rollout.episodes": episodes,
+        "algo.group_size": group_size,
+        "learner.lr": lr,
+        "learner.epochs": epochs,
+        "learner.minibatches": minibatches,
+        "rollout.keep_iterations": keep_iterations,
+    }
+
+
+GRPO_CANDIDATES = [
+    grpo_settings(episodes=32, group_size=4, lr=4e-4),
+    grpo_settings(episodes=64, group_size=4, lr=8e-4),
+    grpo_settings(episodes=64, group_size=8, lr=8e-4),
+    grpo_settings(episodes=64, group_size=4, lr=8e-4, epochs=2, minibatches=3, keep_iterations=3),
+    grpo_settings(episodes=128, group_size=4, lr=1.5e-3),
+    grpo_settings(episodes=256, group_size=4, lr=2.5e-3),
 ]
 
 
-def steps_to_goal(run: Path, settings: dict[str, object], limit: int) -> dict[str, float]:
-    """It is evaluated after every 3000 steps or 15% more, whichever is longer. A run that misses counts as `limit`."""
+class Trial(NamedTuple):
+    overrides: Settings  # of the recipe
+    seed: int
+
+    @property
+    def name(self) -> str:
+        values = " ".join(str(value) for value in self.overrides.values())
+        return f"{values or 'recipe'} seed {self.seed}"
+
+
+def steps_to_goal(run: Path, settings: Settings, step_limit: int) -> Measurement:
+    """Train until the goal is reached. A run that misses it counts as `step_limit`.
+
+    The policy is evaluated after every 3000 steps or 15% more steps, whichever is longer.
+    """
     shutil.rmtree(run, ignore_errors=True)
-    config, iteration, steps = configure("quickstart_frugal", settings), 0, 0
-    while steps < limit:
-        pace = steps / iteration if iteration else config.rollout.episodes * config.rollout.max_steps
-        iteration += math.ceil(max(3000, 0.15 * steps) / pace)
+    config = configure_one_core("quickstart_frugal", settings)
+    assert config.rollout.max_steps
+    steps_per_iteration: float = config.rollout.episodes * config.rollout.max_steps  # until it has been measured
+
+    iteration = 0
+    steps = 0
+    while steps < step_limit:
+        steps_to_evaluation = max(3000, 0.15 * steps)
+        iteration += math.ceil(steps_to_evaluation / steps_per_iteration)
         steps = train_until(config, run, iteration)
-        if success(config, run / "latest/merged", GOAL) >= GOAL:
-            return {"steps": min(steps, limit)}
-    return {"steps": limit}
+        steps_per_iteration = steps / iteration
+        if greedy_success_rate(config, run / "latest/merged", GOAL) >= GOAL:
+            return {"steps": min(steps, step_limit)}
+    return {"steps": step_limit}
 
 
 def main(folder: Path) -> None:
-    results, base = Results(folder), imitation_start(folder)
+    results = Results(folder)
+    base = make_base_policy(folder)
 
-    def measure(limit: int, *runs: tuple[dict[str, object], int]) -> list[float]:
+    def measure_steps(trials: list[Trial], step_limit: int) -> list[int]:
         jobs = {}
-        for keys, seed in runs:
-            name = " ".join(map(str, [*(keys.values() or ["recipe"]), "seed", seed]))
-            jobs[name] = partial(steps_to_goal, folder / name, keys | {"policy.path": base, "run.seed": seed}, limit)
-        return [row["steps"] for row in measure_all(results, jobs)]
+        for trial in trials:
+            settings = {**trial.overrides, "policy.path": base, "run.seed": trial.seed}
+            jobs[trial.name] = partial(steps_to_goal, folder / trial.name, settings, step_limit)
+        return [measurement["steps"] for measurement in measure_in_parallel(results, jobs)]
 
-    tuning = measure(TUNING_LIMIT, *((keys, 0) for keys in GRPO))
-    for keys, steps in zip(GRPO, tuning, strict=True):
-        print(keys, steps)
-    best = GRPO[tuning.index(min(tuning))]
-    found = measure(LIMIT, *((keys, seed) for keys in (best, {}) for seed in range(3)))
-    print("\n| | Seed 0 | Seed 1 | Seed 2 | Mean |\n|---|---|---|---|---|")
-    for name, steps in (("GRPO, tuned", found[:3]), ("`quickstart_frugal`", found[3:])):
-        print(f"| {name} | {' | '.join(f'{one:,.0f}' for one in [*steps, fmean(steps)])} |")
-    print(f"\nThe recipe takes {sum(found[3:]) / sum(found[:3]):.0%} of GRPO's steps.")
+    tuning_steps = measure_steps([Trial(candidate, seed=0) for candidate in GRPO_CANDIDATES], TUNING_STEP_LIMIT)
+    for candidate, candidate_steps in zip(GRPO_CANDIDATES, tuning_steps, strict=True):
+        print(candidate, candidate_steps)
+    best_grpo = GRPO_CANDIDATES[tuning_steps.index(min(tuning_steps))]
+
+    grpo_trials = [Trial(best_grpo, seed) for seed in SEEDS]
+    recipe_trials = [Trial({}, seed) for seed in SEEDS]
+    all_steps = measure_steps(grpo_trials + recipe_trials, STEP_LIMIT)
+    grpo_steps = all_steps[: len(SEEDS)]
+    recipe_steps = all_steps[len(SEEDS) :]
+
+    print()
+    print_header("", *(f"Seed {seed}" for seed in SEEDS), "Mean")
+    for name, steps in (("GRPO, tuned", grpo_steps), ("`quickstart_frugal`", recipe_steps)):
+        print_row(name, *(f"{count:,.0f}" for count in steps), f"{fmean(steps):,.0f}")
+    print(f"\nThe recipe takes {sum(recipe_steps) / sum(grpo_steps):.0%} of GRPO's steps.")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-efficiency"))
+    main(folder_argument("checkpoints/benchmark-efficiency"))

@@ -5,50 +5,81 @@ python -m benchmarks.faults [FOLDER]
 
 import random
 import shutil
-import sys
 import time
+from collections import Counter
 from contextlib import closing
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.common import Results, imitation_start
-from tests.support.faults import Victim
+from benchmarks.common import (
+    Measurement,
+    Results,
+    folder_argument,
+    make_base_policy,
+    print_header,
+    print_row,
+    yes_or_no,
+)
+from tests.support.faults import TrainingProcess
 
-ITERATIONS = 40
-SETTINGS = ["rollout.episodes=12", "run.save_every=2", "run.threads=1", "env.workers=1", "eval.episodes=2"]
-SETTINGS += ["eval.videos=0", "faults.simulator_timeout_s=15", "faults.heartbeat_timeout_s=20"]
-RUNS = [
-    (1, ["driver"] * 3 + ["simulator"] * 3),
-    (1, ["save"] * 3 + ["frozen simulator"]),
-    (2, ["rank"] * 3 + ["simulator"] * 2 + ["driver"]),
-    (2, ["rank"] * 2 + ["save"] * 2 + ["driver", "frozen rank"]),
+
+class Scenario(NamedTuple):
+    ranks: int
+    faults: list[str]  # the kinds that `TrainingProcess.inject_fault` takes
+
+
+SETTINGS = [
+    "run.iterations=40",
+    "run.save_every=2",
+    "run.threads=1",
+    "rollout.episodes=12",
+    "env.workers=1",
+    "eval.episodes=2",
+    "eval.videos=0",
+    "faults.simulator_timeout_s=15",
+    "faults.heartbeat_timeout_s=20",
+]
+SCENARIOS = [
+    Scenario(ranks=1, faults=["driver"] * 3 + ["simulator"] * 3),
+    Scenario(ranks=1, faults=["save"] * 3 + ["frozen simulator"]),
+    Scenario(ranks=2, faults=["rank"] * 3 + ["simulator"] * 2 + ["driver"]),
+    Scenario(ranks=2, faults=["rank"] * 2 + ["save"] * 2 + ["driver", "frozen rank"]),
 ]
 
 
-def measure(run: Path, base: Path, ranks: int, kinds: list[str], seed: int) -> dict[str, object]:
+def train_with_faults(run: Path, base: Path, scenario: Scenario, seed: int) -> Measurement:
+    """Inject the scenario's faults in a random order, a few iterations apart."""
     shutil.rmtree(run, ignore_errors=True)
-    rng, started = random.Random(seed), time.monotonic()
-    settings = [*SETTINGS, f"policy.path={base}", f"learner.ranks={ranks}", f"run.iterations={ITERATIONS}"]
-    with closing(Victim(run, settings)) as victim:
-        for kind in rng.sample(kinds, len(kinds)):
-            victim.advance(rng.randint(2, 4))
+    rng = random.Random(seed)
+    settings = [*SETTINGS, f"policy.path={base}", f"learner.ranks={scenario.ranks}"]
+
+    started = time.monotonic()
+    with closing(TrainingProcess(run, settings)) as training:
+        for kind in rng.sample(scenario.faults, len(scenario.faults)):
+            training.advance(rng.randint(2, 4))
             time.sleep(rng.uniform(0, 0.5))
-            victim.strike(kind, rng)
-        weights = sha256(victim.finish()).hexdigest()
-        return {"weights": weights, "leftovers": len(victim.leftovers()), "seconds": time.monotonic() - started}
+            training.inject_fault(kind, rng)
+        weights = sha256(training.finish()).hexdigest()
+        return {"weights": weights, "leftovers": len(training.leftovers()), "seconds": time.monotonic() - started}
 
 
 def main(folder: Path) -> None:
-    results, base = Results(folder), imitation_start(folder)
-    print("| Ranks | Faults | Same weights | Processes and shared memory left |\n|---|---|---|---|")
-    for seed, (ranks, kinds) in enumerate(RUNS):
-        unharmed = results.get(f"unharmed-{ranks}", partial(measure, folder / f"unharmed-{ranks}", base, ranks, [], 0))
-        row = results.get(f"harmed-{seed}", partial(measure, folder / f"harmed-{seed}", base, ranks, kinds, seed))
-        faults = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
-        same = "yes" if row["weights"] == unharmed["weights"] else "NO"
-        print(f"| {ranks} | {faults} | {same} | {row['leftovers']} |", flush=True)
+    results = Results(folder)
+    base = make_base_policy(folder)
+
+    def measure(name: str, scenario: Scenario, seed: int) -> Measurement:
+        return results.get(name, partial(train_with_faults, folder / name, base, scenario, seed))
+
+    print_header("Ranks", "Faults", "Same weights", "Processes and shared memory left")
+    for seed, scenario in enumerate(SCENARIOS):
+        without_faults = measure(f"unharmed-{scenario.ranks}", Scenario(scenario.ranks, faults=[]), seed=0)
+        with_faults = measure(f"harmed-{seed}", scenario, seed)
+        faults = ", ".join(f"{count} {kind}" for kind, count in Counter(scenario.faults).items())
+        same_weights = with_faults["weights"] == without_faults["weights"]
+        print_row(scenario.ranks, faults, yes_or_no(same_weights), with_faults["leftovers"])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-faults"))
+    main(folder_argument("checkpoints/benchmark-faults"))

@@ -1,65 +1,88 @@
-"""Runs on the quickstart's tasks from a given start, one to a core, without the command's other stages."""
+"""Training and evaluating on the quickstart's tasks from a given policy, one run to a core.
 
+Only the training loop runs, without the other stages of `train-vla`.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from benchmarks.common import Results, cores
+from benchmarks.common import Measurement, Results, core_count
 from vla_rl import load_policy
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.config.schema import Config
 from vla_rl.display import Silent
-from vla_rl.evaluation.protocols import Protocol, evaluation_episodes
+from vla_rl.evaluation.protocols import evaluation_episodes
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.rewards import success_reward
 from vla_rl.rollout.collector import Collector
+from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
+from vla_rl.sim.protocol import EvalProtocol
 from vla_rl.sim.registry import find_suite, select_tasks
-from vla_rl.train import reinforce
+from vla_rl.train import train_loop
+
+Settings = Mapping[str, object]  # config keys and their values
 
 SUITE = find_suite("tabletop")
-ONE_CORE = {"env.workers": 1, "env.episodes_per_worker": 64, "run.patience": None, "log.tensorboard": False}
+ONE_CORE = {
+    "env.workers": 1,
+    "env.episodes_per_worker": 64,
+    "run.patience": None,
+    "run.save_every": 1000,
+    "log.tensorboard": False,
+}
+EVALUATION_ROUNDS = 5  # an evaluation can be given up after each
 
 
-def configure(recipe: str, settings: Mapping[str, object]) -> Config:
+def configure_one_core(recipe: str, settings: Settings) -> Config:
+    """Limit this process to one thread, and return the recipe's config for one simulator worker."""
     torch.set_num_threads(1)
-    return load_config(recipe, ONE_CORE | {"run.save_every": 1000} | settings)
+    return load_config(recipe, {**ONE_CORE, **settings})
 
 
 def train_until(config: Config, run: Path, iteration: int) -> int:
-    """Resumes. Returns the simulator steps so far."""
+    """Start or resume a run, train up to an iteration, and return all its simulator steps so far."""
     run.mkdir(exist_ok=True)
-    base, tasks = Checkpoint.find(config.policy.path), select_tasks(SUITE, config.env.tasks)
-    reinforce(config.changed("run", iterations=iteration), run, base, SUITE, tasks, success_reward, Ranks(), Silent())
+    base = Checkpoint.find(str(config.policy.path))
+    tasks = select_tasks(SUITE, config.env.tasks)
+    spec = RunSpec(config.changed("run", iterations=iteration), base, SUITE, tasks)
+    train_loop(spec, run, Ranks(), Silent())
     return sum(line["env_steps"] for line in read_metrics(run))
 
 
-def success(config: Config, model: Path, needed: float = 0.0) -> float:
-    """Greedy, on the 300 held-out episodes. It gives up, returning NaN, once it is 10 points short of `needed`."""
-    policy, tasks = load_policy(model, device=config.run.device), select_tasks(SUITE, config.env.tasks)
-    episodes, won = evaluation_episodes(config, SUITE, tasks, Protocol("standard")), []
-    with WorkerPool(SUITE, policy.view, 1, 60) as pool:
-        collector = Collector(pool, Agent(policy), tasks, 30)
-        for first in range(5):
-            won += [one.success for one in collector.collect(episodes[first::5], 0.0)]
-            if fmean(won) < needed - 0.1:
-                return float("nan")
-    return fmean(won)
+def greedy_success_rate(config: Config, model: Path, goal: float = 0.0) -> float:
+    """Evaluate on the 300 held-out episodes. Give up, and return NaN, once the rate is 10 points short of `goal`."""
+    policy = load_policy(model, device=config.run.device)
+    tasks = select_tasks(SUITE, config.env.tasks)
+    instructions = [SUITE.tasks[task].instruction for task in tasks]
+    episodes = evaluation_episodes(config.eval, SUITE, tasks, EvalProtocol("standard"), config.env.max_steps)
+
+    successes: list[bool] = []
+    with WorkerPool(SUITE, policy.view, PoolSettings(workers=1, episodes_per_worker=60)) as pool:
+        collector = Collector(pool, Agent(policy), instructions, batch_size=30)
+        for first in range(EVALUATION_ROUNDS):
+            trajectories = collector.collect(episodes[first::EVALUATION_ROUNDS], temperature=0.0)
+            successes += [trajectory.success for trajectory in trajectories]
+            if fmean(successes) < goal - 0.1:
+                return math.nan
+    return fmean(successes)
 
 
-def measure_all(results: Results, jobs: Mapping[str, Callable[[], dict]]) -> Iterator[dict]:
-    """In order, as they finish."""
-    with ProcessPoolExecutor(cores(), get_context("spawn")) as processes, ThreadPoolExecutor(cores()) as threads:
+def measure_in_parallel(results: Results, jobs: Mapping[str, Callable[[], Measurement]]) -> Iterator[Measurement]:
+    """Run the jobs whose results are not stored yet, one to a core. Yield all results in order, as they come."""
+    cores = core_count()
+    with ProcessPoolExecutor(cores, get_context("spawn")) as processes, ThreadPoolExecutor(cores) as threads:
 
-        def run(job: Callable[[], dict]) -> dict:
-            return processes.submit(job).result()
+        def measure(name: str) -> Measurement:
+            return results.get(name, lambda: processes.submit(jobs[name]).result())
 
-        yield from threads.map(lambda name: results.get(name, partial(run, jobs[name])), jobs)
+        yield from threads.map(measure, jobs)

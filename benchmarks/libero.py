@@ -7,181 +7,258 @@ Times are CPU time, on one thread. Every variant runs the same episode, which gr
 
 import hashlib
 import os
-import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.update(LP_NUM_THREADS="0", OPENBLAS_NUM_THREADS="1")  # read when the libraries load
 
 import numpy as np
 import psutil
 
-from benchmarks.common import Results
-from tests.support.libero import IMAGE_KEYS, physics_state, stock_env, stock_state
+from benchmarks.common import (
+    Measurement,
+    Results,
+    folder_argument,
+    print_header,
+    print_row,
+    run_in_new_process,
+    yes_or_no,
+)
+from benchmarks.stock_cameras import CameraSwitch, stock_images
+from tests.support.libero import physics_state, stock_env, stock_state
+from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode, View
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 TASKS = {"libero_spatial": 0, "libero_object": 0, "libero_goal": 8, "libero_10": 0}
-SIZE, CHUNK, CHUNKS, RESETS, CONCURRENT = 256, 8, 20, 2, 64
+CAMERAS = LIBERO_ROBOT.cameras
+IMAGE_SIZE = 256
+CHUNK_SIZE = 8
+CHUNKS = 20
+RESETS = 2
+CONCURRENT_EPISODES = 64
+
+# The steps at which the scripted episode moves on.
+SETTLED_STEP = 10
+DESCEND_STEP = 45
+GRASP_STEP = 72
+LIFT_STEP = 85
+WAVE_STEP = 100
 
 
-def script(world) -> tuple[np.ndarray, bool]:
-    """Actions [chunks, CHUNK, 7], and whether they grasped anything."""
-    env, rng, actions, grasped = world.scene.env, np.random.default_rng(0), [], False
-    item = env.objects_dict[env.obj_of_interest[0]]
-    rim = np.array([0, 0.045, 0.03]) if "bowl" in item.name else np.array([0, 0, 0.01])
-    for step in range(CHUNKS * CHUNK):
-        if step <= 10:  # until it has settled
-            place = env.sim.data.body_xpos[env.obj_body_id[item.name]] + rim
-        height = 0.15 if step < 45 else 0 if step < 85 else 0.2
-        move = (15 * (place + np.array([0, 0, height]) - world.state()[:3])).clip(-1, 1)
-        actions.append(np.array([*move, 0, 0, 0, 1 if step >= 72 else -1]))
-        actions[-1][:6] += 0.4 * rng.uniform(-1, 1, 6) * (step >= 100)
-        world.step(actions[-1])
-        grasped |= env._check_grasp(env.robots[0].gripper, item.contact_geoms)
-    return np.reshape(actions, (CHUNKS, CHUNK, 7)), bool(grasped)
+class Recording(NamedTuple):
+    """What a variant with cameras did."""
+
+    seconds: dict[str, float]
+    digests: list[str]  # of the physics, the robot's state and the images, after each reset and each chunk
 
 
-class Clock(defaultdict):
+class CpuTimer:
     def __init__(self) -> None:
-        super().__init__(float)
+        self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
-    def __call__(self, key: str):
+    def measure(self, name: str) -> Iterator[None]:
+        """Add the block's CPU time to `seconds[name]`."""
         started = time.process_time()
         yield
-        self[key] += time.process_time() - started
+        self.seconds[name] += time.process_time() - started
 
 
 def digest(*arrays: np.ndarray) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
-def stock_with_cameras(name: str, actions: np.ndarray, every_step: bool) -> tuple[dict[str, float], list[str]]:
-    """Times, and digests after each reset and chunk. Two stock renderers in one process spoil each other's pixels."""
-    suite, clock, seen, wanted = find_suite(name), Clock(), [], True
-    env, key = stock_env(suite, TASKS[name], camera_heights=SIZE, camera_widths=SIZE), "every" if every_step else "ends"
+def evaluation_episode(suite_name: str, index: int) -> Episode:
+    return Episode(TASKS[suite_name], seed=0, max_steps=CHUNKS * CHUNK_SIZE, init_state=index, reset_index=index)
 
-    def note(observation: dict) -> None:
-        images = [observation[IMAGE_KEYS[camera]][::-1, ::-1] for camera in LIBERO_ROBOT.cameras]
-        seen.append(digest(env.get_sim_state(), stock_state(observation), *images))
 
-    def gate(sensor, blank: np.ndarray):  # disabling the observable would reset its clock
-        return wraps(sensor)(lambda cache: sensor(cache) if wanted else blank)
+def height_above_object(step: int) -> float:
+    """Return where the scripted gripper should be, in metres above the object's first position."""
+    if step < DESCEND_STEP:
+        return 0.15
+    if step < LIFT_STEP:
+        return 0.0
+    return 0.2
+
+
+def play_script(world: Any) -> tuple[np.ndarray, bool]:
+    """Grasp an object and wave it about. Return the actions [CHUNKS, CHUNK_SIZE, 7], and whether the grasp held."""
+    env = world.scene.env
+    target = env.objects_dict[env.obj_of_interest[0]]
+    grasp_offset = np.array([0, 0.045, 0.03] if "bowl" in target.name else [0, 0, 0.01])  # a bowl is held by its rim
+    rng = np.random.default_rng(0)
+
+    actions = []
+    grasped = False
+    for step in range(CHUNKS * CHUNK_SIZE):
+        if step <= SETTLED_STEP:
+            grasp_position = env.sim.data.body_xpos[env.obj_body_id[target.name]] + grasp_offset
+        goal = grasp_position + np.array([0, 0, height_above_object(step)])
+        gripper_position = world.state()[:3]
+        translation = (15 * (goal - gripper_position)).clip(-1, 1)
+        gripper = 1 if step >= GRASP_STEP else -1
+        action = np.array([*translation, 0, 0, 0, gripper])
+        noise = 0.4 * rng.uniform(-1, 1, 6)
+        if step >= WAVE_STEP:
+            action[:6] += noise
+
+        world.step(action)
+        actions.append(action)
+        if env._check_grasp(env.robots[0].gripper, target.contact_geoms):
+            grasped = True
+    return np.reshape(actions, (CHUNKS, CHUNK_SIZE, 7)), grasped
+
+
+def measure_physics(suite_name: str) -> Measurement:
+    """Compare the two simulators without cameras. The result holds the actions that the other variants replay."""
+    suite: Any = find_suite(suite_name)
+    task = TASKS[suite_name]
+    episode = evaluation_episode(suite_name, RESETS - 1)
+    timer = CpuTimer()
+    stock = stock_env(suite, task, use_camera_obs=False, has_offscreen_renderer=False)
+
+    with closing(suite.open((), IMAGE_SIZE)) as simulator:
+        actions, grasped = play_script(simulator.start(episode))
+        stock.step(actions[0, 0])  # compiles robosuite's kernels
+        stock.seed(0)
+        for state in suite.evaluation_states(task)[:RESETS]:
+            with timer.measure("stock reset blind"):
+                stock.reset()
+                stock.set_init_state(state)
+
+        world = simulator.start(episode)
+        same_states = True
+        for chunk in actions:  # the two take turns, so that a busy machine slows them alike
+            for name, env in (("stock blind", stock), ("our physics", world)):
+                with timer.measure(name):
+                    for action in chunk:
+                        env.step(action)
+            if not np.array_equal(stock.get_sim_state(), physics_state(world)):
+                same_states = False
+    return {"same states": same_states, "grasped": grasped, "actions": actions.tolist(), **timer.seconds}
+
+
+def record_stock(suite_name: str, actions: np.ndarray, render_every_step: bool) -> Recording:
+    """Run stock LIBERO, which renders either at every step or only at the end of each chunk."""
+    suite: Any = find_suite(suite_name)
+    task = TASKS[suite_name]
+    env = stock_env(suite, task, camera_heights=IMAGE_SIZE, camera_widths=IMAGE_SIZE)
+    variant = "every" if render_every_step else "ends"
+    timer = CpuTimer()
+    digests = []
+
+    def record(observation: dict[str, np.ndarray]) -> None:
+        digests.append(digest(env.get_sim_state(), stock_state(observation), *stock_images(observation)))
 
     env.step(actions[0, 0])  # compiles robosuite's kernels
     env.seed(0)
-    for state in suite.evaluation_states(TASKS[name])[:RESETS]:
-        with clock(f"stock reset {key}"):
+    for state in suite.evaluation_states(task)[:RESETS]:
+        with timer.measure(f"stock reset {variant}"):
             env.reset()
             observation = env.set_init_state(state)
-        note(observation)
-    for observable in (env.env._observables[image] for image in IMAGE_KEYS.values()):
-        observable._sensor = gate(observable._sensor, observable.obs)
+        record(observation)
+
+    cameras = CameraSwitch()
+    cameras.attach(env)
     for chunk in actions:
-        with clock(f"stock {key}"):
+        with timer.measure(f"stock {variant}"):
             for step, action in enumerate(chunk, start=1):
-                wanted = every_step or step == len(chunk)
-                observation = env.step(action)[0]
-        note(observation)
+                cameras.enabled = render_every_step or step == len(chunk)
+                observation, *_ = env.step(action)
+        record(observation)
     env.close()
-    return dict(clock), seen
+    return Recording(timer.seconds, digests)
 
 
-def ours_with_cameras(name: str, actions: np.ndarray) -> tuple[dict[str, float], list[str]]:
-    clock, seen = Clock(), []
+def record_ours(suite_name: str, actions: np.ndarray) -> Recording:
+    timer = CpuTimer()
+    digests = []
 
-    def note(world, key: str) -> None:
-        with clock(key):
-            images = [world.image(camera) for camera in LIBERO_ROBOT.cameras]
-        seen.append(digest(physics_state(world), world.state(), *images))
+    def render_and_record(world: Any, timer_name: str) -> None:
+        with timer.measure(timer_name):
+            images = [world.image(camera) for camera in CAMERAS]
+        digests.append(digest(physics_state(world), world.state(), *images))
 
-    with closing(find_suite(name).open(LIBERO_ROBOT.cameras, SIZE)) as simulator:
-        simulator.start(episode(name, 0)).image("scene")  # builds the scene
+    with closing(find_suite(suite_name).open(CAMERAS, IMAGE_SIZE)) as simulator:
+        simulator.start(evaluation_episode(suite_name, 0)).image("scene")  # builds the scene
         for index in range(RESETS):
-            with clock("our reset"):
-                world = simulator.start(episode(name, index))
-            note(world, "first frames")
+            with timer.measure("our reset"):
+                world = simulator.start(evaluation_episode(suite_name, index))
+            render_and_record(world, "first frames")
         for chunk in actions:
-            with clock("our chunks"):
+            with timer.measure("our chunks"):
                 for action in chunk:
                     world.step(action)
-            note(world, "our chunks")
-    return dict(clock), seen
+            render_and_record(world, "our chunks")
+    return Recording(timer.seconds, digests)
 
 
-def episode(name: str, index: int) -> Episode:
-    return Episode(TASKS[name], 0, CHUNKS * CHUNK, init_state=index, reset_index=index)
+def measure_cameras(suite_name: str, actions: np.ndarray) -> Measurement:
+    ours = record_ours(suite_name, actions)
+    # Two stock renderers in one process spoil each other's pixels.
+    every_step = run_in_new_process(partial(record_stock, suite_name, actions, render_every_step=True))
+    chunk_ends = run_in_new_process(partial(record_stock, suite_name, actions, render_every_step=False))
+    identical = ours.digests == every_step.digests == chunk_ends.digests
+    return {"identical": identical, **ours.seconds, **every_step.seconds, **chunk_ends.seconds}
 
 
-def physics(name: str) -> dict[str, Any]:
-    """Without cameras."""
-    suite, clock, identical = find_suite(name), Clock(), True
-    stock = stock_env(suite, TASKS[name], use_camera_obs=False, has_offscreen_renderer=False)
-    with closing(suite.open((), SIZE)) as simulator:
-        actions, grasped = script(simulator.start(episode(name, RESETS - 1)))
-        stock.step(actions[0, 0])
-        stock.seed(0)
-        for state in suite.evaluation_states(TASKS[name])[:RESETS]:
-            with clock("stock reset blind"):
-                stock.reset()
-                stock.set_init_state(state)
-        world = simulator.start(episode(name, RESETS - 1))
-        for chunk in actions:  # they take turns, so that a busy machine slows them alike
-            for key, env in (("stock blind", stock), ("our physics", world)):
-                with clock(key):
-                    for action in chunk:
-                        env.step(action)
-            identical &= np.array_equal(stock.get_sim_state(), physics_state(world))
-    return {"same states": identical, "grasped": grasped, "actions": actions.tolist(), **clock}
-
-
-def cameras(name: str, actions: np.ndarray) -> dict[str, Any]:
-    (seconds, seen), identical = ours_with_cameras(name, actions), True
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
-        for theirs, digests in processes.map(partial(stock_with_cameras, name, actions), (True, False)):
-            seconds |= theirs
-            identical &= digests == seen
-    return {"identical": identical, **seconds}
-
-
-def memory(name: str) -> dict[str, float]:
-    with WorkerPool(find_suite(name), View(LIBERO_ROBOT.cameras, SIZE), 1, CONCURRENT) as pool:
-        starts = [Episode(TASKS[name], seed, 100) for seed in range(CONCURRENT)]
-        for commands in (starts, [np.zeros((2, 7))] * CONCURRENT):
+def measure_memory(suite_name: str) -> Measurement:
+    """Return the proportional set size of one worker that has started and stepped many episodes."""
+    episodes = [Episode(TASKS[suite_name], seed, max_steps=100) for seed in range(CONCURRENT_EPISODES)]
+    chunks = [np.zeros((2, 7))] * CONCURRENT_EPISODES
+    settings = PoolSettings(workers=1, episodes_per_worker=CONCURRENT_EPISODES)
+    with WorkerPool(find_suite(suite_name), View(CAMERAS, IMAGE_SIZE), settings) as pool:
+        for commands in (episodes, chunks):
             pool.submit(enumerate(commands))
-            assert len(pool.ready()) == CONCURRENT
-        (worker,) = (child for child in psutil.Process().children() if "vla_rl.sim.pool.worker" in str(child.cmdline()))
+            step_results = pool.ready()
+            assert len(step_results) == CONCURRENT_EPISODES
+        children = psutil.Process().children()
+        (worker,) = [child for child in children if "vla_rl.sim.pool.worker" in " ".join(child.cmdline())]
         return {"pss_gib": worker.memory_full_info().pss / 2**30}
 
 
 def main(folder: Path) -> None:
     results = Results(folder)
-    print("| Suite | Grasps | Identical | Physics and control | Two cameras | Same, stock at chunk ends ", end="")
-    print(f"| Reset | Same, stock without renderer | {CONCURRENT} episodes |\n{'|---' * 9}|")
-    for name in TASKS:
-        blind = results.get(f"{name} physics", partial(physics, name))
-        row = results.get(name, partial(cameras, name, np.array(blind["actions"]))) | blind
-        row |= results.get(f"{name} memory", partial(memory, name))
-        row["identical"] &= row["same states"]
-        ratios = [
-            row["stock blind"] / row["our physics"],
-            row["stock every"] / row["our chunks"],
-            row["stock ends"] / row["our chunks"],
-            (row["stock reset every"] - 2 * row["first frames"]) / row["our reset"],  # stock draws them twice
-            row["stock reset blind"] / row["our reset"],
+    print_header(
+        "Suite",
+        "Grasps",
+        "Identical",
+        "Physics and control",
+        "Two cameras",
+        "Same, stock at chunk ends",
+        "Reset",
+        "Same, stock without renderer",
+        f"{CONCURRENT_EPISODES} episodes",
+    )
+    for suite_name in TASKS:
+        physics = results.get(f"{suite_name} physics", partial(measure_physics, suite_name))
+        cameras = results.get(suite_name, partial(measure_cameras, suite_name, np.array(physics["actions"])))
+        memory = results.get(f"{suite_name} memory", partial(measure_memory, suite_name))
+
+        stock_reset = cameras["stock reset every"] - 2 * cameras["first frames"]  # stock draws them twice
+        speedups = [
+            physics["stock blind"] / physics["our physics"],
+            cameras["stock every"] / cameras["our chunks"],
+            cameras["stock ends"] / cameras["our chunks"],
+            stock_reset / cameras["our reset"],
+            physics["stock reset blind"] / cameras["our reset"],
         ]
-        cells = [name, *("yes" if row[key] else "NO" for key in ("grasped", "identical"))]
-        cells += [f"{ratio:.1f}x" for ratio in ratios]
-        print(f"| {' | '.join(cells)} | {row['pss_gib']:.2f} GiB |", flush=True)
+        print_row(
+            suite_name,
+            yes_or_no(physics["grasped"]),
+            yes_or_no(physics["same states"] and cameras["identical"]),
+            *(f"{speedup:.1f}x" for speedup in speedups),
+            f"{memory['pss_gib']:.2f} GiB",
+        )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-libero"))
+    main(folder_argument("checkpoints/benchmark-libero"))

@@ -10,34 +10,49 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.common import VLA_RL, folder_argument, print_header, print_row
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.evaluation.statistics import describe, describe_change
 from vla_rl.files import read_json
 from vla_rl.reporting.html import render
 
-GREEDY = ("libero_cpu", "eval.temperature=0", "eval.seeds=1", "eval.videos=0")
+RECIPE = "libero_cpu"
+GREEDY = ("eval.temperature=0", "eval.seeds=1", "eval.videos=0")
 
 
-def vla_rl(*words: object) -> None:
-    subprocess.run([Path(sys.executable).with_name("vla-rl"), *map(str, words)], check=True, stdout=sys.stderr)
+def run_vla_rl(*arguments: object) -> None:
+    """Run the command with its progress on stderr, so that stdout holds only the table."""
+    subprocess.run([VLA_RL, *map(str, arguments)], check=True, stdout=sys.stderr)
+
+
+def compare_stages(evaluations: Path, out: Path) -> list[str]:
+    """Return table cells for the evaluations `before` and `after` in a folder, and for their paired change."""
+    before = evaluations / "before"
+    after = evaluations / "after"
+    shutil.rmtree(out, ignore_errors=True)
+    run_vla_rl("compare", before, after, "eval.videos=0", "--out", out)
+    return [
+        describe(read_json(before / "results.json")),
+        describe(read_json(after / "results.json")),
+        describe_change(read_json(out / "comparison.json")),
+    ]
 
 
 def main(folder: Path) -> None:
     run = folder / "run"
-    vla_rl("train", "libero_cpu", f"run.dir={run}")
-    (folder / "curve.svg").write_text(render("curve.svg", metrics=read_metrics(run)) + "\n")
-    for name, model in (("before", run / "base"), ("after", run / "latest" / "merged")):
-        vla_rl("eval", model, *GREEDY, "--out", folder / "greedy" / name)
+    run_vla_rl("train", RECIPE, f"run.dir={run}")
+    curve = render("curve.svg", metrics=read_metrics(run))
+    (folder / "curve.svg").write_text(curve + "\n")
 
-    rows = ["| Actions | Before | After | Paired change |", "|---|---|---|---|"]
-    for name, evaluations in (("sampled", run / "eval"), ("greedy", folder / "greedy")):
-        pair, out = [evaluations / "before", evaluations / "after"], folder / f"comparison-{name}"
-        shutil.rmtree(out, ignore_errors=True)
-        vla_rl("compare", *pair, "eval.videos=0", "--out", out)
-        rates = " | ".join(describe(read_json(one / "results.json")) for one in pair)
-        rows.append(f"| {name} | {rates} | {describe_change(read_json(out / 'comparison.json'))} |")
-    print("\n".join(rows))
+    run_vla_rl("eval", run / "base", RECIPE, *GREEDY, "--out", folder / "greedy/before")
+    run_vla_rl("eval", run / "latest/merged", RECIPE, *GREEDY, "--out", folder / "greedy/after")
+    sampled = compare_stages(run / "eval", folder / "comparison-sampled")
+    greedy = compare_stages(folder / "greedy", folder / "comparison-greedy")
+
+    print_header("Actions", "Before", "After", "Paired change")
+    print_row("sampled", *sampled)
+    print_row("greedy", *greedy)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-libero-cpu"))
+    main(folder_argument("checkpoints/benchmark-libero-cpu"))

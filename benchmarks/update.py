@@ -6,148 +6,173 @@ Both sides train the same rank-32 adapters on the language model and the head, o
 3 are extrapolated to the real one. A GPU also runs the real depth itself, in float32 and in bfloat16.
 """
 
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import peft
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers.models.llama.modeling_llama import LlamaMLP
 
-from benchmarks.common import Results
-from benchmarks.networks import random_policy
+from benchmarks.common import Measurement, Results, folder_argument, print_header, print_row
+from benchmarks.networks import RandomNetworks
+from benchmarks.stock_models import LORA_RANK, make_stock_twin, stock_logp, tower_images
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.footprint import Allocations, act, example_inputs
-from vla_rl.policies.base import Inputs, Policy
-from vla_rl.policies.flow import sde_step
-from vla_rl.policies.tuning import make_agent
+from vla_rl.learner.algorithm import AlgorithmSettings
+from vla_rl.learner.registry import make_algorithm
+from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
 from vla_rl.runtime.devices import choose_device, release_memory
 
-# The layers of the language model and of the towers (for OpenVLA, the mean of the two), and a LIBERO prompt's tokens.
-FAMILIES = {"pi0": (18, 27, 16), "pi05": (18, 27, 16), "openvla": (32, 24.5, 30), "openvla-oft": (32, 24.5, 30)}
-DEPTHS, ROUNDS, DEVICE = (1, 3), 5, choose_device("auto")
-CUDA = DEVICE.type == "cuda"
+
+class RealSize(NamedTuple):
+    language_layers: int
+    tower_layers: float  # for OpenVLA, the mean of its two towers
+    prompt_tokens: int  # of a LIBERO prompt
 
 
-def plain_tokens(policy: Policy, inputs: Inputs, choice: Tensor) -> Tensor:
-    """The whole causal language model, with logits for every position and the whole vocabulary."""
-    (embeddings, mask), rows, count = policy.prefix(inputs), len(choice), choice[0].numel()
-    if policy.causal:
-        tail = policy.embed(policy.ids.start + choice[:, 0, :-1])
-    else:
-        tail = pad(policy.embed(choice.new_full((rows, 1), 2)), (0, 0, count, 0))
-    with policy.autocast():
-        given = torch.cat([embeddings, tail], dim=1), pad(mask, (0, tail.shape[1]), value=True)
-        logits = policy.language_model(inputs_embeds=given[0], attention_mask=given[1], use_cache=False).logits
-    actions = logits[:, embeddings.shape[1] - 1 :][:, :count, policy.ids].float()
-    return actions.log_softmax(-1).gather(-1, choice.view(rows, count, 1))
+FAMILIES = {
+    "pi0": RealSize(language_layers=18, tower_layers=27, prompt_tokens=16),
+    "pi05": RealSize(language_layers=18, tower_layers=27, prompt_tokens=16),
+    "openvla": RealSize(language_layers=32, tower_layers=24.5, prompt_tokens=30),
+    "openvla-oft": RealSize(language_layers=32, tower_layers=24.5, prompt_tokens=30),
+}
+SHALLOW_DEPTH = 1
+DEEP_DEPTH = 3
+ROUNDS = 5
+GPU_BATCH_SIZES = {"float32": 4, "bfloat16": 8}
+DEVICE = choose_device("auto")
+ON_GPU = DEVICE.type == "cuda"
 
 
-def three_cameras(images: Tensor) -> Tensor:
-    return torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)
+def read_clock() -> float:
+    """Return wall time once a GPU has finished its work, or else this process's CPU time."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.process_time()
 
 
-def plain_flow(policy: Policy, inputs: Inputs, choice: Tensor) -> Tensor:
-    """The stock forward pass on openpi's input: a masked third camera, and the prompt padded to its limit."""
-    network, (chain, step), rows = policy.network, policy.unpack(choice), torch.arange(len(choice))
-    prompt = pad(inputs.prompt, (0, policy.prompt_tokenizer.max_tokens - inputs.prompt.shape[1]))
-    ids = pad(prompt, (3 * 256, 0), value=network.config.vlm_config.image_token_id)
-    mask = ids > 0
-    mask[:, 2 * 256 : 3 * 256] = False
-    given = {
-        "input_ids": ids,
-        "attention_mask": mask.long(),
-        "noise": chain[rows, step],
-        "timestep": 1 - step / policy.steps,
+def least_seconds(workloads: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Run the workloads in turn for some rounds, and return the least time of each."""
+    seconds: dict[str, list[float]] = {name: [] for name in workloads}
+    for _ in range(ROUNDS):
+        for name, workload in workloads.items():
+            started = read_clock()
+            workload()
+            seconds[name].append(read_clock() - started)
+    return {name: min(samples) for name, samples in seconds.items()}
+
+
+def peak_tensor_bytes(workload: Callable[[], object]) -> int:
+    with Allocations() as allocations:
+        workload()
+    return allocations.peak
+
+
+def flat_gradient(policy: Policy) -> Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in policy.parameters() if parameter.grad is not None])
+
+
+def build_models(family: str, depth: int | None, dtype: str) -> tuple[Agent, Policy]:
+    """Return our agent, with random weights and adapters, and its stock twin."""
+    settings = {
+        "policy.family": family,
+        "policy.dtype": dtype,
+        "tune.vision": "frozen",
+        "lora.rank": LORA_RANK,
+        "algo.name": "grpo",
+        "learner.reuse_vision": True,
     }
-    given["pixel_values"] = three_cameras(inputs.images).permute(0, 1, 4, 2, 3) / 255 * 2 - 1
-    given["pixel_attention_mask"] = mask.new_ones(len(choice), 3)
-    if policy.has_state_token:
-        given["state"] = pad(inputs.state, (0, policy.width - policy.state_size))
-    with policy.autocast():
-        velocity = network(**given).logits.float()
-    law = sde_step(given["noise"], velocity, step, policy.steps, torch.full_like(given["timestep"], 0.5))
-    return law.log_prob(chain[rows, step + 1])[:, : policy.chunk, : policy.action_size]
-
-
-def stock_twin(ours: Policy, twin: Policy) -> Policy:
-    """The same weights and adapters, in peft's own layers and an unchanged Llama."""
-    twin.weights, adapters = ours.weights, {name: it for name, it in ours.state_dict().items() if ".lora_" in name}
-    twin.read_weights(DEVICE)
-    if twin.discrete:
-        twin.language_model.model.layers[-1].mlp.__class__ = LlamaMLP
-    targets = "|".join({name.partition(".lora_")[0] for name in adapters})
-    peft.inject_adapter_in_model(peft.LoraConfig(r=32, lora_alpha=32, target_modules=targets), twin)
-    for name, values in adapters.items():
-        twin.get_parameter(name).data = values.clone()
-    return twin
-
-
-def seconds(work: Callable[[], object]) -> float:
-    clock = (lambda: torch.cuda.synchronize() or time.perf_counter()) if CUDA else time.process_time
-    started = clock()
-    work()
-    return clock() - started
-
-
-def measure(family: str, depth: int | None, dtype: str) -> dict[str, float]:
-    release_memory()
-    settings = {"policy.family": family, "policy.dtype": dtype, "tune.vision": "frozen", "lora.rank": 32}
-    config = load_config(None, settings | {"algo.name": "grpo", "learner.reuse_vision": True})
-    agent = make_agent(random_policy(config.policy, DEVICE, depth), config)
+    config = load_config(None, settings)
+    networks = RandomNetworks(config.policy, DEVICE, depth)
+    agent = make_algorithm(AlgorithmSettings.from_config(config)).build_agent(networks)
     agent.read_weights(DEVICE)
     for parameter in agent.trainable().values():
         parameter.detach().normal_(std=0.01)
-    ours, plain = agent.policy, stock_twin(agent.policy, random_policy(config.policy, DEVICE, depth))
-    frames = example_inputs(agent, (8 if dtype == "bfloat16" else 4) if CUDA else 1, FAMILIES[family][2]).to(DEVICE)
-    stored, choice = act(agent, frames)
-    passes = {
-        "ours": lambda: ours.score(stored, choice, 1.0).logp.mean().backward(),
-        "plain": lambda: (plain_tokens if ours.discrete else plain_flow)(plain, frames, choice).mean().backward(),
+
+    twin = networks.load_policy()
+    make_stock_twin(agent.policy, twin)
+    return agent, twin
+
+
+def measure(family: str, depth: int | None, dtype: str) -> Measurement:
+    """Return each side's seconds, apart for the towers and the rest, its peak bytes, and how the gradients differ."""
+    release_memory()
+    agent, plain = build_models(family, depth, dtype)
+    ours = agent.policy
+    batch_size = GPU_BATCH_SIZES[dtype] if ON_GPU else 1
+    inputs = example_inputs(agent, batch_size, FAMILIES[family].prompt_tokens).to(DEVICE)
+    inputs_with_features, choice = act(agent, inputs)
+
+    def our_pass() -> None:
+        ours.score(inputs_with_features, choice, temperature=1.0).logp.mean().backward()
+
+    def plain_pass() -> None:
+        stock_logp(plain, inputs, choice).mean().backward()
+
+    our_bytes = peak_tensor_bytes(our_pass)
+    plain_bytes = peak_tensor_bytes(plain_pass)
+    plain_gradient = flat_gradient(plain)
+    gradient_error = (flat_gradient(ours) - plain_gradient).norm() / plain_gradient.norm()
+
+    workloads: dict[str, Callable[[], object]] = {
+        "ours": our_pass,
+        "plain": plain_pass,
+        "ours towers": partial(ours.perceive, inputs.images),
+        "plain towers": partial(plain.perceive, tower_images(plain, inputs.images)),
     }
-    found, gradients = {}, []
-    for (name, run), policy in zip(passes.items(), (ours, plain), strict=True):
-        with Allocations() as allocations:
-            run()
-        found[f"{name} bytes"] = allocations.peak
-        gradients.append(torch.cat([it.grad.flatten() for it in policy.parameters() if it.grad is not None]))
-    found["gradient error"] = ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()
-    passes["ours towers"] = partial(ours.perceive, frames.images)
-    passes["plain towers"] = partial(plain.perceive, frames.images if ours.discrete else three_cameras(frames.images))
-    rounds = [{name: seconds(run) for name, run in passes.items()} for _ in range(ROUNDS)]
-    found |= {name: min(one[name] for one in rounds) for name in passes}
-    return found | {"plain": found["plain"] - found["plain towers"]}
+    seconds = least_seconds(workloads)
+    seconds["plain"] -= seconds["plain towers"]  # only the plain pass runs the towers itself
+    return {"ours bytes": our_bytes, "plain bytes": plain_bytes, "gradient error": gradient_error.item(), **seconds}
 
 
-def extrapolate(family: str, few: dict[str, float], more: dict[str, float]) -> dict[str, float]:
-    def at_depth(key: str) -> float:
-        per_layer = (more[key] - few[key]) / (DEPTHS[1] - DEPTHS[0])
-        return few[key] + per_layer * (FAMILIES[family]["towers" in key] - DEPTHS[0])
+def extrapolate(real_size: RealSize, shallow: Measurement, deep: Measurement) -> Measurement:
+    """Extend times and bytes to the real depth, along the line through the two measured depths."""
+    extrapolated = {}
+    for key in shallow:
+        real_depth = real_size.tower_layers if "towers" in key else real_size.language_layers
+        per_layer = (deep[key] - shallow[key]) / (DEEP_DEPTH - SHALLOW_DEPTH)
+        extrapolated[key] = shallow[key] + per_layer * (real_depth - SHALLOW_DEPTH)
+    extrapolated["gradient error"] = deep["gradient error"]
+    return extrapolated
 
-    return {key: at_depth(key) for key in few} | {"gradient error": more["gradient error"]}
+
+def print_comparison(family: str, depth: str, row: Measurement) -> None:
+    plain_seconds = row["plain"] + row["plain towers"]
+    speedup = plain_seconds / (row["ours"] + row["ours towers"])
+    speedup_reusing_vision = plain_seconds / row["ours"]
+    memory_share = row["ours bytes"] / row["plain bytes"]
+    print_row(
+        family,
+        depth,
+        f"{speedup:.2f}x",
+        f"{speedup_reusing_vision:.2f}x",
+        f"{memory_share:.0%}",
+        f"{row['gradient error']:.0e}",
+    )
 
 
 def main(folder: Path) -> None:
     results = Results(folder)
-    torch.set_num_threads(torch.get_num_threads() if CUDA else 1)
-    print("| Family | Depth | Speed | With `reuse_vision` | Memory | Gradient error |\n|---|---|---|---|---|---|")
-    for family in FAMILIES:
+    if not ON_GPU:
+        torch.set_num_threads(1)
 
-        def get(depth: int | None, dtype: str = "float32", family: str = family) -> dict[str, float]:
-            return results.get(f"{family} {depth} {dtype}", partial(measure, family, depth, dtype))
+    def measure_once(family: str, depth: int | None, dtype: str = "float32") -> Measurement:
+        return results.get(f"{family} {depth} {dtype}", partial(measure, family, depth, dtype))
 
-        rows = {str(DEPTHS[1]): get(DEPTHS[1]), "extrapolated": extrapolate(family, *map(get, DEPTHS))}
-        rows |= {f"real, {dtype}": get(None, dtype) for dtype in ("float32", "bfloat16") if CUDA}
-        for name, row in rows.items():
-            plain = row["plain"] + row["plain towers"]
-            speeds = f"{plain / (row['ours'] + row['ours towers']):.2f}x | {plain / row['ours']:.2f}x"
-            memory = row["ours bytes"] / row["plain bytes"]
-            print(f"| {family} | {name} | {speeds} | {memory:.0%} | {row['gradient error']:.0e} |", flush=True)
+    print_header("Family", "Depth", "Speed", "With `reuse_vision`", "Memory", "Gradient error")
+    for family, real_size in FAMILIES.items():
+        deep = measure_once(family, DEEP_DEPTH)
+        shallow = measure_once(family, SHALLOW_DEPTH)
+        print_comparison(family, str(DEEP_DEPTH), deep)
+        print_comparison(family, "extrapolated", extrapolate(real_size, shallow, deep))
+        if ON_GPU:
+            for dtype in GPU_BATCH_SIZES:
+                print_comparison(family, f"real, {dtype}", measure_once(family, None, dtype))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "checkpoints/benchmark-update"))
+    main(folder_argument("checkpoints/benchmark-update"))

@@ -10,6 +10,7 @@ from vla_rl.learner.targets import Rewards
 
 
 def by_rank(rewards: Rewards, algo: Algo) -> Tensor:
-    """One advantage for each episode: the share of its group that it beat, less the share that beat it."""
-    groups = rewards.totals.view(-1, algo.group_size)
-    return (groups[:, :, None] - groups[:, None, :]).sign().mean(2).flatten()
+    """Return each episode's advantage: the share of its group that it beat, less the share that beat it."""
+    totals = rewards.totals.view(-1, algo.group_size)  # [groups, episodes]
+    differences = totals[:, :, None] - totals[:, None, :]  # [groups, episode, other episode]
+    return differences.sign().mean(dim=2).flatten()

@@ -20,7 +20,10 @@ from vla_rl.policies.images import Resize
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import View
 
-PIXELS, WORDS, WIDTH, NOISE = 16, 64, 64, 0.3
+IMAGE_SIZE = 16
+VOCABULARY_SIZE = 64  # words are hashed into this many ids
+HIDDEN_SIZE = 64
+ACTION_STD = 0.3  # at temperature 1
 
 
 class Mlp(Policy):
@@ -28,36 +31,45 @@ class Mlp(Policy):
 
     def __init__(self) -> None:
         super().__init__()
-        self.view = View(("scene",), PIXELS, Resize(PIXELS))
-        self.horizon = self.chunk = 2
-        self.action_size, self.state_size, self.feature_size = 7, 8, WIDTH
-        self.trunk = nn.Linear(3 * PIXELS**2 + WORDS + self.state_size, WIDTH)
-        self.head = nn.Linear(WIDTH, self.chunk * self.action_size)
+        self.view = View(("scene",), IMAGE_SIZE, Resize(IMAGE_SIZE))
+        self.horizon = 2  # actions that are predicted
+        self.chunk = 2  # how many of them are executed
+        self.action_size = 7
+        self.state_size = 8
+        self.feature_size = HIDDEN_SIZE
+        self.trunk = nn.Linear(3 * IMAGE_SIZE**2 + VOCABULARY_SIZE + self.state_size, HIDDEN_SIZE)
+        self.head = nn.Linear(HIDDEN_SIZE, self.chunk * self.action_size)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Mean actions, and the features that a value head reads."""
-        words = nn.functional.one_hot(inputs.prompt.clamp(min=0), WORDS) * (inputs.prompt != PAD)[..., None]
+        """Return the mean actions [batch, chunk, action size], and the features that a value head reads."""
+        one_hot_words = nn.functional.one_hot(inputs.prompt.clamp(min=0), VOCABULARY_SIZE)
+        is_padding = inputs.prompt == PAD
+        word_counts = one_hot_words.masked_fill(is_padding[..., None], 0).sum(dim=1)
         pixels = (inputs.images.flatten(1) / 255 - 0.5) / 4
-        features = self.trunk(torch.cat([pixels, words.sum(1), inputs.state], dim=1)).tanh()
-        return self.head(features).view(-1, self.chunk, self.action_size), features
+        features = self.trunk(torch.cat([pixels, word_counts, inputs.state], dim=1)).tanh()
+        mean = self.head(features).view(-1, self.chunk, self.action_size)
+        return mean, features
 
     def tokenize(self, instruction: str) -> list[int]:
-        return [zlib.crc32(word.encode()) % WORDS for word in instruction.split()]
+        return [zlib.crc32(word.encode()) % VOCABULARY_SIZE for word in instruction.split()]
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
         mean, features = self(inputs)
-        actions = Gaussian(mean, mean.new_tensor(temperature * NOISE))
-        return Decision.of(actions, actions.sample(rngs), features)
+        distribution = Gaussian(mean, mean.new_tensor(temperature * ACTION_STD))
+        return Decision.of(distribution, distribution.sample(rngs), features)
 
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
         mean, features = self(inputs)
-        return Decision.of(Gaussian(mean, mean.new_tensor(temperature * NOISE)), choice, features)
+        distribution = Gaussian(mean, mean.new_tensor(temperature * ACTION_STD))
+        return Decision.of(distribution, choice, features)
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         return choice.numpy().clip(-1, 1)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        return (self(inputs)[0] - torch.from_numpy(actions).to(inputs.state)).square().mean(-1)
+        mean, _ = self(inputs)
+        targets = torch.from_numpy(actions).to(inputs.state)
+        return (mean - targets).square().mean(dim=-1)
 
     def part(self, name: str) -> Part | None:
         return "head" if name.startswith("head") else "language"
@@ -72,5 +84,6 @@ def load(source: Source) -> Policy:
 
 if __name__ == "__main__":  # writes a random checkpoint
     torch.manual_seed(0)
-    (folder := Path(sys.argv[1])).mkdir(parents=True)
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True)
     save_file(Mlp().state_dict(), folder / "model.safetensors")

@@ -9,7 +9,8 @@ from vla_rl.config.schema import Algo
 from vla_rl.learner.objective import Elements
 
 
-def cispo(it: Elements, algo: Algo) -> Tensor:
-    """One loss for each element. The learner masks, weights and sums them."""
-    weight = it.log_ratio.detach().exp().clamp(1 - algo.clip_low, 1 + algo.clip_high)
-    return -weight * it.advantages * it.logp
+def cispo(elements: Elements, algo: Algo) -> Tensor:
+    """Return one loss for each element. The learner masks, weights and sums them."""
+    ratio = elements.log_ratio.detach().exp()
+    weight = ratio.clamp(1 - algo.clip_low, 1 + algo.clip_high)
+    return -weight * elements.advantages * elements.logp

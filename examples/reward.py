@@ -9,6 +9,8 @@ from vla_rl.rewards.function import Rollout
 
 
 def smoothness(rollout: Rollout, cost: float = 0.1) -> dict[str, float]:
-    """Keys besides `reward` are logged."""
-    jerk = np.abs(np.diff(rollout.actions[:, :6], axis=0, prepend=0)).mean()
+    """Charge for changes in the arm's action from one step to the next. Keys besides `reward` are logged."""
+    arm_actions = rollout.actions[:, :6]  # without the gripper
+    changes = np.diff(arm_actions, axis=0, prepend=0)
+    jerk = np.abs(changes).mean()
     return {"reward": -cost * jerk, "jerk": jerk}

@@ -8,17 +8,19 @@ from functools import cache
 import pytest
 
 from tests.support import words
-from tests.support.faults import Victim
+from tests.support.faults import TrainingProcess
 from vla_rl.checkpoint.metrics_file import read_metrics
+
+ITERATIONS = 12
 
 
 @pytest.fixture(scope="module")
-def start(quickstart, tmp_path_factory):
-    def victim(ranks, **more):
+def start_training(quickstart, tmp_path_factory):
+    def start(ranks, **overrides):
         settings = {
             "policy__path": quickstart / "base",
             "learner__ranks": ranks,
-            "run__iterations": 12,
+            "run__iterations": ITERATIONS,
             "run__save_every": 2,
             "run__threads": 1,
             "rollout__episodes": 12,
@@ -26,17 +28,18 @@ def start(quickstart, tmp_path_factory):
             "eval__episodes": 1,
             "eval__videos": 0,
         }
-        return closing(Victim(tmp_path_factory.mktemp("fault") / "run", words(**settings | more)))
+        run = tmp_path_factory.mktemp("fault") / "run"
+        return closing(TrainingProcess(run, words(**settings | overrides)))
 
-    return victim
+    return start
 
 
 @pytest.fixture(scope="module")
-def unharmed(start):
+def weights_without_faults(start_training):
     @cache
     def weights(ranks):
-        with start(ranks) as run:
-            return run.finish()
+        with start_training(ranks) as training:
+            return training.finish()
 
     return weights
 
@@ -49,30 +52,35 @@ def unharmed(start):
         pytest.param(2, ["frozen rank"], ["no sign of life"], marks=pytest.mark.slow),
     ],
 )
-def test_a_harmed_run_ends_with_the_weights_of_an_unharmed_one(start, unharmed, ranks, kinds, notices):
-    expected = unharmed(ranks)
-    with start(ranks, faults__simulator_timeout_s=4 * ranks**2, faults__heartbeat_timeout_s=20) as run:
+def test_faults_do_not_change_the_final_weights(start_training, weights_without_faults, ranks, kinds, notices):
+    expected = weights_without_faults(ranks)
+    with start_training(ranks, faults__simulator_timeout_s=4 * ranks**2, faults__heartbeat_timeout_s=20) as training:
         for kind in kinds:
-            run.advance(2)
-            run.strike(kind, random.Random(0))
-        assert run.finish() == expected
-        assert not run.leftovers()
-    assert all(notice in run.log.read_text() for notice in notices)
-    assert [line["iteration"] for line in read_metrics(run.run)] == list(range(1, 13))
+            training.advance(2)
+            training.inject_fault(kind, random.Random(0))
+        assert training.finish() == expected
+        assert not training.leftovers()
+
+    log = training.log.read_text()
+    for notice in notices:
+        assert notice in log
+    assert [line["iteration"] for line in read_metrics(training.run)] == list(range(1, ITERATIONS + 1))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_stopping_two_ranks_leaves_a_run_that_resumes(start, unharmed, how):
-    expected = unharmed(2)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
-    with start(2) as run:
-        signal.signal(signal.SIGINT, handler)
-        run.advance(3)
-        run.family()
-        run.driver.send_signal(how)
-        assert run.driver.wait(60) == 130
-        assert not run.leftovers()
-        run.start()
-        assert run.finish() == expected
-    assert "Traceback" not in run.log.read_text()
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
+def test_stopping_two_ranks_leaves_a_run_that_resumes(start_training, weights_without_faults, signal_number):
+    expected = weights_without_faults(2)
+    # A background job ignores SIGINT, and the driver would inherit that.
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with start_training(2) as training:
+        signal.signal(signal.SIGINT, previous_handler)
+        training.advance(3)
+        training.sample_resources()
+        training.driver.send_signal(signal_number)
+        assert training.driver.wait(60) == 130
+        assert not training.leftovers()
+
+        training.start()
+        assert training.finish() == expected
+    assert "Traceback" not in training.log.read_text()
