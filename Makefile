@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Processes that run tests side by side. Each needs a core and about 4 GiB.
+TEST_WORKERS ?= 2
 
 .PHONY: install demo test test-full lint assets docs pins
 
@@ -23,10 +25,10 @@ assets: install .venv/var/openpi-client
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ openpi-client==0.1.2
 
 test: assets
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) -m 'not slow'
 
 test-full: assets
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS)
 
 lint: install
 	$(BIN)/ruff check .

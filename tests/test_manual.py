@@ -17,20 +17,31 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def commands(page):
-    """Those in indented blocks, without their comments. Synopses, which have capitals, are left out."""
-    lines = re.findall(r"^    ((?:train-vla|vla-rl) .*)", page.read_text().replace("\\\n", " "), re.MULTILINE)
-    found = [shlex.split(line.replace("train-vla", "vla-rl train"), comments=True)[1:] for line in lines]
-    return [command for command in found if not re.search("RECIPE|ADAPTER|DIR|CHECKPOINT|SUITE", " ".join(command))]
+    """Return the arguments of each command in a page's indented blocks. Synopses, which have capitals, are left out."""
+    text = page.read_text().replace("\\\n", " ")
+    found = []
+    for line in re.findall(r"^    ((?:train-vla|vla-rl) .*)", text, re.MULTILINE):
+        _, *arguments = shlex.split(line.replace("train-vla", "vla-rl train"), comments=True)
+        if not re.search("RECIPE|ADAPTER|DIR|CHECKPOINT|SUITE", " ".join(arguments)):
+            found.append(arguments)
+    return found
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @each_page
 def test_links_keys_and_recipes_exist(page):
-    text, keys = page.read_text(), flatten(Config())
+    text = page.read_text()
+    keys = flatten(Config())
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
+        if anchor:
+            assert anchor in anchors(linked), anchor
     for key in re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_0-9]+)[`=]", text):
         assert key in keys or key.endswith((".py", ".json", ".md", ".predict")), key
     for name, *arguments in commands(page):

@@ -20,10 +20,12 @@ COVERED = set()
 
 
 def cases(*kinds):
+    """Return a mark that runs a test on every golden case of these kinds."""
     chosen = [case for case in GOLDEN["cases"] if case["kind"] in kinds]
     assert chosen
-    COVERED.update(case["name"] for case in chosen)
-    return pytest.mark.parametrize("case", [Case(case) for case in chosen], ids=[case["name"] for case in chosen])
+    names = [case["name"] for case in chosen]
+    COVERED.update(names)
+    return pytest.mark.parametrize("case", [Case(case) for case in chosen], ids=names)
 
 
 def test_no_case_is_left_out():
@@ -31,17 +33,21 @@ def test_no_case_is_left_out():
 
 
 def tensor(values):
-    """null is -inf."""
-    return (
-        torch.tensor(-math.inf if values is None else values)
-        if not isinstance(values, list)
-        else torch.stack([tensor(one).float() for one in values])
-    )
+    """Convert nested lists, in which null stands for -inf."""
+    if isinstance(values, list):
+        return torch.stack([tensor(value).float() for value in values])
+    if values is None:
+        return torch.tensor(-math.inf)
+    return torch.tensor(values)
 
 
 class Case:
+    """A golden case. Indexing it gives an input, and the `check` methods compare with its outputs."""
+
     def __init__(self, case):
-        self.kind, self.params, self.outputs = case["kind"], case["params"], case["outputs"]
+        self.kind = case["kind"]
+        self.params = case["params"]
+        self.outputs = case["outputs"]
         self.inputs = {key: torch.tensor(value, dtype=torch.float32) for key, value in case["inputs"].items()}
 
     def __getitem__(self, key):
@@ -100,9 +106,10 @@ def test_gae(case):
 
 
 def test_a_termination_is_not_bootstrapped_even_at_the_step_limit():
-    yes, one = torch.tensor([[True]]), torch.ones(1, 1)
-    assert gae(one, torch.zeros(1, 2), 5 * one, yes, yes, 0.9, 0.9)[1].item() == 1
-    assert gae(one, torch.zeros(1, 2), 5 * one, ~yes, yes, 0.9, 0.9)[1].item() == pytest.approx(5.5)
+    yes = torch.tensor([[True]])
+    reward = torch.ones(1, 1)
+    assert gae(reward, torch.zeros(1, 2), 5 * reward, yes, yes, 0.9, 0.9)[1].item() == 1
+    assert gae(reward, torch.zeros(1, 2), 5 * reward, ~yes, yes, 0.9, 0.9)[1].item() == pytest.approx(5.5)
 
 
 @cases("gae_masked")
@@ -205,12 +212,16 @@ def test_gpg(case):
 
 @cases("clip_cov")
 def test_clip_cov(case):
-    it, scores = case.params, weights.covariances(case["advantages"], case["logp"].detach(), case.mask)
-    chosen = weights.largest(scores, (it["cov_low"] < scores) & (scores < it["cov_high"]), case.mask, it["fraction"])
+    params = case.params
+    scores = weights.covariances(case["advantages"], case["logp"].detach(), case.mask)
+    in_range = (params["cov_low"] < scores) & (scores < params["cov_high"])
+    chosen = weights.largest(scores, in_range, case.mask, params["fraction"])
     arguments = case.log_ratio(), case["advantages"]
-    case.check_aggregate(losses.clip_cov_loss(*arguments, chosen, it["clip_low"], it["clip_high"]))
+    case.check_aggregate(losses.clip_cov_loss(*arguments, chosen, params["clip_low"], params["clip_high"]))
     case.check(
-        dropped_fraction=case.mean(chosen & ~ppo_loss(*arguments, it["clip_low"], it["clip_high"], None).clipped)
+        dropped_fraction=case.mean(
+            chosen & ~ppo_loss(*arguments, params["clip_low"], params["clip_high"], None).clipped
+        )
     )
 
 
@@ -296,10 +307,11 @@ def test_prime_losses(case):
 
 @cases("prime_advantage")
 def test_prime_advantage(case):
-    it, last = case.params, maths.last_steps(case.mask)
+    params = case.params
+    last = maths.last_steps(case.mask)
     sources = {"process": (case["process_rewards"], case.mask), "outcome": (case["success"][:, None] * last, last)}
     returns = sum(
-        it[f"{name}_coef"] * maths.leave_one_out_returns(*source, it["group_size"], it[f"{name}_gamma"])
+        params[f"{name}_coef"] * maths.leave_one_out_returns(*source, params["group_size"], params[f"{name}_gamma"])
         for name, source in sources.items()
     )
     case.check(returns=returns, advantages=whiten(returns, case.mask))

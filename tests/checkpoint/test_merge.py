@@ -18,6 +18,8 @@ FULL = {"tune__vision": "full", "tune__language": "full", "tune__head": "full"}
 
 @pytest.fixture
 def trained(checkpoints, tmp_path):
+    """Return a function that trains a kind of policy briefly, and returns the folder of its last save."""
+
     def run(kind, **settings):
         config = quiz_config(checkpoints, kind, **{"learner__lr": 0.01, "lora__alpha": 8} | settings)
         run_quiz(config, tmp_path / "run", graded_reward)
@@ -30,8 +32,8 @@ def files(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-def features(policy):
-    """Unlike greedy tokens, these move with any change to the weights."""
+def log_probabilities(policy):
+    """Return those of a sampled action. Unlike greedy tokens, these move with any change to the weights."""
     inputs = policy.observe([np.full((28, 28, 3), 99, np.uint8)] * 2, "go left", np.zeros(8))
     return policy.act(inputs, 1.0, [np.random.default_rng(0)]).logp
 
@@ -39,28 +41,26 @@ def features(policy):
 @pytest.mark.parametrize("tune", [{}, FULL], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_merged_model_acts_as_the_adapted_one_in_the_bases_layout(checkpoints, trained, kind, tune):
-    latest, (folder, options) = trained(kind, **tune), tiny.KINDS[kind]
-    base, adapted, merged = (
-        load_policy(checkpoints / folder, **options),
-        load_policy(latest / "adapter"),
-        load_policy(latest / "merged"),
-    )
+    latest = trained(kind, **tune)
+    base_folder = checkpoints / tiny.KINDS[kind].folder
+    base = tiny.load(checkpoints, kind)
+    adapted = load_policy(latest / "adapter")
+    merged = load_policy(latest / "merged")
     assert np.abs(predictions(adapted) - predictions(base)).max() > 0.01
     np.testing.assert_allclose(predictions(merged), predictions(adapted), atol=1e-3)
-    torch.testing.assert_close(features(merged), features(adapted), atol=1e-3, rtol=0)
-    assert files(latest / "merged") - {"vla_rl.json", "exploration.safetensors"} == files(checkpoints / folder)
-    assert open_weights(latest / "merged").specs == open_weights(checkpoints / folder).specs
+    torch.testing.assert_close(log_probabilities(merged), log_probabilities(adapted), atol=1e-3, rtol=0)
+    assert files(latest / "merged") - {"vla_rl.json", "exploration.safetensors"} == files(base_folder)
+    assert open_weights(latest / "merged").specs == open_weights(base_folder).specs
     for name, learned in adapted.exploration.state_dict().items():
         assert not torch.equal(learned, base.exploration.state_dict()[name])
 
 
 @pytest.mark.parametrize("kind", ["compact", "openvla"])
 def test_peft_reads_our_adapter_and_merges_it_to_the_same_weights(checkpoints, trained, kind):
-    latest, (folder, options) = trained(kind), tiny.KINDS[kind]
-    theirs = peft.PeftModel.from_pretrained(
-        load_policy(checkpoints / folder, **options), latest / "adapter"
-    ).merge_and_unload()
-    ours, base = load_policy(latest / "merged").state_dict(), load_policy(checkpoints / folder, **options).state_dict()
+    latest = trained(kind)
+    theirs = peft.PeftModel.from_pretrained(tiny.load(checkpoints, kind), latest / "adapter").merge_and_unload()
+    ours = load_policy(latest / "merged").state_dict()
+    base = tiny.load(checkpoints, kind).state_dict()
     assert any(not torch.equal(ours[name], base[name]) for name in base if base[name].ndim == 4)
     torch.testing.assert_close(ours, theirs.state_dict(), atol=1e-6, rtol=0)
 
@@ -107,12 +107,11 @@ def test_the_loss_to_bfloat16_is_reported(trained, cli, tmp_path):
     base = tiny.openvla(tmp_path / "base", dtype=torch.bfloat16)
     latest = trained("oft-tokens", policy__path=base, learner__lr=1e-4)
     reported = float(re.search(r"lost ([\d.]+)%", cli("merge", latest / "adapter", "--out", tmp_path / "out"))[1]) / 100
-    adapter, before, after = (
-        load_file(latest / "adapter/adapter_model.safetensors"),
-        open_weights(base),
-        open_weights(tmp_path / "out"),
-    )
-    effects, errors = [], []
+    adapter = load_file(latest / "adapter/adapter_model.safetensors")
+    before = open_weights(base)
+    after = open_weights(tmp_path / "out")
+    effects = []
+    errors = []
     for key in (key for key in adapter if "lora_A" in key):
         name = key.removeprefix("base_model.model.").replace(".lora_A", "")
         effects.append(2 * (adapter[key.replace("lora_A", "lora_B")].flatten(1) @ adapter[key].flatten(1)).flatten())

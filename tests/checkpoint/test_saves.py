@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from tests.support import read_json
-from tests.support.training import graded_reward, quiz_config, run_quiz, saved_state
+from tests.support.quiz import QuizSuite
+from tests.support.training import INLINE_QUIZ, graded_reward, quiz_config, run_quiz, saved_state
 from vla_rl import UserError, load_policy
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import saved_iteration
@@ -21,9 +22,12 @@ FORMAT_1 = ("place", "images", "state", "prompt", "choice", "old_logp", "value",
 
 @pytest.fixture
 def train(checkpoints, tmp_path):
-    def run(name, iterations, kind="compact", **settings):
-        settings = {"env__max_steps": 5, "algo__critic_warmup": 2, "learner__warmup_steps": 5} | settings
-        run_quiz(quiz_config(checkpoints, kind, run__iterations=iterations, **settings), tmp_path / name, graded_reward)
+    """Return a function that trains or resumes a named run, and returns the state that it saved."""
+
+    def run(name, iterations, kind="compact", suite=INLINE_QUIZ, **settings):
+        defaults = {"env__max_steps": 5, "algo__critic_warmup": 2, "learner__warmup_steps": 5}
+        config = quiz_config(checkpoints, kind, run__iterations=iterations, **defaults | settings)
+        run_quiz(config, tmp_path / name, graded_reward, suite=suite)
         return saved_state(tmp_path / name)
 
     return run
@@ -41,7 +45,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(train, settings):
     whole = train("whole", 5, **settings)
     assert any(tensor.any() for key, tensor in whole.items() if key.startswith("weight/") and "lora_B" in key)
     train("resumed", 1, **settings)  # inside the critic warmup
-    train("resumed", 3, env__workers=2, **settings)
+    train("resumed", 3, suite=QuizSuite(), env__workers=2, **settings)
     torch.testing.assert_close(train("resumed", 5, **settings), whole, atol=0, rtol=0)
 
 

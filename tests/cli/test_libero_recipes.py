@@ -18,8 +18,13 @@ RECIPES = [name for name in shipped_recipes() if not name.startswith(("quickstar
 
 
 def tiny_checkpoint(recipe, checkpoints):
+    """Return the tiny checkpoint of a recipe's family."""
     family = load_config(recipe).policy.family
-    return checkpoints / ("l1" if "_l1_" in recipe else "tokens" if family.startswith("openvla") else family)
+    if "_l1_" in recipe:
+        return checkpoints / "l1"
+    if family.startswith("openvla"):
+        return checkpoints / "tokens"
+    return checkpoints / family
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])

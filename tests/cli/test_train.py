@@ -10,6 +10,7 @@ import pytest
 from filelock import FileLock
 
 from tests.support import read_json, words
+from tests.support.training import reproducible_metrics
 from vla_rl.checkpoint.metrics_file import read_metrics
 
 TRAIN_VLA = Path(sys.executable).with_name("train-vla")
@@ -22,6 +23,7 @@ def short(quickstart):
         "policy__path": quickstart / "base",
         "rollout__episodes": 24,
         "run__save_every": 2,
+        "run__threads": 1,  # in a child process too, because the count changes the rounding
         "eval__episodes": 2,
         "eval__videos": 0,
     }
@@ -39,13 +41,12 @@ def test_the_quickstart_learns_and_leaves_a_whole_run(quickstart):
 
 
 def test_a_moved_runs_adapter_scores_as_its_merged_model(quickstart, cli, tmp_path):
-    moved = quickstart.rename(tmp_path / "moved")
-    try:
-        cli("eval", moved / "latest/adapter", "--out", tmp_path / "out", eval__episodes=40, eval__videos=0)
-    finally:
-        moved.rename(quickstart)
-    adapted, merged = read_json(tmp_path / "out/results.json"), read_json(quickstart / "eval/after/results.json")
-    assert adapted["records"] == merged["records"]
+    trained_in = read_json(quickstart / "latest/adapter/adapter_config.json")["base_model_name_or_path"]
+    assert not Path(trained_in).exists()  # the fixture moves the run after training it
+    cli("eval", quickstart / "latest/adapter", "--out", tmp_path, eval__episodes=10, eval__videos=0)
+    adapter_records = read_json(tmp_path / "results.json")["records"]
+    merged_records = read_json(quickstart / "eval/after/results.json")["records"]
+    assert adapter_records == [record for record in merged_records if record["init_state"] < 10]
 
 
 @pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGTERM])
@@ -62,25 +63,19 @@ def test_the_same_command_resumes_to_the_same_weights(short, cli, tmp_path, how)
 
     weights = [(tmp_path / name / "latest/merged/model.safetensors").read_bytes() for name in ("whole", "cut")]
     assert weights[0] == weights[1] != (short["policy__path"] / "model.safetensors").read_bytes()
-    whole, cut = (
-        [
-            {k: v for k, v in line.items() if not k.endswith(("_seconds", "_gib"))}
-            for line in read_metrics(tmp_path / name)
-        ]
-        for name in ("whole", "cut")
-    )
-    assert whole == cut
+    assert reproducible_metrics(tmp_path / "whole") == reproducible_metrics(tmp_path / "cut")
 
 
 def test_a_finished_run_is_kept_extended_or_defended(short, cli, tmp_path):
     command = ("train", *words(**short, algo__name="grpo", run__dir=tmp_path / "run"))
     cli(*command, run__iterations=2)
     results = tmp_path / "run/eval/after/results.json"
-    first = results.stat().st_mtime_ns, read_json(results)["suites"][0]["settings"]["weights"]
+    written_at = results.stat().st_mtime_ns
+    first_weights = read_json(results)["suites"][0]["settings"]["weights"]
     assert "Iteration" not in cli(*command, run__iterations=2)
-    assert results.stat().st_mtime_ns == first[0]
+    assert results.stat().st_mtime_ns == written_at
     assert "Iteration 3/3" in cli(*command, run__iterations=3)
-    assert read_json(results)["suites"][0]["settings"]["weights"] != first[1]
+    assert read_json(results)["suites"][0]["settings"]["weights"] != first_weights
 
     assert "already done 3" in cli(*command, run__iterations=2, status=2)
     assert "run.seed was 0 and is now 1" in cli(*command, run__iterations=4, run__seed=1, status=2)

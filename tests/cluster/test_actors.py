@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.quiz import QuizSuite
 from tests.support.training import open_cluster, quiz_config, run_quizzes, saved_state, without_actors
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.cluster.weight_sync import WeightReceiver, buckets
@@ -12,24 +13,22 @@ from vla_rl.display import Silent
 
 
 def test_buckets_are_bounded_and_an_update_is_taken_whole_or_not_at_all():
-    sent, held = (
-        [torch.randn(3), torch.randn(5, 4), torch.randn(1)],
-        [torch.zeros(3), torch.zeros(5, 4), torch.zeros(1)],
-    )
-    inbox = WeightReceiver(held)
-    inbox.receive(0, 0, torch.zeros(24))
+    sent = [torch.randn(3), torch.randn(5, 4), torch.randn(1)]
+    weights = [torch.zeros_like(tensor) for tensor in sent]
+    receiver = WeightReceiver(weights)
+    receiver.receive(0, 0, torch.zeros(24))
     parts = list(buckets(sent, 7))
     assert [len(part) for part in parts] == [7, 7, 7, 3]
     for index, part in enumerate(parts):
-        assert inbox.refresh() == 0
-        assert not any(tensor.any() for tensor in held)
-        inbox.receive(1, 7 * index, part)
-    assert inbox.refresh() == 1
-    torch.testing.assert_close(held, sent, atol=0, rtol=0)
-    inbox.receive(2, 0, parts[0])
+        assert receiver.refresh() == 0
+        assert not any(tensor.any() for tensor in weights)
+        receiver.receive(1, 7 * index, part)
+    assert receiver.refresh() == 1
+    torch.testing.assert_close(weights, sent, atol=0, rtol=0)
+    receiver.receive(2, 0, parts[0])
     with pytest.raises(RuntimeError, match="arrived for 14"):
-        inbox.receive(2, 14, parts[2])
-    assert inbox.refresh() == 1
+        receiver.receive(2, 14, parts[2])
+    assert receiver.refresh() == 1
 
 
 @pytest.mark.parametrize(("ranks", "actors"), [(1, 1), pytest.param(2, 3, marks=pytest.mark.slow)])
@@ -44,17 +43,14 @@ def test_actors_keep_the_result_and_the_bound_on_staleness(checkpoints, tmp_path
         "broadcast": config(rollout__sync="broadcast"),
         "lagging": config(rollout__staleness=2, run__iterations=8, learner__epochs=8),
     }
+    jobs = [(run_config, tmp_path / name) for name, run_config in runs.items()]
     with open_cluster(config()) as cluster:
-        cluster.run(partial(run_quizzes, [(one, tmp_path / name) for name, one in runs.items()]), Silent())
+        cluster.run(partial(run_quizzes, jobs, suite=QuizSuite()), Silent())
         cluster.run(partial(without_actors, [(config(), tmp_path / "own")]), Silent())
     for name in ("store", "broadcast"):
         torch.testing.assert_close(saved_state(tmp_path / name), saved_state(tmp_path / "own"), atol=0, rtol=0)
         assert {line["staleness"] for line in read_metrics(tmp_path / name)} == {0}
     lagging = read_metrics(tmp_path / "lagging")
     assert 1 <= max(line["staleness"] for line in lagging) <= 2
-    assert (
-        max(line["acting_ratio_error"] for line in lagging)
-        > 0.01
-        > 1e-3
-        > max(line["first_ratio_error"] for line in lagging)
-    )
+    assert max(line["acting_ratio_error"] for line in lagging) > 0.01
+    assert max(line["first_ratio_error"] for line in lagging) < 1e-3

@@ -9,7 +9,8 @@ def test_an_orphaned_agent_is_ended_and_another_instances_is_not(tmp_path):
     with ExitStack() as stack:
         agents = []
         for name in ("ray-ours1234", "ray-theirs12"):
-            (logs := tmp_path / name / "session_1").mkdir(parents=True)
+            logs = tmp_path / name / "session_1"
+            logs.mkdir(parents=True)
             with (logs / "agent.out").open("w") as log:
                 agents.append(subprocess.Popen(["ray::DashboardAgent", "600"], executable="sleep", stdout=log))
             stack.enter_context(agents[-1])

@@ -8,9 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import words
-from tests.support.training import FULL, GRPO, assert_one_ranks_gradient, open_cluster, quiz_config
+from tests.support.training import (
+    FULL,
+    GRPO,
+    assert_one_ranks_gradient,
+    open_cluster,
+    quiz_config,
+    reproducible_metrics,
+)
 from vla_rl import UserError
-from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.errors import WorkerError
@@ -91,21 +97,22 @@ def test_a_split_that_does_not_divide_the_heads_is_refused(checkpoints, cli, tmp
 
 @pytest.mark.slow
 def test_supervised_training_and_every_reward_are_the_same_on_two_ranks(checkpoints, quickstart, cli, tmp_path):
-    one, two = (tmp_path / name for name in "12")
+    alone = tmp_path / "one rank"
+    sharded = tmp_path / "two ranks"
     start = {"policy__path": quickstart / "base", "sft__steps": 4, "sft__batch_size": 6, "sft__lr": 1e-4}
     labelled = {"demos__source": "policy", "demos__keep": "all", "demos__episodes": 6}
     cli("collect", "quickstart", "--out", tmp_path / "rollouts", **start | labelled)
-    rl = {"reward__model": one / "reward", "critic__separate": True, "prime__weight": 1, "prime__update": "before"}
+
+    rl = {"reward__model": alone / "reward", "critic__separate": True, "prime__weight": 1, "prime__update": "before"}
     rl |= {"algo__kl_weight": 0.1, "algo__critic_warmup": 0, "run__iterations": 1, "rollout__episodes": 9}
-    for out in (one, two):
-        common = start | {"learner__ranks": out.name, "eval__episodes": 1, "eval__videos": 0, "learner__lr": 1e-4}
+    for ranks, out in ((1, alone), (2, sharded)):
+        common = start | {"learner__ranks": ranks, "eval__episodes": 1, "eval__videos": 0, "learner__lr": 1e-4}
         cli("sft", quickstart / "demos", "--out", out / "sft", **common)
         cli("train-reward", tmp_path / "rollouts", "--out", out / "reward", **common)
         cli("train", run__dir=out / "run", **common | rl)
-    for file in ("sft/adapter/adapter_model", "reward/reward_model"):
-        torch.testing.assert_close(*(load_file(out / f"{file}.safetensors") for out in (one, two)), atol=2e-5, rtol=0)
-    alone, sharded = (
-        {key: it for key, it in read_metrics(out / "run")[0].items() if "seconds" not in key and "gib" not in key}
-        for out in (one, two)
-    )
-    assert sharded == pytest.approx(alone, rel=0.02, abs=1e-3)
+
+    for file in ("sft/adapter/adapter_model.safetensors", "reward/reward_model.safetensors"):
+        torch.testing.assert_close(load_file(alone / file), load_file(sharded / file), atol=2e-5, rtol=0)
+    (expected,) = reproducible_metrics(alone / "run")
+    (actual,) = reproducible_metrics(sharded / "run")
+    assert actual == pytest.approx(expected, rel=0.02, abs=1e-3)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -35,65 +36,76 @@ from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.trainer import Trainer
 
-TWO = load_config(None, ["learner.ranks=2", "run.device=cpu"])
+TENSOR_PARALLEL = {"learner__ranks": 2, "learner__tensor_parallel": 2}
 
 
 @pytest.fixture(scope="module")
-def two():
-    with open_cluster(TWO) as cluster:
+def two_ranks():
+    with open_cluster(load_config(None, ["learner.ranks=2", "run.device=cpu"])) as cluster:
         yield cluster
 
 
-def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two):
-    split = {"learner__ranks": 2, "learner__tensor_parallel": 2}
+def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two_ranks):
     cases = [(kind, more, {}) for kind in ("compact", "oft-l1", "pi05-noise") for more in ({}, GRPO | FULL)]
-    cases += [("compact", {}, split), ("openvla", {}, split), ("pi0", GRPO | FULL, split)]
+    cases += [("compact", {}, TENSOR_PARALLEL), ("openvla", {}, TENSOR_PARALLEL), ("pi0", GRPO | FULL, TENSOR_PARALLEL)]
     cases += [
         ("compact", {}, {"learner__ranks": 2, "learner__replicas": 2}),
         ("compact", {}, {"learner__offload": True}),
     ]
-    assert_one_ranks_gradient(checkpoints, tmp_path, two, cases)
+    assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{}, {"learner__ranks": 2, "learner__tensor_parallel": 2}], ids=["fsdp", "tp"])
-def test_every_kind_of_policy_shards(checkpoints, tmp_path, two, layout):
+@pytest.mark.parametrize("layout", [{}, TENSOR_PARALLEL], ids=["fsdp", "tp"])
+def test_every_kind_of_policy_shards(checkpoints, tmp_path, two_ranks, layout):
     cases = [(kind, more, layout) for kind in tiny.KINDS for more in ({}, GRPO | FULL)]
-    assert_one_ranks_gradient(checkpoints, tmp_path, two, cases)
+    assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
 
 
-def test_each_rank_reads_only_its_share(checkpoints, tmp_path, two):
+def test_each_rank_reads_only_its_share(checkpoints, tmp_path, two_ranks):
+    def fractions_read(layout, ranks):
+        """Load a policy, and return the fraction of each tensor that this rank read."""
+        fractions = {}
+        read = SafetensorsFile.read
+
+        def read_and_count(file, name, *arguments, **options):
+            part = read(file, name, *arguments, **options)
+            fractions[name] = part.numel() / math.prod(file.specs[name].shape)
+            return part
+
+        with mock.patch.object(SafetensorsFile, "read", read_and_count):
+            Trainer(quiz_spec(quiz_config(checkpoints, "oft-tokens", **layout)), tmp_path, ranks)
+        return fractions
+
     def job(ranks, display):
-        for layout in ({}, {"learner__ranks": 2, "learner__tensor_parallel": 2}):
-            config = quiz_config(checkpoints, "oft-tokens", **layout)
-            read = {}
+        for layout in ({}, TENSOR_PARALLEL):
+            fractions = fractions_read(layout, ranks)
+            first, second = ranks.all_gather(fractions)
+            sharded_names = [name for name in fractions if not layout or "_proj." in name]
+            assert len(sharded_names) > 10
+            assert all(first[name] + second[name] == 1 for name in sharded_names)
+            assert fractions["language_model.model.layers.0.mlp.down_proj.weight"] == 0.5
 
-            def counting(file, name, box=(), real=SafetensorsFile.read, read=read):
-                read[name] = (part := real(file, name, box)).numel() / math.prod(file.specs[name].shape)
-                return part
-
-            with mock.patch.object(SafetensorsFile, "read", counting):
-                Trainer(quiz_spec(config), tmp_path, ranks)
-            shares = ranks.all_gather(read)
-            names = [name for name in read if not layout or "_proj." in name]
-            assert len(names) > 10
-            assert all(shares[0][name] + shares[1][name] == 1 for name in names)
-            assert read["language_model.model.layers.0.mlp.down_proj.weight"] == 0.5
-
-    two.run(job, Silent())
+    two_ranks.run(job, Silent())
 
 
 @pytest.mark.slow
-def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, two):
+def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, two_ranks):
     def config(iterations, kind="oft-l1", **more):
         settings = UNEVEN | {"algo__critic_warmup": 1, "rollout__keep_iterations": 2, "learner__lr": 1e-4} | more
         return quiz_config(checkpoints, kind, run__iterations=iterations, **settings)
 
-    split = {"learner__ranks": 2, "learner__tensor_parallel": 2}
-    run_quiz(config(1), tmp_path / "handed", graded_reward)  # from inside the critic warmup: one rank, two, and one
-    jobs = [(config(3), "whole"), (config(1), "resumed"), (config(3), "resumed"), (config(2, **split), "handed")]
+    run_quiz(
+        config(1), tmp_path / "handed", graded_reward
+    )  # from inside the critic warmup: one rank, two_ranks, and one
+    jobs = [
+        (config(3), "whole"),
+        (config(1), "resumed"),
+        (config(3), "resumed"),
+        (config(2, **TENSOR_PARALLEL), "handed"),
+    ]
     jobs += [(config(2, kind, policy__dtype="bfloat16", tune__head="full"), kind) for kind in ("oft-tokens", "pi05")]
-    two.run(partial(run_quizzes, [(one, tmp_path / name) for one, name in jobs]), Silent())
+    two_ranks.run(partial(run_quizzes, [(run_config, tmp_path / name) for run_config, name in jobs]), Silent())
     run_quiz(config(3), tmp_path / "handed", graded_reward)
 
     whole, resumed, handed = (saved_state(tmp_path / name) for name in ("whole", "resumed", "handed"))
@@ -103,43 +115,45 @@ def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, tw
     assert [read_metrics(tmp_path / kind)[-1]["optimizer_steps"] for kind in ("oft-tokens", "pi05")] == [2, 2]
 
 
-def test_two_ranks_evaluate_as_one_does(checkpoints, tmp_path, two):
+def test_two_ranks_evaluate_as_one_does(checkpoints, tmp_path, two_ranks):
     config = quiz_config(checkpoints, "compact", eval__episodes=7, eval__videos=0, eval__temperature=1)
     evaluation = Evaluation(EvalSettings.from_config(config), QuizSuite(), Checkpoint.find(config.policy.path))
-    shared = evaluation.run(tmp_path / "two", Silent(), launch=two.run)
+    shared = evaluation.run(tmp_path / "two", Silent(), launch=two_ranks.run)
     assert shared["records"] == evaluation.run(tmp_path / "one", Silent())["records"]
     assert 0 < shared["successes"] < 14
 
 
-def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, two):
+def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, two_ranks):
     driver = os.getpid()
+
+    def socket_addresses(pid):
+        """Return both ends' addresses of every socket that a process or its descendants have open."""
+        root = psutil.Process(pid)
+        addresses = set()
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                for connection in process.net_connections():
+                    addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+        return addresses
 
     def job(ranks, display):
         ranks.all_gather(None)
         if not ranks.is_main:
-            family = [psutil.Process(driver), *psutil.Process(driver).children(recursive=True)]
-            ends = {
-                end.ip
-                for process in family
-                for one in process.net_connections()
-                for end in (one.laddr, one.raddr)
-                if end
-            }
-            Path(tmp_path, "addresses").write_text(" ".join(ends))
+            Path(tmp_path, "addresses").write_text(" ".join(socket_addresses(driver)))
             raise UserError("bad input on rank 1")
         ranks.all_gather(None)
 
     with pytest.raises(UserError, match="bad input on rank 1"):
-        two.run(job, Silent())
-    addresses = set((tmp_path / "addresses").read_text().split())
+        two_ranks.run(job, Silent())
+    addresses = set((tmp_path / "addresses").read_text().TENSOR_PARALLEL())
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @pytest.mark.slow
-def test_a_ranks_own_traceback_reaches_the_user(two):
+def test_a_ranks_own_traceback_reaches_the_user(two_ranks):
     def job(ranks, display):
         ranks.all_gather({0: 0}[ranks.rank])
 
     with pytest.raises(WorkerError, match=r"(?s)Rank 1 failed.*in job.*KeyError: 1"):
-        two.run(job, Silent())
+        two_ranks.run(job, Silent())

@@ -104,7 +104,8 @@ def test_any_override_is_taken_or_refused_by_name(key, value):
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path_factory, name, encoding, newline):
     text = yaml.safe_dump({"run": {"dir": f"~/{name}"}}, allow_unicode=True) + "learner:\n  lr: 1e-4  # é\n"
-    (path := tmp_path_factory.getbasetemp() / "my récipe.yaml").write_text(text, encoding, newline=newline)
+    path = tmp_path_factory.getbasetemp() / "my récipe.yaml"
+    path.write_text(text, encoding, newline=newline)
     config = load_config(path)
     assert (config.run.dir, config.learner.lr) == (f"{Path.home()}/{name}", 1e-4)
 
@@ -122,7 +123,8 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, sample, rea
     ) | st.binary(max_size=3)
     for _ in range(data.draw(st.integers(1, 3))):
         parts[data.draw(st.integers(len(parts) // 5, len(parts) - 1))] = data.draw(typed)
-    (path := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(b"".join(parts))
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_bytes(b"".join(parts))
     try:
         read(path)
     except UserError as error:
@@ -147,7 +149,8 @@ def test_settings_from_python():
 
 
 def test_recipes_and_suites_are_listed_and_a_printed_recipe_reads_back(cli, tmp_path):
-    assert all(name in cli("list") for name in [*shipped_recipes(), "libero_goal"])
+    listing = cli("list")
+    assert all(name in listing for name in [*shipped_recipes(), "libero_goal"])
     assert "7  can_on_mat: put the can on the mat (80 steps)" in cli("list", "tabletop")
     (tmp_path / "printed.yaml").write_text(cli("config", "libero_pi0_ppo", run__seed=3))
     assert load_config(tmp_path / "printed.yaml") == load_config("libero_pi0_ppo", ["run.seed=3"])

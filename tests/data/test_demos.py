@@ -18,13 +18,13 @@ def test_collecting_is_the_same_for_any_number_of_workers(cli, tmp_path):
             demos__episodes=3,
             env__workers=workers,
         )
-    one, three = (read_demonstrations(tmp_path / name, LIBERO_ROBOT.cameras) for name in "13")
-    assert [demo.instruction for demo in one] == ["pick up the red block"] * 3 + ["put the can on the mat"] * 3
-    for first, second in zip(one, three, strict=True):
+    serial, parallel = (read_demonstrations(tmp_path / name, LIBERO_ROBOT.cameras) for name in "13")
+    assert [demo.instruction for demo in serial] == ["pick up the red block"] * 3 + ["put the can on the mat"] * 3
+    for first, second in zip(serial, parallel, strict=True):
         assert np.array_equal(first.images["wrist"], second.images["wrist"])
         assert not np.array_equal(first.actions, first.labels)
     with h5py.File(tmp_path / "1/00_lift_red_block_demo.hdf5") as file:
-        assert np.array_equal(file["data/demo_0/obs/agentview_rgb"][0][::-1, ::-1], one[0].images["scene"][0])
+        assert np.array_equal(file["data/demo_0/obs/agentview_rgb"][0][::-1, ::-1], serial[0].images["scene"][0])
 
 
 def test_bad_demonstrations(cli, tmp_path, libero_assets):
@@ -54,7 +54,9 @@ def test_imitation_brings_a_checkpoints_actions_closer(checkpoints, quickstart, 
     demos = read_demonstrations(quickstart / "demos", LIBERO_ROBOT.cameras)
 
     def error(policy):
-        noise, errors = np.zeros((policy.horizon, 32)), []
+        """Return the mean error of the policy's action at the first and last step of each demonstration."""
+        noise = np.zeros((policy.horizon, 32))
+        errors = []
         for demo in demos:
             for step in (0, -1):
                 images = [demo.images[camera][step] for camera in LIBERO_ROBOT.cameras]
@@ -62,4 +64,4 @@ def test_imitation_brings_a_checkpoints_actions_closer(checkpoints, quickstart, 
                 errors.append(np.abs(action - demo.labels[step]).mean())
         return np.mean(errors)
 
-    assert error(load_policy(tmp_path / "merged")) < 0.7 * error(load_policy(checkpoints / folder, **options))
+    assert error(load_policy(tmp_path / "merged")) < 0.7 * error(tiny.load(checkpoints, kind))

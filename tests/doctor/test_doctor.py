@@ -21,6 +21,7 @@ SMALL = words(env__workers=1, env__episodes_per_worker=4, rollout__batch_size=4)
 
 
 def verdicts(printed):
+    """Return `ok`, `FAIL` or `skip` for each check that the doctor printed."""
     return {name: verdict for verdict, name in re.findall(r"^(ok|FAIL|skip) +(\w+)", printed, re.MULTILINE)}
 
 
@@ -52,7 +53,7 @@ def test_every_failure_is_listed_with_its_fix(checkpoints, cli, tmp_path, monkey
 def test_the_gpg_loss_warns_of_more_than_one_step(recwarn):
     suite = find_suite("tabletop")
     check_recipe(load_config(None, words(algo__loss="gpg", learner__epochs=1, learner__minibatches=1)), suite)
-    assert not [one for one in recwarn if "gpg" in str(one.message)]
+    assert not [warning for warning in recwarn if "gpg" in str(warning.message)]
     with pytest.warns(UserWarning, match="learner.minibatches=1"):
         check_recipe(load_config(None, ["algo.loss=gpg"]), suite)
 
@@ -72,16 +73,16 @@ def test_the_estimate_is_near_what_the_allocator_gives_out(checkpoints, tmp_path
         backward(agent, *given)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
-    held = sum(it.nbytes * (3 if it.requires_grad else 1) for it in agent.parameters())
-    assert estimate_memory(quiz_spec(config).build_agent(), config, 8).updating - held == pytest.approx(peak, rel=0.2)
+    # A weight that trains also has Adam's two moments.
+    resident = sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in agent.parameters())
+    estimate = estimate_memory(quiz_spec(config).build_agent(), config, 8)
+    assert estimate.updating - resident == pytest.approx(peak, rel=0.2)
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])
-def test_the_outline_without_files_has_the_published_shapes(family):
-    published, policy = (
-        read_json(reference(f"{family}_real_shapes.json")),
-        published_model(schema.Policy(family=family)),
-    )
+def test_the_meta_model_without_files_has_the_published_shapes(family):
+    published = read_json(reference(f"{family}_real_shapes.json"))
+    policy = published_model(schema.Policy(family=family))
     shapes = {policy.stored_name(name): list(tensor.shape) for name, tensor in policy.named_parameters()}
     assert shapes == {name: shape for name, shape in published["tensors"].items() if "gemma_expert.lm_head" not in name}
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.support import edit_json, read_json, tiny
-from tests.support.quiz import Unsteady
+from tests.support.quiz import UnstableQuizSuite
 from vla_rl import make_env
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
@@ -65,7 +65,8 @@ def test_settings_that_a_suite_cannot_meet(checkpoints, libero_assets, cli, tmp_
     assert not (tmp_path / "out").exists()
 
 
-def frames_of(path):
+def read_frames(path):
+    """Return a video's frames as signed integers, so that they can be subtracted."""
     with av.open(path) as container:
         assert container.streams.video[0].codec_context.name == "h264"
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(int)
@@ -83,7 +84,7 @@ def test_results_videos_and_the_models_view(quickstart, cli, tmp_path):
         record["success"] for record in results["records"]
     )
     for video in results["videos"]:
-        parts, frames = video["file"].split("_"), frames_of(tmp_path / video["file"])
+        parts, frames = video["file"].split("_"), read_frames(tmp_path / video["file"])
         assert len(frames) == results["records"][4 * int(parts[1]) + int(parts[-3])]["steps"] + 10
         assert np.abs(frames[0] - frames[-1]).max() > 50
     with make_env("tabletop", image_size=64) as env:
@@ -96,7 +97,8 @@ def test_records_are_the_same_for_any_workers_and_after_an_interruption(quicksta
         settings = {"eval__episodes": 5, "eval__seeds": 2, "eval__temperature": 1, "eval__videos": 0} | more
         return cli("eval", quickstart / "base", "quickstart", "--out", tmp_path / name, status=status, **settings)
 
-    append, appended = EpisodeLog.append, []
+    append = EpisodeLog.append
+    appended = []
 
     def append_until_interrupted(episode_log, trajectory):
         appended.append(trajectory.episode)
@@ -139,9 +141,8 @@ def test_several_suites_in_one_call(quickstart, cli, tmp_path):
 
 def test_a_fault_is_not_the_policys_failure(checkpoints, tmp_path):
     config = load_config(None, ["eval.episodes=5", "eval.videos=0"])
-    results = Evaluation(EvalSettings.from_config(config), Unsteady(), Checkpoint.find(checkpoints / "compact")).run(
-        tmp_path, Silent()
-    )
+    checkpoint = Checkpoint.find(checkpoints / "compact")
+    results = Evaluation(EvalSettings.from_config(config), UnstableQuizSuite(), checkpoint).run(tmp_path, Silent())
     assert [record["init_state"] for record in results["records"]] == [0, 2, 4] * 2
     assert (results["episodes"], len(results["faults"])) == (6, 4)
 
@@ -161,14 +162,13 @@ def test_the_paired_test_is_mcnemars(gained, lost):
 def test_compare(quickstart, cli, tmp_path):
     before, after = quickstart / "eval/before", quickstart / "eval/after"
     cli("compare", before, after, "--out", tmp_path / "out", eval__videos=2)
-    found, a, b = (
-        read_json(tmp_path / "out/comparison.json"),
-        *(read_json(one / "results.json") for one in (before, after)),
-    )
-    assert found["gained"] - found["lost"] == b["successes"] - a["successes"]
+    found = read_json(tmp_path / "out/comparison.json")
+    successes_before = read_json(before / "results.json")["successes"]
+    successes_after = read_json(after / "results.json")["successes"]
+    assert found["gained"] - found["lost"] == successes_after - successes_before
     assert (found["episodes"], sum(task["gained"] for task in found["tasks"])) == (120, found["gained"])
     assert found["p_value"] < 0.001
-    assert [frames_of(tmp_path / "out" / video["file"]).shape[1:3] for video in found["videos"]] == [(320, 512)] * 2
+    assert [read_frames(tmp_path / "out" / video["file"]).shape[1:3] for video in found["videos"]] == [(320, 512)] * 2
 
     cli(
         "eval",

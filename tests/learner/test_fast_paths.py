@@ -16,7 +16,11 @@ PLAIN = {layers.Linear: lora.Linear, layers.Conv2d: lora.Conv2d, TailMlp: LlamaM
 @pytest.fixture
 def collected(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return lambda kind, **settings: Collected(quiz_config(checkpoints, kind, env__max_steps=3, **settings), tmp_path)
+
+    def collect(kind, **settings):
+        return Collected(quiz_config(checkpoints, kind, env__max_steps=3, **settings), tmp_path)
+
+    return collect
 
 
 @pytest.mark.parametrize("device", DEVICES)

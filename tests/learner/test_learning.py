@@ -55,10 +55,7 @@ def test_reward_rises(checkpoints, tmp_path, kind, algo):
     assert fmean(rewards[-3:]) > 0.8  # ignoring the image or the instruction earns at most a half
     assert fmean(rewards[-3:]) > rewards[0] + 0.35
 
-    folder, options = tiny.KINDS[kind]
-    base, adapted = (
-        predictions(load_policy(checkpoints / folder, **options)),
-        predictions(load_policy(tmp_path / "latest/adapter")),
-    )
+    base = predictions(tiny.load(checkpoints, kind))
+    adapted = predictions(load_policy(tmp_path / "latest/adapter"))
     assert np.abs(adapted - base).max() > 0.05
     np.testing.assert_allclose(predictions(load_policy(tmp_path / "latest/merged")), adapted, atol=1e-4)

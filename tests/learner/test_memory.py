@@ -9,18 +9,22 @@ from vla_rl.policies.compact.policy import CompactPolicy
 
 @pytest.fixture
 def room_for(monkeypatch):
-    """A backward pass over more rows than this asks the allocator for too much, after the head has its gradient."""
+    """Return a function that sets the most rows that fit in memory.
 
-    def limit(rows, score=CompactPolicy.score):
-        def greedy(policy, inputs, choice, temperature):
+    A backward pass over more rows asks the allocator for too much, after the head has its gradient.
+    """
+    score = CompactPolicy.score
+
+    def set_limit(rows):
+        def score_within_limit(policy, inputs, choice, temperature):
             decision = score(policy, inputs, choice, temperature)
             if len(choice) > rows and decision.features.requires_grad:
                 decision.features.register_hook(lambda gradient: torch.empty(2**50, device=gradient.device))
             return decision
 
-        monkeypatch.setattr(CompactPolicy, "score", greedy)
+        monkeypatch.setattr(CompactPolicy, "score", score_within_limit)
 
-    return limit
+    return set_limit
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

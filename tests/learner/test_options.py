@@ -20,32 +20,49 @@ from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending
 
 # Two episodes of one-token actions: the first has two chunks and three actions, the second one chunk and one action.
-EXECUTED, ADVANTAGES, LENGTHS = [2, 1, 1], [1.0, 1.0, -2.0], np.array([[3, 2], [3, 2], [1, 1]])
+# Each chunk is a row, with room for two actions.
+EXECUTED = [2, 1, 1]
+ADVANTAGES = [1.0, 1.0, -2.0]
+EPISODE_ACTIONS = torch.tensor([3, 3, 1])
+EPISODE_CHUNKS = torch.tensor([2, 2, 1])
 OLD = torch.tensor([[-1.0, -3], [-0.5, -9], [-4, -9]])[..., None]
 MOVE = torch.tensor([[0.1, 0.5], [-0.1, 7], [1.5, 7]])[..., None]
-RATIO, A = MOVE.exp().flatten()[[0, 1, 2, 4]], torch.tensor([1.0, 1, 1, -2])
+RAN = torch.tensor([True, True, True, False, True, False])  # which of the six actions ran
+RATIO = MOVE.exp().flatten()[RAN]
+A = torch.tensor([1.0, 1, 1, -2])  # the advantages of those that ran
 PPO = -A * RATIO * torch.tensor([1, 0, 1, 0])  # the second is clipped, and the last dual-clipped
 
 
-def slopes(stale=False, **keys):
-    """The loss's gradient in the log-probabilities of the four actions that ran. The others must have none."""
+def loss_gradient(stale=False, **keys):
+    """Return the loss's gradient in the log-probabilities of the four actions that ran. The others must have none."""
     columns = {"executed": torch.tensor(EXECUTED), "advantage": torch.tensor(ADVANTAGES), "old_logp": OLD}
     rows = TensorDict(columns | {"behaviour_logp": OLD - MOVE, "reference_logp": OLD - 1}, 3)
-    objective, logp = Objective(Algo(name="grpo", **keys), stale), (OLD + MOVE).requires_grad_()
-    rows.update(objective.loss_weights(rows, *torch.from_numpy(LENGTHS).T, 4, np.random.default_rng(0)))
-    loss = objective.loss(rows, Decision(None, logp, torch.zeros_like(logp), None), None)[0]
-    found = torch.autograd.grad(loss, logp)[0].flatten()
-    assert not found[[3, 5]].any()
-    return found[[0, 1, 2, 4]]
+    objective = Objective(Algo(name="grpo", **keys), stale)
+    rows.update(objective.loss_weights(rows, EPISODE_ACTIONS, EPISODE_CHUNKS, 4, np.random.default_rng(0)))
+
+    logp = (OLD + MOVE).requires_grad_()
+    loss, _ = objective.loss(rows, Decision(None, logp, torch.zeros_like(logp), None), None)
+    loss.backward()
+    gradient = logp.grad.flatten()
+    assert not gradient[~RAN].any()
+    return gradient[RAN]
 
 
-def gate(tau):
+def case_id(value):
+    """Name a case after its keys, and leave its expected tensor out."""
+    if isinstance(value, dict):
+        return ",".join(f"{key}={setting}" for key, setting in value.items())
+    return ""
+
+
+def sapo_gate(tau):
+    """Return the slope of SAPO's soft clip at each ratio."""
     opening = torch.sigmoid(tau * (RATIO - 1))
     return 4 * opening * (1 - opening)
 
 
 BY_EPISODE = torch.tensor([1 / 6, 1 / 6, 1 / 6, 1 / 2])
-APART = RATIO.log() + 1
+REFERENCE_LOG_RATIO = RATIO.log() + 1
 
 
 @pytest.mark.parametrize(
@@ -60,21 +77,21 @@ APART = RATIO.log() + 1
         ({"aggregate": "seq-mean-token-sum-norm"}, PPO / 8),
         ({"length_normalise": True}, PPO / 4 * 8 / torch.tensor([3, 3, 3, 1])),
         ({"loss": "gpg"}, -A / 4),
-        ({"loss": "sapo", "tau_negative": 0.3}, -A * RATIO * gate(torch.tensor([1, 1, 1, 0.3])) * BY_EPISODE),
+        ({"loss": "sapo", "tau_negative": 0.3}, -A * RATIO * sapo_gate(torch.tensor([1, 1, 1, 0.3])) * BY_EPISODE),
         # The covariances are 0.84, -0.66, 1.22 and 4.22.
         ({"loss": "clip_cov", "cov_high": 2}, -A * RATIO * torch.tensor([1, 0, 0, 1]) / 4),
         ({"loss": "kl_cov", "cov_penalty": 3}, (-A * RATIO + torch.tensor([0, 0, 0, 3])) / 4),
-        ({"kl_weight": 0.5}, (PPO + 0.5 * (1 - (-APART).exp())) / 4),
-        ({"kl_weight": 0.5, "kl_estimator": "k2"}, (PPO + 0.5 * APART) / 4),
+        ({"kl_weight": 0.5}, (PPO + 0.5 * (1 - (-REFERENCE_LOG_RATIO).exp())) / 4),
+        ({"kl_weight": 0.5, "kl_estimator": "k2"}, (PPO + 0.5 * REFERENCE_LOG_RATIO) / 4),
         ({"kl_weight": 0.5, "kl_as": "reward"}, PPO / 4),
         ({"stale": True, "stale_cap": 1.05}, PPO * RATIO.clamp(max=1.05) / 4),
         ({"stale": True, "stale_weights": "normalise"}, PPO * RATIO.clamp(max=2) / RATIO.clamp(max=2).sum()),
         ({"stale": True, "stale_weights": "drop"}, PPO * RATIO / 3),
     ],
-    ids=lambda value: ",".join(f"{key}={it}" for key, it in value.items()) if isinstance(value, dict) else "",
+    ids=case_id,
 )
 def test_the_loss(keys, expected):
-    torch.testing.assert_close(slopes(**keys), expected)
+    torch.testing.assert_close(loss_gradient(**keys), expected)
 
 
 @pytest.mark.parametrize(
@@ -120,17 +137,19 @@ def test_equal_returns_and_empty_masks_give_finite_targets(name, ending):
     ids=["sapo", "clip_cov", "kl_cov"],
 )
 def test_micro_batches_change_no_losss_gradient(checkpoints, tmp_path, keys):
-    one, many = (
+    whole, split = (
         Collected(quiz_config(checkpoints, "compact", env__max_steps=5, learner__micro_batch=size, **keys), tmp_path)
         for size in (1000, 5)
     )
-    for run in (one, many):  # at a ratio of exactly 1, rounding decides the sign of KL-cov's penalty
+    for run in (whole, split):  # at a ratio of exactly 1, rounding decides the sign of KL-cov's penalty
         run.data["old_logp"] -= 0.01
-    assert_same_gradient(many.gradient()[0], one.gradient()[0])
+    assert_same_gradient(split.gradient()[0], whole.gradient()[0])
 
 
 @pytest.fixture
 def train(checkpoints, tmp_path):
+    """Return a function that trains or resumes a named run, and returns its metrics."""
+
     def run(name="run", reward=graded_reward, kind="compact", **settings):
         run_quiz(quiz_config(checkpoints, kind, **settings), tmp_path / name, reward)
         return read_metrics(tmp_path / name)
@@ -160,7 +179,8 @@ def test_a_kl_loss_holds_the_policy_near_its_start(train):
 
 def test_a_kl_reward_charges_each_action_for_leaving_the_base(checkpoints, tmp_path):
     config = quiz_config(checkpoints, "compact", algo__kl_weight=0.5, algo__kl_as="reward")
-    run, mask = Collected(config, tmp_path), torch.tensor([True, False]).expand(24, 1, 2)
+    run = Collected(config, tmp_path)
+    mask = torch.tensor([True, False]).expand(24, 1, 2)
     scorer = ActionScorer(run.algorithm.runner, run.buffer, mask, run.ranks)
     rewards, _ = run.algorithm.network_rewards(scorer, run.buffer, mask[:, 0, 0], torch.zeros(24).bool())
     rows = run.data[:, 0]
@@ -179,13 +199,14 @@ def test_acting_and_scoring_share_the_truncation(train, keys):
 def test_refills_replace_groups_up_to_a_bound(train):
     settings = {"algo__name": "grpo", "algo__group_size": 2, "run__iterations": 1}
 
-    def kept(name, refills, reward=lambda one: float(one.success)):
+    def kept(name, refills, reward=lambda trajectory: float(trajectory.success)):
+        """Return how many episodes were played, and how many were trained on."""
         (line,) = train(name, reward, algo__refills=refills, **settings)
         return line["episodes"], round(line["groups_kept"] * line["episodes"])
 
     assert kept("none", 0)[1] < 24
     assert 24 <= kept("enough", 20)[1] < 36
-    assert kept("hopeless", 2, lambda one: 0.0) == (72, 0)
+    assert kept("hopeless", 2, lambda trajectory: 0.0) == (72, 0)
 
 
 @pytest.mark.parametrize("kind", ["compact", "pi05"])
@@ -203,10 +224,9 @@ def test_a_separate_critic_has_its_own_network_optimizer_and_checkpoint(train, t
 
 
 def test_a_separate_critics_loss_never_reaches_the_policy(checkpoints, tmp_path):
-    light, heavy = (
-        Collected(
-            quiz_config(checkpoints, "compact", critic__separate=True, algo__value_weight=weight), tmp_path
-        ).gradient()[0]
-        for weight in (1, 10)
-    )
-    assert_same_gradient(heavy, {name: it * (1 if name.startswith("policy.") else 10) for name, it in light.items()})
+    def gradient(value_weight):
+        config = quiz_config(checkpoints, "compact", critic__separate=True, algo__value_weight=value_weight)
+        return Collected(config, tmp_path).gradient()[0]
+
+    expected = {name: tensor if name.startswith("policy.") else 10 * tensor for name, tensor in gradient(1).items()}
+    assert_same_gradient(gradient(10), expected)

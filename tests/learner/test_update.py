@@ -4,7 +4,6 @@ import torch
 
 from tests.support import tiny
 from tests.support.training import Collected, assert_same_gradient, predictions, quiz_config
-from vla_rl import load_policy
 from vla_rl.config.schema import Algo
 from vla_rl.learner.on_policy.targets import compute_targets
 from vla_rl.rollout.trajectory import Trajectory
@@ -15,10 +14,12 @@ FULL = {"tune__vision": "full", "tune__language": "full", "tune__head": "full"}
 
 @pytest.fixture
 def collected(checkpoints, tmp_path):
-    """Five steps in chunks of two, so that episodes end inside a chunk, by success and by the limit."""
-    return lambda kind="compact", **settings: Collected(
-        quiz_config(checkpoints, kind, env__max_steps=5, **settings), tmp_path
-    )
+    """Episodes have five steps in chunks of two, so that they end inside a chunk, by success and by the limit."""
+
+    def collect(kind="compact", **settings):
+        return Collected(quiz_config(checkpoints, kind, env__max_steps=5, **settings), tmp_path)
+
+    return collect
 
 
 def changed(before, after):
@@ -29,8 +30,7 @@ def changed(before, after):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_ratio_starts_at_one(checkpoints, collected, kind, algo):
     run = collected(kind, algo__name=algo, rollout__temperature=1.6, algo__group_low=0, algo__group_high=1)
-    folder, options = tiny.KINDS[kind]
-    assert not np.array_equal(predictions(run.agent.policy), predictions(load_policy(checkpoints / folder, **options)))
+    assert not np.array_equal(predictions(run.agent.policy), predictions(tiny.load(checkpoints, kind)))
     first = run.update(1)
     assert first["first_ratio_error"] < 1e-3
     assert run.update(2)["first_ratio_error"] > 1e-2  # the same rows, now stale
@@ -38,26 +38,32 @@ def test_the_ratio_starts_at_one(checkpoints, collected, kind, algo):
 
 @pytest.mark.parametrize("ratio", ["token", "action", "chunk"])
 def test_micro_batches_do_not_change_the_gradient(collected, ratio):
-    (one, metrics), (many, split_metrics) = (
-        collected(learner__micro_batch=size, algo__ratio=ratio, algo__entropy_bonus=0.1).gradient()
-        for size in (1000, 5)
-    )
-    assert_same_gradient(many, one)
+    settings = {"algo__ratio": ratio, "algo__entropy_bonus": 0.1}
+    whole, metrics = collected(learner__micro_batch=1000, **settings).gradient()
+    split, split_metrics = collected(learner__micro_batch=5, **settings).gradient()
+    assert_same_gradient(split, whole)
     assert split_metrics == pytest.approx(metrics, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["openvla", "oft-film", "pi0", "pi05-noise"])
 def test_activation_checkpointing_keeps_the_gradient_in_less_memory(collected, kind):
-    def measure(run):
+    def measure(checkpointing):
+        """Return the gradient, and the number of values that the forward pass saved for it."""
+        run = collected(kind, learner__activation_checkpointing=checkpointing)
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            return run.gradient()[0], sum(sizes)
 
-    (plain, kept), (recomputed, less) = (
-        measure(collected(kind, learner__activation_checkpointing=on)) for on in (False, True)
-    )
+        def record_size(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
+            gradient, _ = run.gradient()
+        return gradient, sum(sizes)
+
+    plain, plain_size = measure(checkpointing=False)
+    recomputed, recomputed_size = measure(checkpointing=True)
     assert_same_gradient(recomputed, plain)
-    assert less < kept
+    assert recomputed_size < plain_size
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

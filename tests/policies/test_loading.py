@@ -20,11 +20,14 @@ TOKENS, PI0 = {"family": "openvla-oft", "stats_key": "quiz"}, {"preset": "pi0_li
 
 @pytest.fixture
 def copy(checkpoints, tmp_path):
+    """Return a function that gives the test its own copy of a tiny checkpoint."""
     return lambda name: shutil.copytree(checkpoints / name, tmp_path / name)
 
 
 def change_tensors(file, **changes):
-    save_file({name: tensor for name, tensor in (load_file(file) | changes).items() if tensor is not None}, file)
+    """Add or replace tensors in a file. None removes one."""
+    tensors = load_file(file) | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
 
 
 @pytest.mark.parametrize(

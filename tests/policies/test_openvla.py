@@ -4,23 +4,18 @@ import torch
 from torch.nn.functional import layer_norm, linear, scaled_dot_product_attention
 
 from tests.support import tiny
-from vla_rl import load_policy
 from vla_rl.policies.base import Inputs
 
 
-def load(checkpoints, kind, **options):
-    folder, defaults = tiny.KINDS[kind]
-    return load_policy(checkpoints / folder, **defaults | options)
-
-
 def padded_batch(policy):
+    """Return two random observations whose prompts differ in length."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(256, (2, *policy.view.shape()), dtype=torch.uint8, generator=generator)
     return Inputs(images, torch.rand(2, 8, generator=generator), policy.prompts(["go", "pick up the red block"]))
 
 
 def test_the_gripper_rule_and_its_inverse(checkpoints):
-    policy = load(checkpoints, "oft-tokens")
+    policy = tiny.load(checkpoints, "oft-tokens")
     own = np.array([[0.3] * 6 + [0.996], [0.3] * 6 + [0.0]])
     assert policy.to_simulator(own).tolist() == [[0.3] * 6 + [-1], [0.3] * 6 + [1]]
     restored = policy.to_simulator(policy.decode(policy.encode(policy.targets(policy.to_simulator(own))), None))
@@ -28,7 +23,7 @@ def test_the_gripper_rule_and_its_inverse(checkpoints):
 
 
 def test_a_greedy_token_outside_the_actions_is_clipped_as_upstream_does(checkpoints):
-    policy = load(checkpoints, "oft-tokens")
+    policy = tiny.load(checkpoints, "oft-tokens")
     hidden = policy.read_slots(padded_batch(policy))[0, 0]
     policy.language_model.lm_head.weight[5] = 100 * hidden
     assert policy.decode(policy.act(padded_batch(policy), 0.0, []).choice, None)[0, 0, 0] == pytest.approx(
@@ -37,8 +32,11 @@ def test_a_greedy_token_outside_the_actions_is_clipped_as_upstream_does(checkpoi
 
 
 def test_film_follows_its_formula_from_the_files_own_tensors(checkpoints):
-    policy, raw = load(checkpoints, "oft-film"), torch.load(checkpoints / "film" / "vision_backbone--100_checkpoint.pt")
-    inputs, block, seen = padded_batch(policy), policy.vision_backbone.featurizer.blocks[0], []
+    policy = tiny.load(checkpoints, "oft-film")
+    raw = torch.load(checkpoints / "film" / "vision_backbone--100_checkpoint.pt")
+    inputs = padded_batch(policy)
+    block = policy.vision_backbone.featurizer.blocks[0]
+    seen = []
     block.register_forward_hook(lambda module, arguments, output: seen.extend([arguments[0], output]))
     policy.read_slots(inputs)
 
@@ -70,17 +68,20 @@ def test_flash_attention_is_asked_for_the_same_pattern(checkpoints, monkeypatch,
 
     def kernel(query, key, value, attention_mask, is_causal, **_):
         calls.append(is_causal)
-        sees = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool)
-        sees = sees.tril(key.shape[1] - query.shape[1]) if is_causal else sees
-        sees = sees if attention_mask is None else sees & attention_mask.bool()[:, None, None]
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value)), sees).transpose(1, 2)
+        visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool)
+        if is_causal:
+            visible = visible.tril(key.shape[1] - query.shape[1])
+        if attention_mask is not None:
+            visible = visible & attention_mask.bool()[:, None, None]
+        heads_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        return scaled_dot_product_attention(*heads_first, visible).transpose(1, 2)
 
     monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", kernel)
     monkeypatch.setattr(
         "vla_rl.policies.openvla.loading._attention",
         lambda source: source.options.attention.replace("flash", "flash_attention_2"),
     )
-    flash, sdpa = (load(checkpoints, kind, attention=attention) for attention in ("flash", "sdpa"))
+    flash, sdpa = (tiny.load(checkpoints, kind, attention=attention) for attention in ("flash", "sdpa"))
     expected = sdpa.act(padded_batch(sdpa), 0.0, [])
     torch.testing.assert_close(flash.act(padded_batch(flash), 0.0, []).logp, expected.logp, atol=1e-4, rtol=0)
     assert set(calls) == {kind == "openvla"}
@@ -91,7 +92,7 @@ def test_flash_attention_is_asked_for_the_same_pattern(checkpoints, monkeypatch,
 def test_the_flash_kernel_agrees_with_sdpa(checkpoints, kind):
     pytest.importorskip("flash_attn")
     flash, sdpa = (
-        load(checkpoints, kind, attention=name, device="cuda", dtype="bfloat16") for name in ("flash", "sdpa")
+        tiny.load(checkpoints, kind, attention=name, device="cuda", dtype="bfloat16") for name in ("flash", "sdpa")
     )
     inputs, rngs = padded_batch(sdpa).to(sdpa.device), [np.random.default_rng(0)] * 2
     torch.testing.assert_close(

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.quiz import QuizSuite
 from tests.support.training import quiz_config, run_quiz
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import point_latest
@@ -14,7 +15,7 @@ from vla_rl.reporting.html import write_report
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_time_and_memory_are_logged_and_an_iteration_is_traced(checkpoints, tmp_path, device):
-    run_quiz(quiz_config(checkpoints, "compact", log__profile=2, run__device=device), tmp_path)
+    run_quiz(quiz_config(checkpoints, "compact", log__profile=2, run__device=device), tmp_path, suite=QuizSuite())
     first, last = read_metrics(tmp_path)
     assert all(
         last[f"{name}_seconds"] > 0 for name in ("simulate", "render", "infer", "update", "sync", "save", "idle")
@@ -28,7 +29,8 @@ def test_time_and_memory_are_logged_and_an_iteration_is_traced(checkpoints, tmp_
 
 
 def test_the_trackers_follow_a_run_that_goes_back_to_a_save(checkpoints, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
+    wandb = mock.Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
     settings = {"run__save_every": 2, "log__wandb": "robots"}
     run_quiz(quiz_config(checkpoints, "compact", run__iterations=4, **settings), tmp_path)
     point_latest(tmp_path, tmp_path / "saves/000002")

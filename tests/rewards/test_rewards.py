@@ -18,6 +18,8 @@ PRIME = {"algo__name": "prime", "env__max_steps": 3, "prime__beta": 1}
 
 @pytest.fixture
 def train(checkpoints, tmp_path):
+    """Return a function that trains or resumes a named run, and returns its metrics."""
+
     def run(name="run", kind="compact", **settings):
         run_quiz(quiz_config(checkpoints, kind, **settings), tmp_path / name)
         return read_metrics(tmp_path / name)
@@ -50,7 +52,7 @@ def test_a_bad_function_gets_a_clear_error(train, name, message):
         train(reward__function=f"{FUNCTIONS}:{name}")
 
 
-def test_a_judged_episode_is_not_bootstrapped_as_well(train):
+def test_a_scored_episode_is_not_bootstrapped_as_well(train):
     settings = {"reward__success": 0, "algo__gamma": 1, "algo__value_clip": 10, "learner__value_lr": 3e-3}
     lines = train(reward__function=f"{FUNCTIONS}:constant", run__iterations=20, algo__critic_warmup=20, **settings)
     assert lines[-1]["value_mean"] == pytest.approx(0.3, abs=0.1)
@@ -88,15 +90,15 @@ def test_primes_adapter_learns_to_tell_successes_from_failures(train, tmp_path, 
 def test_when_prime_learns_decides_what_it_rewards(train, tmp_path):
     def weights(name, part="state", **settings):
         train(name, run__iterations=1, **PRIME | settings)
-        found = read_state(tmp_path / name / "latest" / part)
-        return torch.cat(
-            [it.flatten() for key, it in sorted(found.items()) if key.startswith("weight/") and "lora_B" in key]
-        )
+        state = read_state(tmp_path / name / "latest" / part)
+        keys = sorted(key for key in state if key.startswith("weight/") and "lora_B" in key)
+        return torch.cat([state[key].flatten() for key in keys])
 
     # Until it has learnt, it equals its reference and rewards nothing.
     without = weights("without", prime__weight=0)
     assert torch.equal(weights("after", prime__update="after"), without)
-    assert not torch.equal(before := weights("before", prime__update="before"), without)
+    before = weights("before", prime__update="before")
+    assert not torch.equal(before, without)
     assert not torch.equal(weights("whole", prime__update="before", prime__granularity="whole"), before)
     assert weights("after", "prime").any()
     assert not weights("never", "prime", prime__update="never", prime__reference="old").any()

@@ -21,38 +21,37 @@ INSTRUCTIONS = [task.instruction for task in SUITE.tasks]
 
 
 def collect(agent, episodes, folder, workers, slots, memory=math.inf):
-    steps = ReplayBuffer(1, memory, folder).add_iteration(1, len(episodes), 4)
-    steps.add_episodes(list(range(len(episodes))))
+    """Play the episodes on tabletop. Return their trajectories, and the storage that holds their rows."""
+    storage = ReplayBuffer(1, memory, folder).add_iteration(1, len(episodes), 4)
+    storage.add_episodes(list(range(len(episodes))))
     with WorkerPool(SUITE, agent.policy.view, PoolSettings(workers, slots)) as pool:
-        return Collector(pool, agent, [INSTRUCTIONS[0], INSTRUCTIONS[3]], batch_size=4).collect(
-            episodes, 1.0, steps
-        ), steps
+        collector = Collector(pool, agent, [INSTRUCTIONS[0], INSTRUCTIONS[3]], batch_size=4)
+        trajectories = collector.collect(episodes, 1.0, storage)
+    return trajectories, storage
 
 
 def test_results_do_not_depend_on_the_workers_or_on_spilling(checkpoints, tmp_path):
     agent = Agent(load_policy(checkpoints / "compact"), critic=True)
     episodes = [Episode(task, seed, 7, sample=sample) for task in (0, 3) for seed in range(3) for sample in range(2)]
-    (alone, memory), (together, spilled) = (
-        collect(agent, episodes, tmp_path, 1, 1),
-        collect(agent, episodes, tmp_path, 3, 3, 0),
-    )
+    alone, memory = collect(agent, episodes, tmp_path, workers=1, slots=1)
+    together, spilled = collect(agent, episodes, tmp_path, workers=3, slots=3, memory=0)
     assert (memory.spilled, spilled.spilled) == (False, True)
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     assert memory.data["images"].dtype == torch.uint8
     assert (memory.data == spilled.data).all()
-    assert [one.final_value for one in alone] == [one.final_value for one in together]
+    assert [trajectory.final_value for trajectory in alone] == [trajectory.final_value for trajectory in together]
     assert not np.array_equal(alone[0].actions, alone[1].actions)  # a group shares its start, but not its noise
     assert torch.equal(memory.data["images"][0, 0], memory.data["images"][1, 0])
 
 
 def test_the_buffer_holds_what_was_seen_and_the_cut_off_is_valued(checkpoints, tmp_path):
     agent = Agent(load_policy(checkpoints / "compact"), critic=True)
-    (trajectory,), steps = collect(agent, [Episode(3, 5, 7)], tmp_path, 1, 1)
+    (trajectory,), storage = collect(agent, [Episode(3, 5, 7)], tmp_path, 1, 1)
     with make_env("tabletop", 3, image_size=16, cameras=["scene"]) as env:
         observation, info = env.reset(seed=5)
         for step, action in enumerate(trajectory.actions):
             if step % 2 == 0:
-                assert np.array_equal(steps.data["images"][0, step // 2, 0], observation["images"]["scene"])
+                assert np.array_equal(storage.data["images"][0, step // 2, 0], observation["images"]["scene"])
             observation, *_ = env.step(action)
     inputs = agent.policy.observe([observation["images"]["scene"]], info["instruction"], observation["state"])
     assert (len(trajectory.actions), len(trajectory.values)) == (7, 4)
@@ -90,14 +89,17 @@ def test_the_schedule_covers_all_tasks_with_new_starts():
 
 def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
     monkeypatch.setattr(type(SUITE), "tasks_per_worker", 2)
-    agent, hosted, most = Agent(load_policy(checkpoints / "compact")), {}, []
+    agent = Agent(load_policy(checkpoints / "compact"))
+    hosted = {}  # the task in each slot
+    task_counts = []
     episodes = [Episode(task, seed, 2 + 2 * seed) for task in range(5) for seed in range(3)]
     with WorkerPool(SUITE, agent.policy.view, PoolSettings(2, 8)) as pool:
         submit, ready = pool.submit, pool.ready
 
         def watch_submit(commands):
             hosted.update({slot: command.task for slot, command in commands if isinstance(command, Episode)})
-            most.extend(len({task for slot, task in hosted.items() if pool.worker_of(slot) == w}) for w in range(2))
+            for worker in range(2):
+                task_counts.append(len({task for slot, task in hosted.items() if pool.worker_of(slot) == worker}))
             submit(commands)
 
         def watch_ready(block):
@@ -109,8 +111,8 @@ def test_a_worker_keeps_to_few_tasks(checkpoints, monkeypatch):
 
         pool.submit, pool.ready = watch_submit, watch_ready
         trajectories = Collector(pool, agent, INSTRUCTIONS[:5], batch_size=4).collect(episodes, 1.0)
-    assert [one.steps for one in trajectories] == [episode.max_steps for episode in episodes]
-    assert max(most) == 2
+    assert [trajectory.steps for trajectory in trajectories] == [episode.max_steps for episode in episodes]
+    assert max(task_counts) == 2
 
 
 def test_the_papers_way_trains_on_evaluation_states():

@@ -30,7 +30,7 @@ from vla_rl.serving.server import Server, ServerSettings
 
 @pytest.fixture(scope="module")
 def client():
-    """It pins NumPy below 2, so `make assets` puts it in a folder of its own."""
+    """Return a function that connects openpi's client. It pins NumPy below 2, so `make assets` installs it apart."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(sys.prefix, "var", "openpi-client"))
         patch.setenv("no_proxy", "127.0.0.1")
@@ -40,20 +40,28 @@ def client():
 
 @contextmanager
 def serving(model, **settings):
-    said, loop, display = queue.Queue(), asyncio.new_event_loop(), Silent()
-    display.say = said.put
+    """Run a server in a thread, and yield the free port that it chose."""
+    messages = queue.Queue()
+    display = Silent()
+    display.say = messages.put
+    loop = asyncio.new_event_loop()
     task = loop.create_task(Server(model, ServerSettings(port=0, **settings), display).run())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:
-        yield int(said.get(timeout=30).rpartition(":")[2])
+        yield announced_port(messages.get(timeout=120))
     finally:
         loop.call_soon_threadsafe(task.cancel)
         loop.call_soon_threadsafe(loop.call_later, 0.1, loop.stop)
         thread.join()
 
 
-def model(checkpoints, kind="compact"):
+def announced_port(message):
+    _, _, port = message.rpartition(":")
+    return int(port)
+
+
+def served_policy(checkpoints, kind="compact"):
     config = quiz_config(checkpoints, kind)
     return ServedPolicy(config.policy.path, config.policy, None, config.run.device)
 
@@ -66,39 +74,46 @@ def observation(seed=0, prompt="go left", **changes):
     return images | rest | changes
 
 
-def predicted(policy, one):
-    images = [one["observation/image"], one["observation/wrist_image"]]
-    return policy.predict(images, one["prompt"], state=one["observation/state"], noise=one["noise"])
+def predicted(policy, request):
+    """Return the actions that a policy gives for a request without a server."""
+    images = [request["observation/image"], request["observation/wrist_image"]]
+    return policy.predict(images, request["prompt"], state=request["observation/state"], noise=request["noise"])
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_client_gets_what_predict_gives_alone_and_in_a_batch(checkpoints, client, kind):
-    served, (folder, options) = model(checkpoints, kind), tiny.KINDS[kind]
+    served = served_policy(checkpoints, kind)
     requests = [observation(seed, prompt) for seed, prompt in enumerate(["go left", "go right now", "pick up it"] * 2)]
-    policy = load_policy(checkpoints / folder, **options)
-    expected = [predicted(policy, one) for one in requests]
+    policy = tiny.load(checkpoints, kind)
+    expected = [predicted(policy, request) for request in requests]
+    predict_batch = served.policy.predict_batch
+
+    def predict_slowly(queries):
+        time.sleep(0.3)  # so that the other requests queue up
+        return predict_batch(queries)
+
     with serving(served, max_batch=4) as port, ThreadPoolExecutor(6) as pool:
         clients = [client(port) for _ in requests]
         assert clients[0].get_server_metadata()["family"] == policy.family
         assert np.array_equal(clients[0].infer(requests[0])["actions"], expected[0])
-        quick = served.policy.predict_batch
-        served.policy.predict_batch = lambda queries: time.sleep(0.3) or quick(queries)
-        replies = list(pool.map(lambda one, request: one.infer(request), clients, requests))
+        served.policy.predict_batch = predict_slowly
+        replies = list(pool.map(lambda connection, request: connection.infer(request), clients, requests))
     assert 1 < max(reply["policy_timing"]["batch_size"] for reply in replies) <= 4
     np.testing.assert_allclose([reply["actions"] for reply in replies], expected, atol=1e-4)
 
 
 def test_bad_requests_harm_no_other_client(checkpoints, client):
-    served, good = model(checkpoints, "pi05"), observation()
-    real = served.policy.predict_batch
+    served, good = served_policy(checkpoints, "pi05"), observation()
+    predict_batch = served.policy.predict_batch
 
-    def touchy(queries):
+    def fail_on_black_images(queries):
         time.sleep(0.1)
-        if any(one.images.max() == 0 for one in queries):
+        if any(query.images.max() == 0 for query in queries):
             raise RuntimeError("secret detail")
-        return real(queries)
+        return predict_batch(queries)
 
-    served.policy.predict_batch, expected = touchy, predicted(served.policy, good)
+    served.policy.predict_batch = fail_on_black_images
+    expected = predicted(served.policy, good)
     objects = {b"__ndarray__": True, b"data": bytes(8), b"dtype": "O", b"shape": [1]}
     black = np.zeros((40, 40, 3), np.uint8)
     bad = [
@@ -125,16 +140,15 @@ def test_bad_requests_harm_no_other_client(checkpoints, client):
         with connect(f"ws://127.0.0.1:{port}") as impatient:
             impatient.send(pack(good))
         fatal = observation(**{"observation/image": black, "observation/wrist_image": black})
-        replies = [
-            pool.submit(one.infer, it) for one, it in ((client(port), good), (client(port), fatal), (steady, good))
-        ]
+        senders = [(client(port), good), (client(port), fatal), (steady, good)]
+        replies = [pool.submit(connection.infer, request) for connection, request in senders]
         assert "The policy failed on this request (RuntimeError)" in str(replies.pop(1).exception())
         for reply in replies:
             np.testing.assert_allclose(reply.result()["actions"], expected, atol=1e-4)
 
 
 def test_keys_health_and_openpis_other_spellings(checkpoints, client, cli):
-    served, plain = model(checkpoints, "openvla"), observation()
+    served, plain = served_policy(checkpoints, "openvla"), observation()
     with serving(served, api_key="sesame", prompt="go left", simulator_actions=True) as port:
         health = http.client.HTTPConnection("127.0.0.1", port)
         health.request("GET", "/healthz")
@@ -165,7 +179,8 @@ def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, clie
     command = [Path(sys.executable).with_name("vla-rl"), "serve", run, "--port", "0", "run.device=cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
-            connected = client(int(next(x for x in server.stdout if x.startswith("Serving")).rpartition(":")[2]))
+            announcement = next(line for line in server.stdout if line.startswith("Serving"))
+            connected = client(announced_port(announcement))
             np.testing.assert_allclose(connected.infer(request)["actions"], first, atol=1e-6)
             second = train(2)
             assert "000002" in server.stdout.readline()
@@ -179,6 +194,6 @@ def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, clie
         finally:
             server.send_signal(signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
-                server.wait(20)
+                server.wait(120)
             server.kill()
         assert server.stdout.read() == "Stopped.\n"

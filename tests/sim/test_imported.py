@@ -23,11 +23,10 @@ def test_the_example_ends_in_success_or_in_loss():
         for target, reward in (("blue", 1), ("red", 0)):
             assert env.reset(seed=0)[1]["instruction"] == "go to the blue dot"
             direction = env._play.world.env.dots[target]
-            assert next(step for step in iter(lambda d=direction: env.step(d)[1:4], None) if any(step)) == (
-                reward,
-                True,
-                False,
-            )
+            earned, terminated, truncated = 0, False, False
+            while not (earned or terminated or truncated):
+                _, earned, terminated, truncated, _ = env.step(direction)
+            assert (earned, terminated, truncated) == (reward, True, False)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,9 @@ def test_interleaved_episodes_equal_stock_ones_bit_for_bit(name, task, stepping)
 
 
 def test_success_is_flagged_on_the_same_step_as_stock():
-    suite, actions, touches = find_suite("libero_object"), [], []
+    suite = find_suite("libero_object")
+    actions = []
+    touches = []
     with closing(suite.open((), 64)) as simulator:
         play = EpisodeRunner(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10), suite.robot)
         while not play.ending:
@@ -193,19 +195,19 @@ def test_a_snapshot_replays_exactly(suite):
     actions = np.random.default_rng(0).uniform(-1, 1, (9, 7))
     actions[4, 3:6] = 0  # keeps the controller's earlier goal
 
-    def seen(observation):
+    def as_bytes(observation):
         return observation["state"].tobytes(), observation["images"]["wrist"].tobytes()
 
     with make_env(suite, image_size=32, cameras=["wrist"], max_steps=9) as env:
         env.reset(seed=1)
-        moment = [seen(env.step(action)[0]) for action in actions[:4]][-1]
+        moment = [as_bytes(env.step(action)[0]) for action in actions[:4]][-1]
         snapshot = env.snapshot()
-        future = [seen(env.step(action)[0]) for action in actions[4:]]
+        future = [as_bytes(env.step(action)[0]) for action in actions[4:]]
         for _ in range(2):
             env.reset(seed=2)
-            assert seen(env.restore(snapshot)) == moment
+            assert as_bytes(env.restore(snapshot)) == moment
             steps = [env.step(action) for action in actions[4:]]
-            assert [seen(step[0]) for step in steps] == future
+            assert [as_bytes(step[0]) for step in steps] == future
             assert [step[3] for step in steps] == [False] * 4 + [True]
 
 
@@ -259,7 +261,7 @@ def test_robosuites_tasks_step_as_stock_robosuite_does(task):
     suite, actions = find_suite("robosuite"), np.random.default_rng(0).uniform(-1, 1, (30, 7))
     import_robosuite()
     np.random.seed(0)
-    stock = suite.build([one.name for one in suite.tasks].index(task))
+    stock = suite.build([candidate.name for candidate in suite.tasks].index(task))
     np.random.seed(4)
     stock.reset()
     with make_env("robosuite", task, image_size=32, cameras=["scene"]) as env:

@@ -1,14 +1,15 @@
-import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import VectorEnv
 
-from tests.support import quiz
+from tests.support import worker_calls
+from tests.support.quiz import QuizSuite
 from vla_rl import make_env, make_vector_env
 from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
@@ -27,44 +28,48 @@ VIEW = View(("scene",), 16)
 )
 def test_workers_never_load_torch(libero_assets, suite, transform):
     with WorkerPool(find_suite(suite), View(("scene",), 32, transform), PoolSettings()) as pool:
-        (packages,) = pool.map(quiz.loaded_packages, [Episode(0, 0, 5)])
+        (packages,) = pool.map(worker_calls.loaded_packages, [Episode(0, 0, 5)])
     assert "mujoco" in packages
     assert not packages & {"torch", "triton", "transformers"}
 
 
 def test_map_keeps_the_order():
-    with WorkerPool(quiz.QuizSuite(), VIEW, PoolSettings(workers=3)) as pool:
-        assert list(pool.map(quiz.double, range(50))) == list(range(0, 100, 2))
+    with WorkerPool(QuizSuite(), VIEW, PoolSettings(workers=3)) as pool:
+        assert list(pool.map(worker_calls.double, range(50))) == list(range(0, 100, 2))
 
 
 @pytest.mark.filterwarnings("ignore:A simulator worker")
 @pytest.mark.parametrize(
     ("function", "argument", "message"),
     [
-        (quiz.fail, "oops", "in fail\n.*\nKeyError: 'oops'"),
-        (quiz.die, 7, "status 7.*\nRestarting it 1 times did not help"),
-        (quiz.crash, None, "(?s)Segmentation fault.* in crash"),
-        (quiz.hang, None, "(?s)no answer for 3 s.* in hang"),
+        (worker_calls.fail, "oops", "in fail\n.*\nKeyError: 'oops'"),
+        (worker_calls.die, 7, "status 7.*\nRestarting it 1 times did not help"),
+        (worker_calls.crash, None, "(?s)Segmentation fault.* in crash"),
+        (worker_calls.hang, None, "(?s)no answer for 10 s.* in hang"),
     ],
 )
 def test_a_workers_failure_is_reported(function, argument, message):
-    faults = Faults(
-        simulator_timeout_s=3 if function is quiz.hang else 60, simulator_restarts=int(function is quiz.die)
-    )
+    timeout_s = 10 if function is worker_calls.hang else 120  # it also covers the worker's start
+    restarts = 1 if function is worker_calls.die else 0
+    faults = Faults(simulator_timeout_s=timeout_s, simulator_restarts=restarts)
     with (
-        WorkerPool(quiz.QuizSuite(), VIEW, PoolSettings(workers=2, faults=faults)) as pool,
+        WorkerPool(QuizSuite(), VIEW, PoolSettings(workers=2, faults=faults)) as pool,
         pytest.raises(WorkerError, match=message),
     ):
         list(pool.map(function, [argument]))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_replaced_worker_carries_its_episodes_on(how):
+    chunks = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 7))
+    episodes = [Episode(0, seed, 50) for seed in range(3)]
+    settings = PoolSettings(workers=1, episodes_per_worker=3, faults=Faults(simulator_timeout_s=15))
+
     def play(harm):
-        chunks, before = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 7)), set(psutil.Process().children())
-        with WorkerPool(find_suite("tabletop"), VIEW, PoolSettings(1, 3, Faults(simulator_timeout_s=4))) as pool:
-            (worker,) = set(psutil.Process().children()) - before
-            for step, commands in enumerate([[Episode(0, seed, 50) for seed in range(3)], *chunks]):
+        other_children = set(psutil.Process().children())
+        with WorkerPool(find_suite("tabletop"), VIEW, settings) as pool:
+            (worker,) = set(psutil.Process().children()) - other_children
+            for step, commands in enumerate([episodes, *chunks]):
                 if harm and step == 3:
                     worker.send_signal(how)
                 pool.submit(enumerate(commands))
@@ -76,19 +81,28 @@ def test_a_replaced_worker_carries_its_episodes_on(how):
         assert play(harm=True) == expected
 
 
+def mapped_files(*processes):
+    """Return the paths of what the processes have mapped into memory."""
+    paths = set()
+    for process in processes:
+        paths |= {mapping.path for mapping in process.memory_maps()}
+    return paths
+
+
 def test_workers_end_when_their_pools_process_is_killed():
     code = (
         "import vla_rl; env = vla_rl.make_vector_env('tabletop', cameras=[]); env.reset(); print(flush=True); input()"
     )
-    memory = set(os.listdir("/dev/shm"))  # noqa: PTH208
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
         workers = psutil.Process(owner.pid).children()
+        files = mapped_files(psutil.Process(owner.pid), *workers)
         owner.kill()
         owner.stdout.read()  # returns when the workers, which share this pipe, have ended
     assert len(workers) == 2
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=3)[1])
-    assert set(os.listdir("/dev/shm")) <= memory  # noqa: PTH208
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=30)[1])
+    assert any("memfd:vla-rl" in path for path in files)
+    assert not [path for path in files if path.startswith("/dev/shm/") and Path(path).exists()]
 
 
 def test_the_vector_env_equals_single_envs_through_autoresets():
@@ -98,7 +112,7 @@ def test_the_vector_env_equals_single_envs_through_autoresets():
     assert isinstance(vector, VectorEnv)
     observation, info = vector.reset(seed=10)
     expected = [env.reset(seed=10 + index) for index, env in enumerate(singles)]
-    assert list(info["instruction"]) == [one[1]["instruction"] for one in expected]
+    assert list(info["instruction"]) == [single_info["instruction"] for _, single_info in expected]
     vector.action_space.seed(0)
     for step in range(1, 10):
         assert observation in vector.observation_space

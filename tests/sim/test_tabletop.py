@@ -26,14 +26,18 @@ tasks:
 
 
 def play(suite, task, seed, policy, goal_of=None):
+    """Run an episode to its end. With `goal_of`, the policy pursues that other task in a twin of the world."""
     simulator = suite.open((), 64)
-    episode = EpisodeRunner(simulator, Episode(task, seed, suite.tasks[task].max_steps), suite.robot)
-    guide = episode if goal_of is None else EpisodeRunner(simulator, Episode(goal_of, seed, 1000), suite.robot)
-    while not episode.ending:
+    runner = EpisodeRunner(simulator, Episode(task, seed, suite.tasks[task].max_steps), suite.robot)
+    guide = runner
+    if goal_of is not None:
+        guide = EpisodeRunner(simulator, Episode(goal_of, seed, 1000), suite.robot)
+    while not runner.ending:
         action = policy(guide.world)
-        for one in {episode, guide}:
-            one.step(action)
-    return episode
+        runner.step(action)
+        if guide is not runner:
+            guide.step(action)
+    return runner
 
 
 @pytest.mark.parametrize("task", range(len(SUITE.tasks)), ids=[task.name for task in SUITE.tasks])

@@ -4,11 +4,11 @@ import json
 import os
 from pathlib import Path
 
-import pytest
-
 
 def reference(name):
-    """A file or folder of outputs that the upstream projects' own code computed."""
+    """Return a file or folder of outputs that the upstream projects' own code computed, or skip the test."""
+    import pytest  # simulator workers import this package too, and start faster without pytest
+
     root = os.environ.get("VLA_RL_REFERENCE")
     if not root:
         pytest.skip("VLA_RL_REFERENCE is unset: the reference data is third-party, and is not in the repository")
@@ -24,5 +24,5 @@ def edit_json(path, **changes):
 
 
 def words(**settings):
-    """run__seed=1 becomes 'run.seed=1'."""
+    """Return the settings as a command's overrides: `run__seed=1` becomes "run.seed=1"."""
     return [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]

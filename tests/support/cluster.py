@@ -15,55 +15,72 @@ from pathlib import Path
 
 from vla_rl.cluster.embedded import SETTINGS, confine_to_loopback
 
+ROOT = Path(__file__).parents[2]
+NODE_DEFAULTS = {"object_store_memory": 300 * 2**20, "include_dashboard": False}
+REPLY_PREFIX = "ok "  # tells the cluster's replies from whatever else Ray prints
 
-class Nodes:
+
+class LoopbackCluster:
+    """Controls the process that runs the cluster."""
+
     def __init__(self, process):
         self._process = process
-        self.address = self._answer()
+        self.address = self._read_reply()
 
-    def _answer(self):
-        return next(line for line in self._process.stdout if line.startswith("ok ")).split()[1]
+    def kill_node(self, index):
+        self._send(f"kill {index}")
 
-    def tell(self, command):
+    def add_node(self, **resources):
+        self._send(f"add {json.dumps(resources)}")
+
+    def _send(self, command):
         self._process.stdin.write(f"{command}\n")
         self._process.stdin.flush()
-        self._answer()
+        self._read_reply()
+
+    def _read_reply(self):
+        reply = next(line for line in self._process.stdout if line.startswith(REPLY_PREFIX))
+        return reply.removeprefix(REPLY_PREFIX).strip()
 
 
 @contextmanager
 def loopback_cluster(*nodes):
-    """Leaves this process's environment fit to connect, as a user's shell would be."""
+    """Start a cluster whose head is the first node. Set this process's environment to connect, as a user would."""
     os.environ.update(SETTINGS)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     command = [sys.executable, "-m", "tests.support.cluster", json.dumps(nodes)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as process:
-        yield Nodes(process)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+    with process:
+        yield LoopbackCluster(process)
+
+
+def _reply(text):
+    sys.stdout.write(f"{REPLY_PREFIX}{text}\n")
+    sys.stdout.flush()
 
 
 def main():
+    head, *others = json.loads(sys.argv[1])
     os.environ["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:1/"  # even "disabled" would be reported
     with confine_to_loopback() as folder:
-        os.environ["RAY_TMPDIR"] = folder  # where it notes its address for `auto`
+        os.environ["RAY_TMPDIR"] = folder  # where Ray notes its address for `auto`
         Path(folder, "ray").mkdir()
         from ray.cluster_utils import Cluster
 
-        common = {"object_store_memory": 300 * 2**20, "include_dashboard": False}
-        head, *others = json.loads(sys.argv[1])
-        cluster = Cluster(initialize_head=True, head_node_args=common | head | {"temp_dir": folder})
-        nodes = [cluster.head_node, *(cluster.add_node(**common | node) for node in others)]
-        sys.stdout.write(f"ok {cluster.address}\n")
-        sys.stdout.flush()
+        cluster = Cluster(initialize_head=True, head_node_args=NODE_DEFAULTS | head | {"temp_dir": folder})
+        nodes = [cluster.head_node]
+        for resources in others:
+            nodes.append(cluster.add_node(**NODE_DEFAULTS | resources))
+        _reply(cluster.address)
+
         for line in sys.stdin:
             verb, argument = line.split(maxsplit=1)
             if verb == "kill":
                 cluster.remove_node(nodes[int(argument)], allow_graceful=False)
             else:
-                nodes.append(cluster.add_node(**common | json.loads(argument)))
-            sys.stdout.write("ok .\n")
-            sys.stdout.flush()
+                nodes.append(cluster.add_node(**NODE_DEFAULTS | json.loads(argument)))
+            _reply("done")
         cluster.shutdown()
 
 

@@ -1,4 +1,4 @@
-"""Writes the tables of keys in docs/configuration.md from the schema: `make docs`."""
+"""Writes the tables of keys in docs/configuration.md from the schema. `make docs` runs this."""
 
 import json
 from pathlib import Path
@@ -12,20 +12,41 @@ MARK = "<!-- `make docs` writes everything below from the code. -->\n"
 
 
 def expected_page():
+    """Return the page's hand-written start, followed by a table for each section of the config."""
+    introduction, _, _ = PAGE.read_text().partition(MARK)
     lines = []
-    for section, holder in Config.model_fields.items():
-        if section == "format":
-            continue
-        model = holder.annotation
-        fields = model.model_fields | (model.built_in_fields() if issubclass(model, OpenSection) else {})
-        lines += ["", f"### {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, field in fields.items():
-            kinds = (field.annotation, *get_args(field.annotation))
-            choices = [f"`{choice}`" for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-            meaning = field.description + (f" One of {', '.join(choices)}." if choices else "")
-            default = "" if field.default is None else "`" + json.dumps(field.default).replace('"', "") + "`"
-            lines.append(f"| `{section}.{key}` | {default} | {meaning} |")
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+    for section, field in Config.model_fields.items():
+        if section != "format":
+            lines += _section_table(section, field.annotation)
+    return introduction + MARK + "\n".join(lines) + "\n"
+
+
+def _section_table(section, model):
+    fields = dict(model.model_fields)
+    if issubclass(model, OpenSection):
+        fields |= model.built_in_fields()
+    lines = ["", f"### {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in fields.items():
+        lines.append(f"| `{section}.{key}` | {_default(field)} | {_meaning(field)} |")
+    return lines
+
+
+def _default(field):
+    if field.default is None:
+        return ""
+    text = json.dumps(field.default).replace('"', "")
+    return f"`{text}`"
+
+
+def _meaning(field):
+    """Return the description, followed by the choices if the type is a `Literal` or a union with one."""
+    choices = []
+    for annotation in (field.annotation, *get_args(field.annotation)):
+        if get_origin(annotation) is Literal:
+            choices += [f"`{choice}`" for choice in get_args(annotation)]
+    if not choices:
+        return field.description
+    return f"{field.description} One of {', '.join(choices)}."
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ IMAGE_KEYS = {"scene": "agentview_image", "wrist": "robot0_eye_in_hand_image"}
 
 
 def stock_env(suite, task, **options):
-    """Hard resets, and robosuite's own renderer at every step. Only the textures are changed, to linear."""
+    """Return an env with hard resets that renders every step itself. Only its textures are changed, to linear."""
     env = import_libero(suite.assets).ControlEnv(str(suite.bddl_files[task]), **options)
     if env.env.has_offscreen_renderer:
         build = env.env._initialize_sim
@@ -22,6 +22,7 @@ def stock_env(suite, task, **options):
 
 
 def stock_state(observation):
+    """Return a stock observation's state vector: the hand's position and axis-angle rotation, and the fingers."""
     from robosuite.utils.transform_utils import quat2axisangle
 
     rotation = quat2axisangle(observation["robot0_eef_quat"].copy())
@@ -29,4 +30,5 @@ def stock_state(observation):
 
 
 def physics_state(world):
+    """Return MuJoCo's whole state in one of our LIBERO worlds, flattened as stock LIBERO stores it."""
     return world.enter().env.sim.get_state().flatten()

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.support import tiny, words
-from tests.support.quiz import QuizSuite
+from tests.support.inline_pool import InlineQuizSuite
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.state import read_state
 from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.settings import ClusterSettings
@@ -25,6 +26,7 @@ from vla_rl.train import train_loop
 from vla_rl.trainer import Trainer
 
 ALONE = Ranks()
+INLINE_QUIZ = InlineQuizSuite()
 # Odd counts and small micro-batches, so that the ranks have unequal shares and numbers of batches.
 UNEVEN = {
     "rollout__episodes": 15,
@@ -61,13 +63,14 @@ def quiz_config(checkpoints, kind, **settings):
     return load_config(None, words(**defaults | policy_keys | settings))
 
 
-def quiz_spec(config, reward=success_reward):
-    return RunSpec(config, Checkpoint.find(config.policy.path), QuizSuite(), [0, 1], reward)
+def quiz_spec(config, reward=success_reward, suite=INLINE_QUIZ):
+    return RunSpec(config, Checkpoint.find(config.policy.path), suite, [0, 1], reward)
 
 
-def run_quiz(config, run, reward=success_reward, ranks=ALONE, display=None):
+def run_quiz(config, run, reward=success_reward, ranks=ALONE, display=None, suite=INLINE_QUIZ):
+    """Train on the quiz. Pass `suite=QuizSuite()` to simulate it in worker processes."""
     run.mkdir(exist_ok=True)
-    train_loop(quiz_spec(config, reward), run, ranks, display or Silent())
+    train_loop(quiz_spec(config, reward, suite), run, ranks, display or Silent())
 
 
 def open_cluster(config, shared=None):
@@ -76,6 +79,14 @@ def open_cluster(config, shared=None):
 
 def saved_state(run):
     return read_state(run / "latest" / "state")
+
+
+def reproducible_metrics(run):
+    """Return a run's metrics without the measurements of time and memory."""
+    lines = []
+    for line in read_metrics(run):
+        lines.append({key: value for key, value in line.items() if not key.endswith(("_seconds", "_gib"))})
+    return lines
 
 
 def graded_reward(trajectory):
@@ -165,10 +176,10 @@ def without_actors(jobs, ranks, display):
     run_quizzes(jobs, replace(ranks, actors=()), display)
 
 
-def run_quizzes(jobs, ranks, display):
-    """Run as a job of `Cluster.run`."""
+def run_quizzes(jobs, ranks, display, suite=INLINE_QUIZ):
+    """Run as a job of `Cluster.run`. Each of `jobs` is a config and its run's folder."""
     for config, run in jobs:
-        run_quiz(config, run, graded_reward, ranks, display)
+        run_quiz(config, run, graded_reward, ranks, display, suite)
 
 
 def assert_one_ranks_gradient(checkpoints, folder, cluster, cases, device="cpu"):

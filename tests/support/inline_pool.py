@@ -1,0 +1,62 @@
+"""The quiz in the calling process. Starting a worker takes a second, which is most of a short training run."""
+
+import numpy as np
+
+from tests.support.quiz import QuizSimulator, QuizSuite
+from vla_rl.sim.episode_runner import EpisodeRunner, step_info, step_reward
+from vla_rl.sim.pool.base import EnvPool, PooledSuite, StepResult
+from vla_rl.sim.protocol import Episode
+
+
+class InlinePool(EnvPool):
+    """Carries out each command as it is submitted."""
+
+    def __init__(self, suite, view, capacity, simulator):
+        super().__init__(suite, view, capacity)
+        self._simulator = simulator
+        self._runners = {}  # by slot
+        self._results = []
+
+    def submit(self, commands):
+        for slot, command in commands:
+            if isinstance(command, Episode):
+                self._runners[slot] = EpisodeRunner(self._simulator, command, self.suite.robot)
+            else:
+                self._run_chunk(self._runners[slot], command)
+            self._results.append(self._observe(slot))
+
+    def ready(self, block=True):
+        results = self._results
+        self._results = []
+        return results
+
+    def close(self):
+        self._simulator.close()
+
+    def _run_chunk(self, runner, chunk):
+        for action in chunk:
+            runner.step(action)
+            if runner.ending:
+                break
+
+    def _observe(self, slot):
+        runner = self._runners[slot]
+        images = [self.view.apply(runner.world.image(camera)) for camera in self.view.cameras]
+        return StepResult(
+            slot=slot,
+            steps=runner.steps,
+            ending=runner.ending,
+            images=np.stack(images),
+            state=runner.world.state(),
+            instruction=self.suite.tasks[runner.episode.task].instruction,
+            reward=step_reward(runner.ending),
+            info=step_info(runner.ending),
+        )
+
+
+class InlineQuizSuite(PooledSuite, QuizSuite):
+    """It gives the same episodes as `QuizSuite`, bit for bit."""
+
+    def open_pool(self, view, settings):
+        capacity = settings.workers * settings.episodes_per_worker
+        return InlinePool(self, view, capacity, QuizSimulator(view.size))
