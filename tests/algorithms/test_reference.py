@@ -191,7 +191,8 @@ def test_ppo_by_token_action_and_chunk(case):
     log_ratio, mask = pool_log_ratio(case.log_ratio(), executed, case.params["logprob_level"])
     # RLinf divides by the count of the mask before it is broadcast or, normalising lengths, by the count of all slots.
     shares, divisor = mask / mask.sum(), case["mask"].sum()
-    if limit := case.params["max_episode_steps"]:
+    limit = case.params["max_episode_steps"]
+    if limit:
         shares, divisor = weights.length_normalized(shares, case["episode_length"], limit), mask.numel()
     loss = (case.ppo(log_ratio, case["advantages"][..., None]).loss * shares).sum() * mask.sum() / divisor
     if "values" in case.inputs:

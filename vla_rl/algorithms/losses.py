@@ -1,7 +1,7 @@
 """Policy and value losses, element by element. B counts rows, K a chunk's actions and D an action's tokens.
 
-The caller weights and sums the elements. Its weights are fixed over the whole minibatch, so the gradient does not depend
-on how that is split over ranks and micro-batches.
+The caller weights and sums the elements. Its weights are fixed over the whole minibatch, so the gradient does not
+depend on how that is split over ranks and micro-batches.
 
 `log_ratio` is the log-probability under the current policy minus that before the update. `advantages` broadcasts to it,
 and each loss has its shape.
@@ -89,7 +89,7 @@ def sapo_loss(log_ratio: Tensor, advantages: Tensor, tau_positive: float, tau_ne
 
 
 def clip_cov_loss(log_ratio: Tensor, advantages: Tensor, chosen: Tensor, clip_low: float, clip_high: float) -> Tensor:
-    """Return the Clip-Cov loss: PPO's without the dual clip, and zero at the `chosen` elements that PPO did not clip."""
+    """Return Clip-Cov's loss: PPO's without the dual clip, and zero at the `chosen` elements that PPO did not clip."""
     terms = ppo_loss(log_ratio, advantages, clip_low, clip_high, dual_clip=None)
     kept = terms.clipped | ~chosen
     return terms.loss * kept

@@ -23,7 +23,7 @@ _STAGE_RESULTS = ("demos", "base", "saves", "latest")  # until one of these exis
 
 
 def check_folder(run: Path, config: Config) -> Remote | None:
-    """Refuse a folder or remote storage that holds anything other than this run. Return the storage, if there is one."""
+    """Refuse a folder or remote storage that holds anything but this run. Return the storage, if there is one."""
     if not is_run(run) and _has_visible_files(run):
         raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
     if any((run / name).exists() for name in _STAGE_RESULTS):

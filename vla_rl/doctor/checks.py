@@ -19,6 +19,8 @@ from vla_rl.doctor.preflight import check_policy, check_recipe
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
+from vla_rl.learner.algorithm import AlgorithmSettings
+from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.run_spec import RunSpec
@@ -89,8 +91,8 @@ def check_suite(context: CheckContext) -> str:
 
 def check_settings(context: CheckContext) -> str:
     check_recipe(context.config, context.suite)
-    algo = context.config.algo
-    return f"{algo.name}, with the {algo.loss} loss"
+    algorithm = make_algorithm(AlgorithmSettings.from_config(context.config))
+    return algorithm.describe()
 
 
 def check_checkpoint(context: CheckContext) -> str:

@@ -109,6 +109,10 @@ class Algorithm(ABC):
         """Return how many more groups to collect before updating."""
         return 0
 
+    def describe(self) -> str:
+        """Return a few words for `vla-rl doctor` on what would be trained."""
+        return self.settings.algo.name
+
     def warnings(self) -> list[str]:
         """Return advice on settings that are allowed but likely to fail."""
         return []

@@ -46,7 +46,7 @@ class Weights:
         return digest.hexdigest()
 
     def copy(self, folder: Path, out: Path, edits: Edits) -> None:
-        """Copy these files, which lie in `folder`, to the same places in `out`, with the tensors in `edits` replaced."""
+        """Copy these files from `folder` to the same places in `out`, with the tensors in `edits` replaced."""
         for file in self.files:
             destination = out / file.path.relative_to(folder)
             destination.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ def open_shards(folder: Path) -> Sequence[TensorFile]:
 
 
 def _find_shard_names(folder: Path) -> list[str]:
-    """Return the single model file, else the shards that the index lists, else whichever safetensors files there are."""
+    """Return the single model file, else the shards that the index lists, else all the safetensors files."""
     if (folder / "model.safetensors").exists():
         return ["model.safetensors"]
     index = folder / "model.safetensors.index.json"

@@ -46,6 +46,10 @@ class OnPolicy(Algorithm):
         if algo.grouped:
             find_group_estimator(algo)  # so that a user's estimator that cannot be imported is refused now
 
+    def describe(self) -> str:
+        algo = self.settings.algo
+        return f"{algo.name}, with the {algo.loss} loss"
+
     def warnings(self) -> list[str]:
         learner = self.settings.learner
         if self.settings.algo.loss == "gpg" and learner.epochs * learner.minibatches > 1:

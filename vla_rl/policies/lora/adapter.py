@@ -106,7 +106,7 @@ class Adapter:
 
     @property
     def home(self) -> Path:
-        """The folder of the files that were trained with it. OpenVLA-OFT keeps its heads and statistics one level up."""
+        """The folder of the files trained with it. OpenVLA-OFT keeps its heads and statistics one level up."""
         folder = self.folder.resolve()
         return folder.parent if folder.name == UPSTREAM_FOLDER else folder
 
