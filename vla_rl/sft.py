@@ -66,7 +66,8 @@ def _train_new_policy(
     """Train a policy from random weights, and save it in `folder`. Every rank runs this."""
     states = np.concatenate([episode.states for episode in dataset.episodes])
     instructions = [episode.instruction for episode in dataset.episodes]
-    create_policy = partial(family.create, config.compact, dataset.robot, instructions, states)
+    options = config.policy.parse_options(family.options, "policy.*")
+    create_policy = partial(family.create, config.compact, options, dataset.robot, instructions, states)
 
     torch.manual_seed(config.run.seed)
     agent = Agent(create_policy())

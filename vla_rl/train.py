@@ -52,7 +52,10 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        base = Checkpoint.trainable(config.policy.path or _imitate_expert(config, suite, run, display, cluster.run))
+        base_path = config.policy.path
+        if not base_path:
+            base_path = _imitate_expert(config, suite, run, display, cluster.run)
+        base = Checkpoint.trainable(base_path)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
@@ -90,13 +93,15 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     with closing(logger), trainer.open_rollouts() as rollouts:
         for iteration in range(iterations_done + 1, last_iteration + 1):
             with profiler.trace(run / "profile", enabled=iteration == config.log.profile):
-                # Sync: whoever acts gets the newest weights. Separate actors may run some iterations ahead.
+                # Sync: the rollout workers get the newest weights. Asynchronous ones start on later iterations too.
                 with profiler.phase("sync"):
                     rollouts.sync_weights(version=iteration - 1)
-                    for ahead in range(iteration, min(iteration + config.rollout.staleness, last_iteration) + 1):
-                        rollouts.prefetch(schedule.episodes(ahead))
+                    last_prefetched = min(iteration + config.rollout.staleness, last_iteration)
+                    for upcoming in range(iteration, last_prefetched + 1):
+                        rollouts.prefetch(schedule.episodes(upcoming))
 
-                # Collect and reward. The algorithm may ask for more groups, to replace those that teach it nothing.
+                # Collect and reward. A group is several attempts from one start. The algorithm may ask for more
+                # groups, to replace those that teach it nothing.
                 with profiler.phase("collect"):
                     experience = trainer.new_experience(iteration)
                     storage = experience.storage

@@ -6,11 +6,13 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import Field
 
 from tests.support import key_table
 from vla_rl import UserError
+from vla_rl.config.options import Options
 from vla_rl.config.recipes import flatten, load_config, shipped_recipes
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import Config, Env
 from vla_rl.sim.registry import find_suite, suite_name
 
 
@@ -165,3 +167,12 @@ def test_a_no_break_space_is_named(tmp_path, line):
     (tmp_path / "pasted.yaml").write_text(f"run:\n{line}\n", encoding="utf-8")
     with pytest.raises(UserError, match="line 2 has a no-break space"):
         load_config(tmp_path / "pasted.yaml")
+
+
+def test_built_in_defaults_come_from_factories_and_leave_required_keys_out(monkeypatch):
+    class NewOptions(Options):
+        arguments: dict[str, int] = Field(default_factory=dict)
+        address: str
+
+    monkeypatch.setattr(Env, "built_in_fields", lambda: NewOptions.model_fields)
+    assert Env.built_in_defaults() == {"arguments": {}}

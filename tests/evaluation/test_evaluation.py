@@ -12,10 +12,12 @@ from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.protocols import evaluation_episodes
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired, wilson_interval
 from vla_rl.files import shipped
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.sim.protocol import EvalProtocol
 from vla_rl.sim.registry import find_suite
 
 
@@ -204,3 +206,10 @@ def test_a_users_text_stays_text(quickstart, cli, tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert [path.name[:19] for path in (tmp_path / "out/videos").iterdir()] == ["scene_yaml_00__x_y_"]
+
+
+@pytest.mark.parametrize(("protocols_own", "expected"), [(None, 10), (0, 0), (15, 15)])
+def test_a_protocol_replaces_the_suites_settling_steps(libero_assets, protocols_own, expected):
+    protocol = EvalProtocol("mine", settle_steps=protocols_own)
+    episodes = evaluation_episodes(load_config(None).eval, find_suite("libero_goal"), [0], protocol)
+    assert {episode.settle_steps for episode in episodes} == {expected}

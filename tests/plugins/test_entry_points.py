@@ -8,7 +8,7 @@ from tests.support import read_json
 from vla_rl import api
 from vla_rl.checkpoint.state import read_state
 from vla_rl.config.recipes import load_config
-from vla_rl.policies.registry import families
+from vla_rl.policies.registry import families, from_scratch_family
 from vla_rl.sim.registry import find_suite, suite_names
 
 SHORT = {
@@ -106,6 +106,32 @@ def test_each_owner_checks_its_own_keys(installed, cli, tmp_path, setting, messa
 def test_a_policy_that_cannot_drive_the_robot_is_refused(installed, cli, tmp_path, cameras, message):
     printed = cli("train", *QUICKSTART_ON_TWO_ARMS, compact__cameras=cameras, run__dir=tmp_path / "run", status=2)
     assert message in printed
+
+
+def test_an_evaluation_is_not_reused_under_other_options_of_the_simulator(installed, cli, tmp_path):
+    cli("train", installed, run__dir=tmp_path / "run", **SHORT | {"run__iterations": 1, "eval__videos": 0})
+    evaluate = ("eval", tmp_path / "run/base", installed, "eval.episodes=4", "eval.videos=0", "env.workers=1")
+    before = tmp_path / "run/eval/before"
+    assert read_json(before / "results.json")["suites"][0]["settings"]["env"] == {"tolerance": 0.3}
+    cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.01)
+    assert "with other env" in cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.02, status=2)
+    assert "differ in the env" in cli("compare", before, tmp_path / "strict", "--out", tmp_path / "out", status=2)
+
+
+def test_a_simulator_that_draws_without_opengl_needs_none(installed, cli, tmp_path, monkeypatch):
+    def no_renderer():
+        raise vla_rl.UserError("No renderer was found.")
+
+    for module in ("sim.rendering.opengl", "doctor.preflight", "doctor.checks"):
+        monkeypatch.setattr(f"vla_rl.{module}.choose_backend", no_renderer)
+    assert "rendered by two_arms" in cli("doctor", installed, run__dir=tmp_path, **SHORT)
+    assert "No renderer" in cli("train", "quickstart", run__dir=tmp_path, status=2)
+
+
+def test_another_family_does_not_become_the_default_by_its_name(installed, monkeypatch):
+    known = families()
+    monkeypatch.setattr("vla_rl.policies.registry.families", lambda: {"a_flow_mlp": known["flow_mlp"]} | known)
+    assert from_scratch_family(load_config("quickstart").policy).name == "compact"
 
 
 def test_another_simulators_key_gets_a_warning(installed):

@@ -31,7 +31,7 @@ def collect(agent, episodes, folder, workers, slots, memory=math.inf):
 
 
 def test_results_do_not_depend_on_the_workers_or_on_spilling(checkpoints, tmp_path):
-    agent = Agent(load_policy(checkpoints / "compact"), critic=True)
+    agent = Agent(load_policy(checkpoints / "compact"), with_value_head=True)
     episodes = [Episode(task, seed, 7, sample=sample) for task in (0, 3) for seed in range(3) for sample in range(2)]
     alone, memory = collect(agent, episodes, tmp_path, workers=1, slots=1)
     together, spilled = collect(agent, episodes, tmp_path, workers=3, slots=3, memory=0)
@@ -45,7 +45,7 @@ def test_results_do_not_depend_on_the_workers_or_on_spilling(checkpoints, tmp_pa
 
 
 def test_the_buffer_holds_what_was_seen_and_the_cut_off_is_valued(checkpoints, tmp_path):
-    agent = Agent(load_policy(checkpoints / "compact"), critic=True)
+    agent = Agent(load_policy(checkpoints / "compact"), with_value_head=True)
     (trajectory,), storage = collect(agent, [Episode(3, 5, 7)], tmp_path, 1, 1)
     with make_env("tabletop", 3, image_size=16, cameras=["scene"]) as env:
         observation, info = env.reset(seed=5)

@@ -24,7 +24,7 @@ _ALLOWED_GLOBALS = {
     ),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
-    "torch": ("Size", "float32", "int64"),
+    "torch": ("Size", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"),
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),
 }  # fmt: skip

@@ -1,7 +1,7 @@
-"""Keys that belong to a policy family, a simulator or an algorithm, and not to the core.
+"""Keys that belong to an extension, and not to the core. An extension is a policy family, a simulator or an algorithm.
 
-Users write them flat, as in `policy.flow_steps`. When a recipe is read, the owner may still be unknown, so such a key
-only has to suit some owner. Once the owner is known, its own `Options` model validates it.
+Users write them flat, as in `policy.flow_steps`. When a recipe is read, the extension may still be unknown, so such a
+key only has to suit some extension. Once that is known, its own `Options` model validates the key.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Trait(Enum):
 
 
 class Options(Section):
-    """The keys that one owner accepts. A built-in owner keeps them in its `options.py`, which must not import torch."""
+    """The keys of one extension. A built-in one keeps them in its `options.py`, which must not import torch."""
 
 
 class AlgorithmOptions(Options):
@@ -61,24 +61,27 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class OpenSection(Section):
-    """A section that also holds its owners' keys. Those of built-in owners are always there, with their defaults."""
+    """A section that also holds its extensions' keys. The built-in ones' keys are always there, with their defaults."""
 
     model_config = ConfigDict(extra="allow")
     extension_point: ClassVar[ExtensionPoint]
 
     def parse_options(self, model: type[OptionsT], source: str) -> OptionsT:
-        """Validate, by an owner's model, those of its keys that were set."""
+        """Validate, by an extension's model, those of its keys that were set."""
         given = {key: getattr(self, key) for key in self.model_fields_set if key in model.model_fields}
         return validate(model, given, source)
 
-    def foreign_keys(self, model: type[Options]) -> list[str]:
-        """Return the keys that differ from their defaults, and that would have no effect on this owner."""
+    def unused_keys(self, model: type[Options]) -> list[str]:
+        """Return the keys that differ from their defaults, and that would have no effect on this extension."""
+        return [key for key in self.changed_keys() if key not in model.model_fields]
+
+    def changed_keys(self) -> list[str]:
+        """Return the extensions' keys that were given a value, unless that is a built-in default."""
         defaults = self.built_in_defaults()
-        changed = [key for key, value in self._owned().items() if value != defaults.get(key)]
-        return [key for key in changed if key not in model.model_fields]
+        return [key for key, value in self._extension_values().items() if value != defaults.get(key)]
 
     def names_user_code(self) -> bool:
-        """Whether the owner is a user's file. Its keys are unknown until it is imported."""
+        """Whether the extension is a user's file. Its keys are unknown until it is imported."""
         return False
 
     @classmethod
@@ -91,12 +94,13 @@ class OpenSection(Section):
 
     @classmethod
     def built_in_defaults(cls) -> dict[str, Any]:
-        return {key: field.default for key, field in cls.built_in_fields().items()}
+        optional = {key: field for key, field in cls.built_in_fields().items() if not field.is_required()}
+        return {key: field.get_default(call_default_factory=True) for key, field in optional.items()}
 
     @classmethod
     def known_keys(cls) -> list[str]:
-        owned = [key for model in cls._option_models() for key in model.model_fields]
-        return list(dict.fromkeys([*cls.model_fields, *owned]))
+        extension_keys = [key for model in cls._option_models() for key in model.model_fields]
+        return list(dict.fromkeys([*cls.model_fields, *extension_keys]))
 
     @classmethod
     def keys_with(cls, trait: Trait) -> set[str]:
@@ -105,25 +109,25 @@ class OpenSection(Section):
 
     @classmethod
     def _option_models(cls) -> Iterator[type[Options]]:
-        """Yield the built-in owners' models first, so that other packages are imported only when they are needed."""
+        """Yield the built-in models first, so that other packages are imported only when they are needed."""
         yield from cls.extension_point.built_in("options", Options)
-        for owner in cls.extension_point.installed().values():
-            yield owner.options
+        for extension in cls.extension_point.installed().values():
+            yield extension.options
 
-    def _owned(self) -> dict[str, Any]:
+    def _extension_values(self) -> dict[str, Any]:
         assert self.model_extra is not None
         return self.model_extra
 
     @model_validator(mode="after")
-    def _parse_owned_keys(self) -> Self:
-        owned = self._owned()
-        parsed = {key: self._parse_key(key, value) for key, value in owned.items() if key in self.model_fields_set}
-        owned.clear()  # so that the keys have one order, whichever were given
-        owned.update(self.built_in_defaults() | parsed)
+    def _parse_extension_keys(self) -> Self:
+        values = self._extension_values()
+        parsed = {key: self._parse_key(key, value) for key, value in values.items() if key in self.model_fields_set}
+        values.clear()  # so that the keys have one order, whichever were given
+        values.update(self.built_in_defaults() | parsed)
         return self
 
     def _parse_key(self, key: str, value: Any) -> Any:
-        """Return the value as the first owner that accepts it reads it."""
+        """Return the value as the first extension that accepts it reads it."""
         errors = []
         for model in self._option_models():
             if key in model.model_fields:

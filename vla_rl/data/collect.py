@@ -21,6 +21,7 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.collector import Collector
 from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
@@ -150,7 +151,7 @@ def _run_policy(
     episodes_per_task = settings.demos.episodes
     instructions = [suite.tasks[task].instruction for task in tasks]
     progress = partial(display.progress, "Acting")
-    rng = np.random.default_rng([settings.seed, 6])
+    rng = np.random.default_rng([settings.seed, Stream.COLLECTED_EPISODES])
 
     replays: dict[int, list[_Replay]] = {task: [] for task in tasks}
     with open_pool(suite, policy.view, settings.pool) as pool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from vla_rl.data.episodes import Demonstration
 from vla_rl.errors import UserError
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.protocol import Episode, Simulator, Suite
 
@@ -33,7 +34,7 @@ class Recorder:
         task, seed, index = job
         robot = self.suite.robot
         expert = self.suite.expert()
-        rng = np.random.default_rng([task, seed, index, 3])
+        rng = np.random.default_rng([task, seed, index, Stream.DEMONSTRATIONS])
         deviation = self.noise * np.array(robot.action_noise_scale)
 
         def noisy_expert(runner: EpisodeRunner) -> tuple[np.ndarray, np.ndarray]:

@@ -117,7 +117,8 @@ def _use_random_policy(context: CheckContext) -> str:
     family = from_scratch_family(config.policy)
     assert family  # `check_policy` has refused the recipe otherwise
     instructions = [task.instruction for task in context.suite.tasks]
-    policy = family.create(config.compact, context.suite.robot, instructions, None)
+    options = config.policy.parse_options(family.options, "policy.*")
+    policy = family.create(config.compact, options, context.suite.robot, instructions, None)
 
     folder = context.scratch / "base"
     folder.mkdir()
@@ -133,13 +134,15 @@ def check_frame(context: CheckContext) -> str:
     episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=suite.settle_steps)
     with open_pool(suite, view, PoolSettings(faults=context.config.faults)) as pool:
         images = pool.first_images(episode)
+    renderer = choose_backend() if suite.uses_opengl else suite.name
     if any(_is_blank(image) for image in images):
-        raise UserError(f"A camera's image is blank under {choose_backend()}. Set MUJOCO_GL to osmesa or egl.")
+        advice = "Set MUJOCO_GL to osmesa or egl." if suite.uses_opengl else "Check the simulator's cameras."
+        raise UserError(f"A camera's image is blank under {renderer}. {advice}")
 
     path = cache_dir() / "doctor.png"
     side_by_side = np.hstack(list(images))
     Image.fromarray(side_by_side).save(path)
-    return f"rendered by {choose_backend()}. Check that it is upright: {path}"
+    return f"rendered by {renderer}. Check that it is upright: {path}"
 
 
 def _is_blank(image: np.ndarray) -> bool:

@@ -48,10 +48,12 @@ def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None
 
 def check_recipe(config: Config, suite: Suite) -> None:
     """Check what does not depend on the checkpoint. This imports the user's own code."""
-    choose_backend()
+    if suite.uses_opengl:
+        choose_backend()
     check_settings(config.eval, suite)
     check_trackers(config.log)
     algorithm = make_algorithm(AlgorithmSettings.from_config(config))
+    algorithm.check_user_code()
     if config.reward.function:
         RewardFunction(config.reward)
     if config.reward.model:
@@ -86,8 +88,9 @@ def _check_new_policy(config: Config, suite: Suite) -> None:
             f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
         )
     suite.require_expert()
+    options = config.policy.parse_options(family.options, "policy.*")
     with torch.device("meta"):
-        policy = family.create(config.compact, suite.robot, [], None)
+        policy = family.create(config.compact, options, suite.robot, [], None)
         policy.check_robot(suite.name, suite.robot)
 
 

@@ -83,7 +83,7 @@ def _require_same_rules(first_results: dict[str, Any], second_results: dict[str,
 def _rules(results: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that two evaluations must share, under the names that an error message gives them."""
     rules = {"protocol": results["protocol"]}
-    for key in ("temperature", "top_k", "top_p"):
+    for key in ("temperature", "top_k", "top_p", "env"):
         for suite in results["suites"]:
             rules[f"the {key} on {suite['suite']}"] = suite["settings"].get(key)
     for task in results["tasks"]:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.config import schema
+from vla_rl.config.options import Trait
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
@@ -113,6 +114,9 @@ class Evaluation:
             "seeds": self.settings.eval.seeds,
             "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
         }
+        simulator_options = _simulator_options(self.settings.env)
+        if simulator_options:
+            recorded["env"] = simulator_options
         return dict(json.loads(json.dumps(recorded)))
 
     def _run_episodes(self, out: Path, ranks: Ranks, display: Display) -> None:
@@ -164,6 +168,12 @@ class Evaluation:
         return videos
 
 
+def _simulator_options(env: schema.Env) -> dict[str, Any]:
+    """Return the simulator's own keys that were set, and that can change how an episode goes."""
+    keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE)
+    return env.model_dump(mode="json", include=keys)
+
+
 def _claim_folder(out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
     """Make sure that `out` holds either nothing, or an evaluation with these settings."""
     stored_settings = EpisodeLog(out).read_settings()
@@ -174,7 +184,8 @@ def _claim_folder(out: Path, recorded_settings: dict[str, Any], replace: bool) -
         return
 
     stored_settings = _with_policy_defaults(stored_settings)
-    changed = [key for key, value in recorded_settings.items() if value != stored_settings.get(key)]
+    all_keys = recorded_settings | stored_settings
+    changed = [key for key in all_keys if recorded_settings.get(key) != stored_settings.get(key)]
     if changed:
         if not replace:
             raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")

@@ -31,6 +31,7 @@ def evaluation_episodes(
     settings: schema.Eval, suite: Suite, tasks: list[int], protocol: EvalProtocol, max_steps: int | None = None
 ) -> list[Episode]:
     """Return each task's first `eval.episodes` evaluation states, each with `eval.seeds` seeds."""
+    settle_steps = suite.settle_steps if protocol.settle_steps is None else protocol.settle_steps
     return [
         Episode(
             task,
@@ -38,7 +39,7 @@ def evaluation_episodes(
             max_steps or protocol.max_steps or suite.tasks[task].max_steps,
             init_state=index,
             reset_index=index if protocol.seed_once_per_task else 0,
-            settle_steps=protocol.settle_steps or suite.settle_steps,
+            settle_steps=settle_steps,
         )
         for task in tasks
         for index in range(settings.episodes)

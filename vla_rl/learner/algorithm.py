@@ -113,6 +113,9 @@ class Algorithm(ABC):
         """Return a few words for `vla-rl doctor` on what would be trained."""
         return self.settings.algo.name
 
+    def check_user_code(self) -> None:  # noqa: B027
+        """Import any function that the settings name, so that a broken one is refused before a run starts."""
+
     def warnings(self) -> list[str]:
         """Return advice on settings that are allowed but likely to fail."""
         return []

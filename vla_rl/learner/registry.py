@@ -8,9 +8,9 @@ from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings
 def make_algorithm(settings: AlgorithmSettings) -> Algorithm:
     algo = settings.algo
     algorithm_class = _find_algorithm(algo.name)
-    foreign_keys = algo.foreign_keys(algorithm_class.options)
-    if foreign_keys:
-        raise UserError(f"algo.{foreign_keys[0]} does not apply to {algo.name}. Remove it.")
+    unused_keys = algo.unused_keys(algorithm_class.options)
+    if unused_keys:
+        raise UserError(f"algo.{unused_keys[0]} does not apply to {algo.name}. Remove it.")
     algo.parse_options(algorithm_class.options, f"algo.* for {algo.name}")
     return algorithm_class(settings)
 

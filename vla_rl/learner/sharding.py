@@ -124,7 +124,7 @@ def _apply_fsdp(agent: Agent, dp_mesh: DeviceMesh, offload: bool, device: torch.
     for module in [*agent.blocks(), agent]:
         # The root reshards too. Left whole after a pass without gradients, it would hide its shards from saving.
         fully_shard(module, mesh=dp_mesh, reshard_after_forward=True, offload_policy=offload_policy)
-    for method in Agent.ENTRIES:
+    for method in agent.forward_methods:
         register_fsdp_forward_method(agent, method)
 
 

@@ -1,6 +1,7 @@
 """A policy with an optional critic. This is the one module that is trained, sharded and asked for actions."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -22,23 +23,26 @@ class ValueHead(nn.Sequential):
 
 
 class Agent(nn.Module):
-    """An actor-critic. With `critic`, a value head reads the policy's features, or those of a `separate` network.
+    """An actor-critic. Its value head, if it has one, reads the features of `critic`, or else the policy's.
 
     Values are [B], or [B, values] if there are several. Without a value head they are zero. The methods that run
     sharded return copies, because FSDP cannot safely put its hooks on views.
     """
 
-    ENTRIES = ("imitate", "value")  # the methods, besides `forward`, by which a sharded agent is run
+    # The methods, besides `forward`, by which a sharded agent is run. A subclass adds its own.
+    forward_methods: ClassVar[tuple[str, ...]] = ("imitate", "value")
 
-    def __init__(self, policy: Policy, critic: bool = False, values: int = 1, separate: Policy | None = None) -> None:
+    def __init__(
+        self, policy: Policy, with_value_head: bool = False, value_count: int = 1, critic: Policy | None = None
+    ) -> None:
         super().__init__()
         self.policy = policy
-        self.critic = separate
+        self.critic = critic
         self.reuses_vision = False  # whether the frozen towers' image features are stored while acting, for the update
         self.value_head: ValueHead | None = None
-        if critic:
-            backbone = separate or policy
-            self.value_head = ValueHead(backbone.feature_size, values).to(policy.device)
+        if with_value_head:
+            backbone = critic or policy
+            self.value_head = ValueHead(backbone.feature_size, value_count).to(policy.device)
 
     def forward(
         self, inputs: Inputs, choice: Tensor, temperature: float, value_only: bool = False, with_value: bool = True

@@ -80,9 +80,16 @@ class PretrainedFamily(Family):
 class FromScratchFamily(Family):
     """A family that can start from random weights, for a run that has no `policy.path`."""
 
+    is_default: ClassVar[bool] = False  # whether such a run uses it when `policy.family` is not set
+
     @abstractmethod
     def create(
-        self, settings: schema.Compact, robot: RobotSpec, instructions: Sequence[str], states: np.ndarray | None
+        self,
+        settings: schema.Compact,
+        options: Any,
+        robot: RobotSpec,
+        instructions: Sequence[str],
+        states: np.ndarray | None,
     ) -> Policy:
         """Build a new policy. `states` [steps, state size] are the demonstrations', if there are any yet."""
 

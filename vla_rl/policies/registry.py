@@ -59,7 +59,10 @@ def family_options(family: Family, source: Source) -> Options:
 def from_scratch_family(options: schema.Policy) -> FromScratchFamily | None:
     """Return the family for a run without `policy.path`, or None if the one that is named needs a checkpoint."""
     for name, family in families().items():
-        if isinstance(family, FromScratchFamily) and options.family in (None, name):
+        if not isinstance(family, FromScratchFamily):
+            continue
+        is_chosen = family.is_default if options.family is None else options.family == name
+        if is_chosen:
             refuse_options(options, f"a new {name} policy", *family.options.model_fields)
             return family
     return None

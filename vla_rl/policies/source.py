@@ -40,7 +40,7 @@ def find_folder(name: str | Path) -> Path:
 
 def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
     """Refuse any family's `policy.*` key but the `accepted` ones, since it would have no effect on the model `what`."""
-    for key in options.foreign_keys(Options):
+    for key in options.unused_keys(Options):
         if key not in accepted:
             raise UserError(f"policy.{key} does not apply to {what}. Remove it.")
 

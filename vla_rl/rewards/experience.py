@@ -17,10 +17,11 @@ class Experience:
         self.rounds = 0  # of collecting: one, and one more for each refill
         self._ranks = ranks
 
-    def start_round(self, episodes: int) -> None:
+    def start_round(self, episode_count: int) -> None:
         """Number so many more episodes, and give this rank's shard of them its place in the storage."""
         first = len(self.trajectories)
-        self.storage.add_episodes(self._ranks.shard(list(range(first, first + episodes))))
+        episode_ids = list(range(first, first + episode_count))
+        self.storage.add_episodes(self._ranks.shard(episode_ids))
 
     def add(self, trajectories: list[Trajectory], rewards: list[EpisodeReward]) -> None:
         """End a round with this rank's shard of it. Every rank must call it."""
@@ -30,6 +31,6 @@ class Experience:
 
     def staleness(self) -> int:
         """Return by how many updates the oldest weights that acted lag. Every rank must call it."""
-        first_versions = self.storage.data["version"][: len(self.storage.episodes), 0]
+        first_versions = self.storage.data["version"][: len(self.storage.episode_ids), 0]
         oldest = min(self._ranks.all_gather(int(first_versions.min())))
         return self.iteration - 1 - oldest

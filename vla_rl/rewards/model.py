@@ -59,7 +59,7 @@ def make_reward_network(network: Policy, tuning: TuningSettings, seed: int) -> A
     """Put new adapters on a network, and a head on top. They are the same in every process."""
     torch.manual_seed(seed)
     make_trainable(network, tuning, features_only=True)
-    return Agent(network, critic=True).eval()
+    return Agent(network, with_value_head=True).eval()
 
 
 def last_frames(end: int, frames: int, stride: int) -> np.ndarray:

@@ -93,10 +93,7 @@ class ReplayBuffer:
             selected = rows[rows["iteration"] == iteration]
             parts.append(storage.data.select(*columns)[storage.index(selected["episode"], selected["chunk"])])
         if len(rows) < at_least or not parts:
-            first_row = torch.zeros(at_least - len(rows), dtype=torch.long)
-            padding = self.newest.data.select(*columns)[first_row, first_row]
-            padding["executed"] = torch.zeros_like(first_row)
-            parts.append(padding)
+            parts.append(self._padding(at_least - len(rows), columns))
         return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
 
     def used_bytes(self) -> int:
@@ -131,6 +128,14 @@ class ReplayBuffer:
             storage.add_episodes(numbers.tolist())
             storage.write(list(zip(local_episodes.tolist(), chunks.tolist(), strict=True)), columns)
 
+    def _padding(self, count: int, columns: Sequence[str]) -> TensorDict:
+        """Return copies of the newest iteration's first row, marked so that nothing is learned from them."""
+        episodes = torch.zeros(count, dtype=torch.long)
+        chunks = torch.zeros(count, dtype=torch.long)
+        padding = self.newest.data.select(*columns)[episodes, chunks]
+        padding["executed"] = torch.zeros(count, dtype=torch.long)
+        return padding
+
     def _index(self, rank: int) -> np.ndarray:
         """List this rank's rows that are trained on."""
         indices = []
@@ -139,7 +144,7 @@ class ReplayBuffer:
             episodes, chunks = executed.nonzero()
             index = np.empty(len(episodes), ROW)
             index["iteration"] = iteration
-            index["episode"] = np.array(storage.episodes, np.int64)[episodes]
+            index["episode"] = np.array(storage.episode_ids, np.int64)[episodes]
             index["chunk"] = chunks
             index["rank"] = rank
             index["episode_actions"] = executed.sum(1)[episodes]

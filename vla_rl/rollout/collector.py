@@ -164,14 +164,19 @@ class Collector:
         if continuing and storage is not None:
             positions = [rollouts[row].position for row in continuing]
             storage.write(positions, {key: column[continuing].cpu() for key, column in columns.items()})
-        for row, value in enumerate(columns["value"][: len(batch)].tolist()):
-            trajectory = rollouts[row].trajectory
-            if batch[row].ending:
+        self._extend_trajectories(batch, chunks, columns["value"])
+        return [(batch[row].slot, chunks[row]) for row in continuing]
+
+    def _extend_trajectories(self, batch: list[StepResult], chunks: np.ndarray, values: torch.Tensor) -> None:
+        """Give each episode its next chunk and value. One that has ended gets only its final value."""
+        for row, result in enumerate(batch):
+            trajectory = self._running[result.slot].trajectory
+            value = values[row].tolist()
+            if result.ending:
                 trajectory.final_value = value[0] if isinstance(value, list) else value
             else:
                 trajectory.chunks.append(chunks[row])
                 trajectory.values.append(value)
-        return [(batch[row].slot, chunks[row]) for row in continuing]
 
     def _infer(self, inputs: Inputs, temperature: float, rngs: list[np.random.Generator]) -> dict[str, torch.Tensor]:
         """Return the inputs and the agent's outputs, under the names of their columns."""

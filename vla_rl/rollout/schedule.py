@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.protocol import Episode, Suite
 
 
@@ -25,7 +26,7 @@ class EpisodeSchedule:
         """Return an iteration's episodes, or some `groups` for a refill. Tasks take turns, a group at a time."""
         if groups is None:
             groups = self.episodes_per_iteration // self.group_size
-        rng = np.random.default_rng([self.seed, iteration, 1, refill])
+        rng = np.random.default_rng([self.seed, iteration, Stream.EPISODES, refill])
         seeds = rng.integers(2**32, size=groups).tolist()
         first_turn = (iteration - 1) * groups + refill
         tasks = [self.tasks[(first_turn + group) % len(self.tasks)] for group in range(groups)]

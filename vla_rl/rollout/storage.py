@@ -21,7 +21,7 @@ class RolloutStorage:
     """
 
     def __init__(self, max_episodes: int, max_chunks: int, memory_bytes: float, spill_dir: Path) -> None:
-        self.episodes: list[int] = []  # their numbers within the iteration, over all ranks
+        self.episode_ids: list[int] = []  # their numbers within the iteration, over all ranks
         self.max_chunks = max_chunks
         self.data = TensorDict(batch_size=[max_episodes, max_chunks + 1])
         self.spilled = False
@@ -32,8 +32,8 @@ class RolloutStorage:
 
     def add_episodes(self, numbers: list[int]) -> None:
         """Begin a round of collecting. `write` and `episode_rows` count episodes from the first of these."""
-        self._round_start = len(self.episodes)
-        self.episodes += numbers
+        self._round_start = len(self.episode_ids)
+        self.episode_ids += numbers
 
     def write(self, positions: list[tuple[int, int]], columns: dict[str, Tensor]) -> None:
         """Put each column's rows at their (episode, chunk) positions. The first write allocates a column."""
@@ -51,14 +51,14 @@ class RolloutStorage:
 
     def add_columns(self, columns: TensorDict) -> None:
         """Take this rank's part of columns [episodes, chunks] that cover all ranks' episodes."""
-        for key, column in columns[self.episodes].items():
+        for key, column in columns[self.episode_ids].items():
             episodes, chunks, *row_shape = column.shape
             self.data[key] = column.new_zeros(*self.data.shape, *row_shape)
             self.data[key][:episodes, :chunks] = column
 
     def index(self, episodes: np.ndarray, chunks: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return where in `data` some rows are, from their episodes' numbers and their chunks."""
-        return torch.from_numpy(np.searchsorted(self.episodes, episodes)), torch.from_numpy(chunks.copy())
+        return torch.from_numpy(np.searchsorted(self.episode_ids, episodes)), torch.from_numpy(chunks.copy())
 
     def _allocate(self, example_rows: dict[str, Tensor]) -> None:
         rows = self.data.numel()

@@ -130,6 +130,7 @@ class Suite(ABC):
     tasks: tuple[Task, ...]
     init_states: int | None = None  # how many evaluation states a task has; None when there is no end to them
     settle_steps: int = 0
+    uses_opengl: bool = True  # whether a machine without a working OpenGL backend is refused
     tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
     protocols: tuple[EvalProtocol, ...] = (EvalProtocol("standard"),)  # the first is the default
 

@@ -33,7 +33,7 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
     """Load a suite, with its simulator's own keys taken from `env`."""
     env = env or schema.Env()
     backend, name = _resolve(typed)
-    for key in env.foreign_keys(backend.options):
+    for key in env.unused_keys(backend.options):
         warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
     return backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
 

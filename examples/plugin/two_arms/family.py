@@ -101,7 +101,12 @@ class FlowMlpFamily(FromScratchFamily):
         return policy
 
     def create(
-        self, settings: schema.Compact, robot: RobotSpec, instructions: Sequence[str], states: np.ndarray | None
+        self,
+        settings: schema.Compact,
+        options: FlowMlpOptions,
+        robot: RobotSpec,
+        instructions: Sequence[str],
+        states: np.ndarray | None,
     ) -> FlowMlp:
         config = FlowMlpConfig(
             cameras=settings.cameras,
@@ -111,7 +116,7 @@ class FlowMlpFamily(FromScratchFamily):
             action_low=robot.action_low,
             action_high=robot.action_high,
         )
-        return FlowMlp(config, FlowMlpOptions())
+        return FlowMlp(config, options)
 
     def save(self, policy: FlowMlp, folder: Path) -> None:
         (folder / "config.json").write_text(policy.config.model_dump_json())

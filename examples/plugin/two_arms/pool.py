@@ -14,6 +14,7 @@ class InProcessSuite(PooledSuite):
     name = "two_arms_in_process"
     robot = TwoArmsSuite.robot
     tasks = TwoArmsSuite.tasks
+    uses_opengl = False
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance

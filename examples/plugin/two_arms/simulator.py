@@ -82,6 +82,7 @@ class TwoArmsSuite(Suite):
     name = "two_arms"
     robot = TWO_ARMS
     tasks = (Task("reach", "move both hands to their targets", max_steps=24),)
+    uses_opengl = False
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance

@@ -35,8 +35,8 @@ class ActionScorer:
     def sum_by_action(self, column: Tensor) -> Tensor:
         """Turn this rank's column of values for each token into all ranks' values for each action, like `mask`."""
         storage = self._buffer.newest
-        own_sums = column[: len(storage.episodes), : storage.max_chunks].sum(-1)
+        own_sums = column[: len(storage.episode_ids), : storage.max_chunks].sum(-1)
         sums = torch.zeros(self.mask.shape)
-        for episodes, rank_sums in self._ranks.all_gather((storage.episodes, own_sums)):
+        for episodes, rank_sums in self._ranks.all_gather((storage.episode_ids, own_sums)):
             sums[episodes] = rank_sums
         return torch.where(self.mask, sums, 0.0)

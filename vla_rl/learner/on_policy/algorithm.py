@@ -27,6 +27,7 @@ from vla_rl.policies.tuning import make_trainable
 from vla_rl.rewards.experience import Experience
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Progress, no_progress
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
 
 
@@ -42,9 +43,12 @@ class OnPolicy(Algorithm):
         self._has_critic = not algo.grouped
         self._stale = settings.rollout.staleness > 0
         self._uses_base = bool(algo.kl_weight or (prime.weight and prime.reference == "base"))
-        self._objective = Objective(algo, self._stale)
+
+    def check_user_code(self) -> None:
+        algo = self.settings.algo
+        Objective(algo, self._stale)
         if algo.grouped:
-            find_group_estimator(algo)  # so that a user's estimator that cannot be imported is refused now
+            find_group_estimator(algo)
 
     def describe(self) -> str:
         algo = self.settings.algo
@@ -81,7 +85,7 @@ class OnPolicy(Algorithm):
         if critic:
             make_trainable(critic, settings.tuning, features_only=True)
         values = policy.chunk if settings.algo.step == "action" else 1
-        agent = Agent(policy, critic=self._has_critic, values=values, separate=critic).eval()
+        agent = Agent(policy, with_value_head=self._has_critic, value_count=values, critic=critic).eval()
 
         vision_is_frozen = settings.tuning.tune.vision == "frozen"
         # Another critic has other towers, and kept iterations may come from a save that holds no features.
@@ -117,8 +121,9 @@ class OnPolicy(Algorithm):
     def setup(self, model: ParallelModel, ranks: Ranks) -> None:
         super().setup(model, ranks)
         settings = self.settings
+        objective = Objective(settings.algo, self._stale)
         self.updater = PolicyUpdater(
-            model, self.runner, self._objective, self.optimizers, settings.learner, settings.algo.target_kl, ranks
+            model, self.runner, objective, self.optimizers, settings.learner, settings.algo.target_kl, ranks
         )
         self._prime = None
         if settings.prime.weight:
@@ -187,8 +192,7 @@ class OnPolicy(Algorithm):
         chunk_rewards = torch.zeros(executed.shape)
         for row, reward in enumerate(experience.rewards):
             chunk_rewards[row, : len(reward.by_chunk)] = torch.from_numpy(reward.by_chunk)
-        last_action = torch.arange(chunk) == executed[..., None] - 1
-        action_rewards += chunk_rewards[..., None] * last_action
+        action_rewards += _pay_at_last_action(chunk_rewards, executed, chunk)
 
         # Bootstrapping an episode that was scored as a whole would pay it twice, and so reward stalling near the goal.
         trajectories = [
@@ -240,7 +244,7 @@ class OnPolicy(Algorithm):
         return {"acting_ratio_error": max(self.ranks.all_gather(ratio_errors.max().item()))}
 
     def train(self, buffer: ReplayBuffer, iteration: int, progress: Progress = no_progress) -> dict[str, float]:
-        rng = np.random.default_rng([self.settings.seed, iteration, 2])
+        rng = np.random.default_rng([self.settings.seed, iteration, Stream.MINIBATCHES])
         return self.updater.train(buffer, rng, value_only=self._is_critic_warmup(iteration), progress=progress)
 
     def _is_critic_warmup(self, iteration: int) -> bool:
@@ -252,3 +256,10 @@ class OnPolicy(Algorithm):
             progress = (iteration - 1) / max(1, self.settings.iterations - 1)
             for optimizer in self.optimizers.values():
                 optimizer.scale = cosine(progress, learner.final_lr_ratio)
+
+
+def _pay_at_last_action(chunk_rewards: Tensor, executed: Tensor, chunk: int) -> Tensor:
+    """Turn rewards [episodes, chunks] into [episodes, chunks, chunk], each at its chunk's last executed action."""
+    last_executed = executed.unsqueeze(-1) - 1
+    is_last = torch.arange(chunk) == last_executed
+    return chunk_rewards.unsqueeze(-1) * is_last

@@ -15,6 +15,7 @@ from vla_rl.learner.optimizer import Optimizer
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.lora.inject import use_adapter
 from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
 
 PRIME_ADAPTER = "prime"
@@ -76,7 +77,7 @@ class Prime:
         episode, and a second weights the rows by that.
         """
         iteration = max(buffer.iterations)
-        rng = np.random.default_rng([self._seed, iteration, 5])
+        rng = np.random.default_rng([self._seed, iteration, Stream.PRIME_MINIBATCHES])
         groups = rng.permutation(kept.nonzero().view(-1, self._group_size).numpy())
         for minibatch_groups in np.array_split(groups, min(len(groups), self._minibatches)):
             episodes = minibatch_groups.flatten()

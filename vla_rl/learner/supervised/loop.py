@@ -18,6 +18,7 @@ from vla_rl.learner.sharding import ParallelModel
 from vla_rl.learner.supervised.task import Example, SupervisedTask
 from vla_rl.policies.agent import Agent
 from vla_rl.runtime.devices import choose_device
+from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
 
 _WARMUP_DIVISOR = 20  # the learning rate warms up over the first twentieth of the steps
@@ -53,7 +54,8 @@ def fit(
 
     without_warmup = settings.learner.model_copy(update={"warmup_steps": 0})  # the schedule below has its own
     optimizer = Optimizer(agent.trainable(), {"policy": sft.lr, "value_head": sft.lr}, without_warmup, ranks)
-    batches = _sample_batches(task, dataset, sft, dp_ranks, np.random.default_rng([settings.seed, 4]))
+    rng = np.random.default_rng([settings.seed, Stream.SUPERVISED_BATCHES])
+    batches = _sample_batches(task, dataset, sft, dp_ranks, rng)
 
     losses = []
     for step in range(sft.steps):

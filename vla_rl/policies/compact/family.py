@@ -18,6 +18,7 @@ from vla_rl.sim.robot import RobotSpec
 
 class Compact(FromScratchFamily):
     name = "compact"
+    is_default = True
 
     def matches(self, source: Source) -> bool:
         return source.config.get("model_type") == "vla-rl-compact"
@@ -32,7 +33,12 @@ class Compact(FromScratchFamily):
         return policy
 
     def create(
-        self, settings: schema.Compact, robot: RobotSpec, instructions: Sequence[str], states: np.ndarray | None
+        self,
+        settings: schema.Compact,
+        options: Options,
+        robot: RobotSpec,
+        instructions: Sequence[str],
+        states: np.ndarray | None,
     ) -> CompactPolicy:
         if states is None:
             state_mean = np.zeros(robot.state_size)

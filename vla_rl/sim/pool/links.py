@@ -47,7 +47,7 @@ class ChildProcess:
 
     def __init__(self, number: int, setup: WorkerSetup, memory_fd: int) -> None:
         environment = os.environ | ONE_THREAD
-        if setup.view.cameras:
+        if setup.view.cameras and setup.suite.uses_opengl:
             environment |= worker_environment()
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
 
