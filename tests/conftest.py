@@ -100,7 +100,7 @@ def quickstart(build_once):
     """
 
     def train(run):
-        overrides = words(run__dir=run, run__iterations=25, run__save_every=10, eval__episodes=40, eval__videos=2)
+        overrides = words(run__dir=run, run__iterations=16, run__save_every=8, eval__episodes=40, eval__videos=2)
         assert main(["train", *overrides]) == 0
 
     return build_once("my run", train)

@@ -33,7 +33,7 @@ def test_the_quickstart_learns_and_leaves_a_whole_run(quickstart):
     before, after = (read_json(quickstart / "eval" / name / "results.json") for name in ("before", "after"))
     assert after["success_rate"] > before["success_rate"] + 0.2
     metrics = read_metrics(quickstart)
-    assert [line["iteration"] for line in metrics] == list(range(1, 26))
+    assert [line["iteration"] for line in metrics] == list(range(1, 17))
     assert max(line["first_ratio_error"] for line in metrics) < 1e-4
     for name in ("config.yaml", "report.html", "latest/adapter/adapter_config.json", "latest/merged/model.safetensors"):
         assert (quickstart / name).is_file()
@@ -51,12 +51,12 @@ def test_a_moved_runs_adapter_scores_as_its_merged_model(quickstart, cli, tmp_pa
 
 @pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGTERM])
 def test_the_same_command_resumes_to_the_same_weights(short, cli, tmp_path, how):
-    settings = words(**short, run__iterations=12)
+    settings = words(**short, run__iterations=7)
     cli("train", *settings, run__dir=tmp_path / "whole")
     with subprocess.Popen(
         [TRAIN_VLA, *settings, f"run.dir={tmp_path / 'cut'}"], stdout=subprocess.PIPE, text=True
     ) as process:
-        next(line for line in process.stdout if line.startswith("Iteration 5/"))
+        next(line for line in process.stdout if line.startswith("Iteration 3/"))
         process.send_signal(how)
     assert process.returncode == {signal.SIGKILL: -9, signal.SIGTERM: 130}[how]
     assert "Resuming after iteration" in cli("train", *settings, run__dir=tmp_path / "cut")

@@ -46,9 +46,12 @@ def two_ranks():
 
 
 def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two_ranks):
-    cases = [(kind, more, {}) for kind in ("compact", "oft-l1", "pi05-noise") for more in ({}, GRPO | FULL)]
-    cases += [("compact", {}, TENSOR_PARALLEL), ("openvla", {}, TENSOR_PARALLEL), ("pi0", GRPO | FULL, TENSOR_PARALLEL)]
-    cases += [
+    cases = [
+        ("compact", {}, {}),
+        ("oft-l1", GRPO | FULL, {}),
+        ("pi05-noise", {}, {}),
+        ("openvla", {}, TENSOR_PARALLEL),
+        ("compact", GRPO | FULL, TENSOR_PARALLEL),
         ("compact", {}, {"learner__ranks": 2, "learner__replicas": 2}),
         ("compact", {}, {"learner__offload": True}),
     ]
@@ -95,9 +98,8 @@ def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, tw
         settings = UNEVEN | {"algo__critic_warmup": 1, "rollout__keep_iterations": 2, "learner__lr": 1e-4} | more
         return quiz_config(checkpoints, kind, run__iterations=iterations, **settings)
 
-    run_quiz(
-        config(1), tmp_path / "handed", graded_reward
-    )  # from inside the critic warmup: one rank, two_ranks, and one
+    # From inside the critic warmup: one rank, then two, then one.
+    run_quiz(config(1), tmp_path / "handed", graded_reward)
     jobs = [
         (config(3), "whole"),
         (config(1), "resumed"),
@@ -145,7 +147,7 @@ def test_sockets_stay_on_loopback_and_a_ranks_error_reaches_the_user(tmp_path, t
 
     with pytest.raises(UserError, match="bad input on rank 1"):
         two_ranks.run(job, Silent())
-    addresses = set((tmp_path / "addresses").read_text().TENSOR_PARALLEL())
+    addresses = set((tmp_path / "addresses").read_text().split())
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

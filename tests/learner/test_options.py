@@ -41,8 +41,8 @@ def loss_gradient(stale=False, **keys):
     rows.update(objective.loss_weights(rows, EPISODE_ACTIONS, EPISODE_CHUNKS, 4, np.random.default_rng(0)))
 
     logp = (OLD + MOVE).requires_grad_()
-    loss, _ = objective.loss(rows, Decision(None, logp, torch.zeros_like(logp), None), None)
-    loss.backward()
+    output = objective.loss(rows, Decision(None, logp, torch.zeros_like(logp), None), None)
+    output.loss.backward()
     gradient = logp.grad.flatten()
     assert not gradient[~RAN].any()
     return gradient[RAN]

@@ -145,7 +145,8 @@ def test_layouts_that_need_converting(tmp_path):
 def test_a_hub_name_is_downloaded(checkpoints, monkeypatch):
     with pytest.raises(UserError, match="could not be downloaded"):
         load_policy("someone/nothing")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", {"someone/tiny": checkpoints / "compact"}.get)
+    hub = {("someone/tiny", "model"): checkpoints / "compact"}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, repo_type: hub[name, repo_type])
     assert Checkpoint.find("someone/tiny").name == "someone/tiny"
     assert np.array_equal(predictions(load_policy("someone/tiny")), predictions(load_policy(checkpoints / "compact")))
 

@@ -79,7 +79,7 @@ def test_flash_attention_is_asked_for_the_same_pattern(checkpoints, monkeypatch,
     monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", kernel)
     monkeypatch.setattr(
         "vla_rl.policies.openvla.loading._attention",
-        lambda source: source.options.attention.replace("flash", "flash_attention_2"),
+        lambda options, dtype: options.attention.replace("flash", "flash_attention_2"),
     )
     flash, sdpa = (tiny.load(checkpoints, kind, attention=attention) for attention in ("flash", "sdpa"))
     expected = sdpa.act(padded_batch(sdpa), 0.0, [])
