@@ -217,7 +217,8 @@ def test_diverging_physics_is_a_fault(suite, tmp_path, monkeypatch):
     with make_env(suite, cameras=[]) as env:
         env.reset(seed=0)
         world = env._play.world
-        getattr(world, "scene", world).data.qvel[-1] = 1e12
+        physics = world.data if suite == "tabletop" else world.scene.data
+        physics.qvel[-1] = 1e12
         _, reward, terminated, truncated, info = env.step(np.array(LIBERO_ROBOT.idle_action))
         assert (reward, terminated, truncated, info["fault"]) == (0, False, True, True)
         env.reset(seed=0)
