@@ -9,7 +9,7 @@ from vla_rl import api
 from vla_rl.checkpoint.state import read_state
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.registry import families, from_scratch_family
-from vla_rl.sim.registry import find_suite, suite_names
+from vla_rl.sim.registry import episode_options, find_suite, suite_names
 
 SHORT = {
     "run__iterations": 2,
@@ -116,6 +116,23 @@ def test_an_evaluation_is_not_reused_under_other_options_of_the_simulator(instal
     cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.01)
     assert "with other env" in cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.02, status=2)
     assert "differ in the env" in cli("compare", before, tmp_path / "strict", "--out", tmp_path / "out", status=2)
+
+
+@pytest.mark.parametrize(
+    ("suite", "tolerance", "expected"),
+    [("two_arms", 0.2, {"tolerance": 0.2}), ("two_arms", 0.1, {}), ("tabletop", 0.2, {})],
+)
+def test_only_options_that_have_an_effect_are_recorded(installed, suite, tolerance, expected):
+    config = load_config(None, {"env.tolerance": tolerance, "env.stepping": "stock"})
+    assert episode_options(suite, config.env) == expected
+
+
+def test_a_comparison_replays_only_under_the_recorded_options(installed, cli, tmp_path):
+    cli("train", installed, run__dir=tmp_path / "run", run__iterations=3, eval__episodes=100, eval__videos=0)
+    compare = ("compare", tmp_path / "run/eval/before", tmp_path / "run/eval/after", "eval.videos=1")
+    assert "evaluated with env.tolerance=0.08" in cli(*compare, "--out", tmp_path / "default")
+    cli(*compare, "--out", tmp_path / "same", env__tolerance=0.08)
+    assert len(list(tmp_path.glob("same/videos/*.mp4"))) == 1
 
 
 def test_a_simulator_that_draws_without_opengl_needs_none(installed, cli, tmp_path, monkeypatch):

@@ -166,7 +166,7 @@ def test_keys_health_and_openpis_other_spellings(checkpoints, client, cli):
     assert "needs an API key" in cli("serve", checkpoints / "compact", "--host", "0.0.0.0", status=2)
 
 
-def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, client, tmp_path):
+def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, client, tmp_path, monkeypatch):
     run, request = tmp_path / "run", observation()
 
     def train(iterations):
@@ -176,11 +176,15 @@ def test_the_command_follows_a_run_without_dropping_its_client(checkpoints, clie
 
     first = train(1)
     (run / "config.yaml").touch()
+    monkeypatch.setenv("VLA_RL_API_KEY", "sesame")
     command = [Path(sys.executable).with_name("vla-rl"), "serve", run, "--port", "0", "run.device=cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             announcement = next(line for line in server.stdout if line.startswith("Serving"))
-            connected = client(announced_port(announcement))
+            port = announced_port(announcement)
+            with pytest.raises(InvalidStatus, match="401"):
+                client(port)
+            connected = client(port, api_key="sesame")
             np.testing.assert_allclose(connected.infer(request)["actions"], first, atol=1e-6)
             second = train(2)
             assert "000002" in server.stdout.readline()

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
@@ -13,7 +14,7 @@ from vla_rl.evaluation.video import Clip, Video, failures_first, render_videos
 from vla_rl.files import new_folder, write_json
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending
-from vla_rl.sim.registry import find_suite, imports_code, suite_name
+from vla_rl.sim.registry import episode_options, find_suite, imports_code, suite_name
 
 FORMAT = 1
 
@@ -54,7 +55,9 @@ def compare(first: Path, second: Path, out: Path, settings: EvalSettings, displa
         videos = []
         for suite in dict.fromkeys(task["suite"] for task in task_comparisons):
             changes = _changed_episodes(first_folders[suite], second_folders[suite])
-            videos += _render_changes(suite, changes[: settings.eval.videos], folder / "videos", settings, display)
+            filmed = changes[: settings.eval.videos]
+            if filmed and _may_replay(suite, first_results, settings.env, display):
+                videos += _render_changes(suite, filmed, folder / "videos", settings, display)
 
         comparison = {
             "format": FORMAT,
@@ -139,15 +142,24 @@ def _changed_episodes(first: Path, second: Path) -> list[_Change]:
     return changes
 
 
+def _may_replay(name: str, results: dict[str, Any], env: schema.Env, display: Display) -> bool:
+    """Whether the user's own settings give the suite that was evaluated. A results file does not get to run code."""
+    if imports_code(name) and suite_name(env.suite) != name:
+        display.say(f"No videos: replaying imports {name}. To allow that, add env.suite={name}.")
+        return False
+    recorded_settings = next(suite["settings"] for suite in results["suites"] if suite["suite"] == name)
+    recorded_options = recorded_settings.get("env", {})
+    if episode_options(name, env) != recorded_options:
+        keys = " ".join(f"env.{key}={value}" for key, value in recorded_options.items())
+        display.say(f"No videos: {name} was evaluated with {keys or 'its default options'}. Give the same settings.")
+        return False
+    return True
+
+
 def _render_changes(
     name: str, changes: list[_Change], folder: Path, settings: EvalSettings, display: Display
 ) -> list[Video]:
     """Render both attempts at each episode side by side, if the suite of that name can replay them."""
-    if not changes:
-        return []
-    if imports_code(name) and suite_name(settings.env.suite) != name:  # a results file does not get to run code
-        display.say(f"No videos: replaying imports {name}. To allow that, add env.suite={name}.")
-        return []
     suite = find_suite(name, settings.env)
     if not suite.capabilities.replay:
         return []

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.config import schema
-from vla_rl.config.options import Trait
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
@@ -28,7 +27,7 @@ from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite
-from vla_rl.sim.registry import select_tasks
+from vla_rl.sim.registry import episode_options, select_tasks
 
 
 class Evaluation:
@@ -114,7 +113,7 @@ class Evaluation:
             "seeds": self.settings.eval.seeds,
             "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
         }
-        simulator_options = _simulator_options(self.settings.env)
+        simulator_options = episode_options(self.suite.name, self.settings.env)
         if simulator_options:
             recorded["env"] = simulator_options
         return dict(json.loads(json.dumps(recorded)))
@@ -166,12 +165,6 @@ class Evaluation:
             videos.append(Video.of(folder, self.suite, trajectory.episode, outcome, clip))
         render_videos(self.suite, videos, self.settings.pool, display)
         return videos
-
-
-def _simulator_options(env: schema.Env) -> dict[str, Any]:
-    """Return the simulator's own keys that were set, and that can change how an episode goes."""
-    keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE)
-    return env.model_dump(mode="json", include=keys)
 
 
 def _claim_folder(out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:

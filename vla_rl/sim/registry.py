@@ -3,9 +3,11 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vla_rl.config import schema
 from vla_rl.config.extensions import SIMULATORS
+from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.backend import SimulatorBackend
 from vla_rl.sim.protocol import Suite
@@ -40,6 +42,16 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
 
 def configured_suite(env: schema.Env) -> Suite:
     return find_suite(env.suite, env)
+
+
+def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
+    """Return the keys of a suite's simulator that are off their defaults, and that can change how an episode goes."""
+    keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE)
+    if not keys:
+        return {}
+    backend, _ = _resolve(name)
+    options = env.parse_options(backend.options, f"env.* for {name}")
+    return options.model_dump(mode="json", include=keys, exclude_defaults=True)
 
 
 def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:

@@ -20,7 +20,7 @@ class Learner(Section):
     beta2: float = Field(0.999, gt=0, lt=1, description="AdamW's decay of the second moment.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
-    epochs: int = Field(2, ge=1, description="MicroBatchRunner over the buffer per iteration.")
+    epochs: int = Field(2, ge=1, description="Passes over the buffer per iteration.")
     minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
     micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
