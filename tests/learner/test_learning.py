@@ -21,6 +21,7 @@ CASES = [
 
 
 SETTINGS = {
+    "run__iterations": 40,
     "run__save_every": 40,
     "env__episodes_per_worker": 128,
     "rollout__episodes": 256,
@@ -34,7 +35,7 @@ SETTINGS = {
     "learner__micro_batch": 128,
 }
 TOKENS = {"learner__lr": 5e-3, "learner__minibatches": 4, "rollout__temperature": 1.6}
-L1 = {"policy__initial_scale": 0.3}
+L1 = {"policy__initial_scale": 0.3, "run__iterations": 25}
 FLOW = {"policy__flow_steps": 2, "policy__noise_level": 1, "learner__lr": 4e-3, "algo__ratio": "chunk"}
 BY_KIND = {
     "compact": {},
@@ -49,12 +50,12 @@ BY_KIND = {
 
 
 def train_until_learned(config, run):
-    """Train for at most 40 iterations, and return their rewards.
+    """Train for at most `run.iterations`, and return the rewards.
 
     Going on after the quiz is learned would prove nothing. At these rates, a late step on the last few mixed groups
     can undo it for a while.
     """
-    for iterations in range(10, 41, 5):
+    for iterations in range(10, config.run.iterations + 1, 5):
         run_quiz(config.changed("run", iterations=iterations), run)
         rewards = [line["reward"] for line in read_metrics(run)]
         if fmean(rewards[-3:]) > max(GOAL, rewards[0] + MIN_GAIN):
