@@ -169,9 +169,10 @@ class Collector:
 
     def _extend_trajectories(self, batch: list[StepResult], chunks: np.ndarray, values: torch.Tensor) -> None:
         """Give each episode its next chunk and value. One that has ended gets only its final value."""
+        row_values = values.tolist()
         for row, result in enumerate(batch):
             trajectory = self._running[result.slot].trajectory
-            value = values[row].tolist()
+            value = row_values[row]
             if result.ending:
                 trajectory.final_value = value[0] if isinstance(value, list) else value
             else:
