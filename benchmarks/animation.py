@@ -56,7 +56,7 @@ def main(run: Path) -> None:
             frames += read_frames(video.path)[::FRAME_STRIDE]
 
     first, *rest = [frame.quantize(COLORS, Image.Quantize.FASTOCTREE) for frame in frames]
-    frame_ms = 1000 * FRAME_STRIDE // suite.robot.control_hz
+    frame_ms = 1000 * FRAME_STRIDE // suite.robot.fps
     first.save(OUT, save_all=True, append_images=rest, duration=frame_ms, loop=0)
 
 

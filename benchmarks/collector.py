@@ -48,7 +48,7 @@ def ideal_seconds(pool: EnvPool, workers: int, agent: Agent, trajectories: list[
     """Replay the episodes while inference runs beside them, and return their CPU time divided by the cores."""
     replays = [Replay(trajectory.episode, trajectory.chunks) for trajectory in trajectories]
     shards = [replays[worker::workers] for worker in range(workers)]
-    shard_seconds = pool.map(partial(replay_and_render, pool.suite.robot), shards)  # runs once it is iterated
+    shard_seconds = pool.map(partial(replay_and_render, pool.suite), shards)  # runs once it is iterated
     with ThreadPoolExecutor(1) as background:
         simulation = background.submit(lambda: sum(shard_seconds))
         inference = inference_seconds(agent, trajectories, batch_size)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vla_rl.sim.episode_runner import EpisodeRunner
-from vla_rl.sim.protocol import Episode, Simulator, World
-from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.protocol import Episode, Simulator, Suite, World
 
 
 class Replay(NamedTuple):
@@ -15,17 +14,17 @@ class Replay(NamedTuple):
     chunks: list[np.ndarray]
 
 
-def replay_and_render(robot: RobotSpec, simulator: Simulator, replays: list[Replay]) -> float:
+def replay_and_render(suite: Suite, simulator: Simulator, replays: list[Replay]) -> float:
     """Replay episodes, rendering at the start and after each chunk. Return the CPU time in seconds."""
     started = time.process_time()
     for replay in replays:
-        runner = EpisodeRunner(simulator, replay.episode, robot)
-        _render(runner.world, robot.cameras)
+        runner = EpisodeRunner(simulator, replay.episode, suite)
+        _render(runner.world, suite.robot.cameras)
         for chunk in replay.chunks:
             for action in chunk:
                 if not runner.ending:
                     runner.step(action)
-            _render(runner.world, robot.cameras)
+            _render(runner.world, suite.robot.cameras)
     return time.process_time() - started
 
 

@@ -1,8 +1,10 @@
 """A user's own code, named `file.py:name` or `module:name`. Only a recipe or the command line may name any."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
@@ -46,6 +48,15 @@ def import_user_module(location: str) -> ModuleType:
     return sys.modules[name]
 
 
+def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Read numbers and booleans, which recipes and the command line leave as text, except where it takes text."""
+    parameters = inspect.signature(function).parameters
+    parsed = {}
+    for name, value in arguments.items():
+        parsed[name] = value if _takes_text(parameters.get(name)) else _parse_value(value)
+    return parsed
+
+
 def describe_failure(error: Exception) -> str:
     """Format an exception with only those frames of its traceback that are in the user's code."""
     package = str(Path(__file__).parent)
@@ -59,3 +70,21 @@ def describe_failure(error: Exception) -> str:
 
 def _defined_in(module: ModuleType) -> list[str]:
     return [name for name, member in vars(module).items() if getattr(member, "__module__", None) == module.__name__]
+
+
+def _takes_text(parameter: inspect.Parameter | None) -> bool:
+    return parameter is not None and (parameter.annotation in (str, "str") or type(parameter.default) is str)
+
+
+def _parse_value(value: Any) -> Any:
+    """Parse the texts in a value of any depth. `1.0` stays a float."""
+    if isinstance(value, dict):
+        return {key: _parse_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_parse_value(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    for number_type in (int, float):
+        with suppress(ValueError):
+            return number_type(value)
+    return {"true": True, "false": False}.get(value.lower(), value)

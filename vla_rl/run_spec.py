@@ -39,7 +39,7 @@ class RunSpec:
     def load_network(self, path: str, key: str) -> Policy:
         network = Checkpoint.trainable(path).meta_model(self.config.policy, self.suite.name)
         policy = self.load_policy()
-        same_observations = network.view == policy.view and network.state_size == policy.state_size
+        same_observations = network.view.same_images(policy.view) and network.state_size == policy.state_size
         if not same_observations or any(network.tokenize(text) != policy.tokenize(text) for text in self.instructions):
             raise UserError(f"{key}, {path}, takes other images or tokens than the policy.")
         return network
@@ -63,7 +63,8 @@ class RunSpec:
 
     def make_exporter(self, policy: Policy) -> Exporter:
         task_names = tuple(self.suite.tasks[task].name for task in self.tasks)
-        return Exporter(self.base, policy, self.config.policy, self.config.lora, self.suite.name, task_names)
+        config = self.config
+        return Exporter(self.base, policy, config.policy, config.lora, self.suite.name, task_names, self.suite.robot)
 
 
 def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
-from vla_rl.config.schema import Config, Demos
+from vla_rl.config.schema import Config, Env
 from vla_rl.data.dataset import Dataset
+from vla_rl.data.matching import match_environment, match_policy
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import make_folder, new_folder, require_new
@@ -23,39 +23,37 @@ from vla_rl.model_files import card
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.family import FromScratchFamily
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.options import CameraOptions
 from vla_rl.policies.preparation import Preparation
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
-from vla_rl.sim.registry import suite_name
-from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.registry import find_robot, suite_name
+from vla_rl.sim.robot_checks import NamedRobot
 
 _UNFINISHED_MARKER = ".unfinished"
 
 
-def fine_tune(
-    config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone, robot: RobotSpec | None = None
-) -> None:
-    """Without `policy.path`, `out` becomes a new checkpoint. With it, `out` gets `adapter/` and `merged/`.
-
-    `robot` is the one that the demonstrations are of, where a run has just recorded them for a new policy.
-    """
+def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
+    """Without `policy.path`, `out` becomes a new checkpoint. With it, `out` gets `adapter/` and `merged/`."""
     if config.policy.path:
         _write_adapter(config, config.policy.path, demos, out, display, launch)
         display.say(f"Model: {out / 'merged'}")
     else:
-        _write_new_policy(config, demos, out, display, launch, robot)
+        _write_new_policy(config, demos, out, display, launch)
         display.say(f"Model: {out}")
 
 
-def _write_new_policy(
-    config: Config, demos: Path, out: Path, display: Display, launch: Launch, robot: RobotSpec | None
-) -> None:
+def _write_new_policy(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
     family = from_scratch_family(config.policy)
     if family is None:
         raise UserError(f"{config.policy.family} cannot start from nothing. Set policy.path.")
     with new_folder(out) as folder:
-        dataset = _open_successes(demos, config.compact.cameras, config.demos, robot)
+        env = _named_environment(config.env)
+        dataset = Dataset.open(demos, config.compact.cameras, config.demos, env.robot if env else None)
+        if env:
+            dataset = match_environment(dataset, env, config.policy.allow_mismatch)
+        dataset = _successes(dataset)
         _report_dataset(dataset, folder, display)
         launch(partial(_train_new_policy, config, family, dataset, folder), display)
 
@@ -64,10 +62,10 @@ def _train_new_policy(
     config: Config, family: FromScratchFamily, dataset: Dataset, folder: Path, ranks: Ranks, display: Display
 ) -> None:
     """Train a policy from random weights, and save it in `folder`. Every rank runs this."""
-    states = np.concatenate([episode.states for episode in dataset.episodes])
-    instructions = [episode.instruction for episode in dataset.episodes]
+    data = dataset.training_data()
+    instructions = [instruction for episode in dataset.episodes for instruction in episode.instructions]
     options = config.policy.parse_options(family.options, "policy.*")
-    create_policy = partial(family.create, config.compact, options, dataset.robot, instructions, states)
+    create_policy = partial(family.create, config.compact, options, data.robot, instructions, data)
 
     torch.manual_seed(config.run.seed)
     agent = Agent(create_policy())
@@ -76,6 +74,10 @@ def _train_new_policy(
         policy = create_policy()  # the trained one may be sharded
         policy.load_state_dict(weights)
         family.save(policy, folder)
+        model_card = card.ModelCard(
+            robot=dataset.robot, action_units=dataset.action_units, square_frames=dataset.square_frames
+        )
+        card.write_card(folder, model_card)
 
 
 def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, display: Display, launch: Launch) -> None:
@@ -86,26 +88,31 @@ def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, displ
     require_new(out)
     base = Checkpoint.trainable(base_path)
     suite = suite_name(config.env.suite)
-    preparation = Preparation(base, config.policy, suite, config.sft.statistics)
+    env = _named_environment(config.env)
+    # Unless the user names them, the cameras are known only once the base can be loaded, which may need statistics.
+    named_cameras = base.options(config.policy, suite).parse_options(CameraOptions, "policy.*").cameras
+    dataset = Dataset.open(demos, named_cameras or (), config.demos, env.robot if env else None)
+    preparation = Preparation(base, config.policy, suite, config.sft.statistics, dataset.robot)
 
     with _marked_unfinished(out):
         if preparation.needed:
-            base = _prepare_base(preparation, demos, config.demos, out / "start", config.run.seed)
+            base = preparation.write(out / "start", _successes(dataset).training_data(), config.run.seed)
             display.say(f"Computed the dataset's statistics, for env.suite={suite}.")
         meta_model = base.meta_model(config.policy, suite)
-        dataset = _open_successes(demos, meta_model.view.cameras, config.demos)
-        meta_model.check_robot(str(demos), dataset.robot)
+        if meta_model.view.cameras != named_cameras:
+            dataset = dataset.with_cameras(meta_model.view.cameras, config.demos)
+        if env:
+            dataset = match_environment(dataset, env, config.policy.allow_mismatch)
+        dataset = match_policy(_successes(dataset), meta_model, has_own_statistics=not preparation.needed)
         _report_dataset(dataset, out, display)
         launch(partial(_train_adapter, config, dataset, base, suite, preparation.new_parts, out.resolve()), display)
 
 
-def _prepare_base(preparation: Preparation, demos: Path, settings: Demos, folder: Path, seed: int) -> Checkpoint:
-    """Write the base with the dataset's statistics. No images are read, since its cameras are not known yet."""
-    without_images = settings.model_copy(update={"image_keys": None})
-    dataset = _open_successes(demos, cameras=(), settings=without_images)
-    states = [episode.states for episode in dataset.episodes]
-    actions = [episode.labels for episode in dataset.episodes]
-    return preparation.write(folder, states, actions, seed)
+def _named_environment(settings: Env) -> NamedRobot | None:
+    """Return the robot of `env.suite`. The default suite does not count, since recipes name it whatever the dataset."""
+    name = suite_name(settings.suite)
+    robot = None if name == Env().suite else find_robot(name, settings)
+    return NamedRobot(name, robot) if robot else None
 
 
 def _train_adapter(
@@ -123,11 +130,14 @@ def _train_adapter(
     policy = base.meta_model(config.policy, suite)
     make_trainable(policy, TuningSettings.from_config(config), new_parts=new_parts)
     policy.exploration.requires_grad_(False)  # imitation does not use it
+    policy.action_units = dataset.action_units
+    if dataset.square_frames:
+        policy.view = replace(policy.view, keep_aspect=False)
 
     agent = Agent(policy).eval()
     weights = _imitate(agent, dataset, SupervisedSettings.from_config(config), ranks, display)
     if ranks.is_main:
-        exporter = Exporter(base, policy, config.policy, config.lora, suite, tasks=None)
+        exporter = Exporter(base, policy, config.policy, config.lora, suite, tasks=None, robot=dataset.robot)
         exporter.write(out, weights)
 
 
@@ -155,12 +165,11 @@ def _remove_unfinished(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
-def _open_successes(demos: Path, cameras: tuple[str, ...], settings: Demos, robot: RobotSpec | None = None) -> Dataset:
-    """Open a dataset, and leave out the episodes that are labelled as failures."""
-    dataset = Dataset.open(demos, cameras, settings, robot)
+def _successes(dataset: Dataset) -> Dataset:
+    """Leave out the episodes that are labelled as failures."""
     successes = [episode for episode in dataset.episodes if episode.success]
     if not successes:
-        raise UserError(f"Every episode in {demos} is labelled a failure, so there is nothing to imitate.")
+        raise UserError(f"Every episode in {dataset.path} is labelled a failure, so there is nothing to imitate.")
     return replace(dataset, episodes=successes)
 
 

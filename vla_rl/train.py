@@ -54,7 +54,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         display.say(describe_run(config.algo.name, suite, tasks, run))
         base_path = config.policy.path
         if not base_path:
-            base_path = _imitate_expert(config, suite, run, display, cluster.run)
+            base_path = _imitate_expert(config, run, display, cluster.run)
         base = Checkpoint.trainable(base_path)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
@@ -139,14 +139,14 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
                 raise UserError(explain_stall(metrics, stalled_iterations, run))
 
 
-def _imitate_expert(config: Config, suite: Suite, run: Path, display: Display, launch: Launch) -> str:
+def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch) -> str:
     """Make a starting policy for a run that was given none, and return its path."""
     base = run / "base"
     demos = run / "demos"
     if not base.exists():
         if not demos.exists():
             collect(CollectSettings.from_config(config), demos, display)
-        fine_tune(config, demos, base, display, launch, suite.robot)
+        fine_tune(config, demos, base, display, launch)
     return str(base)
 
 

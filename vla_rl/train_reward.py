@@ -22,7 +22,6 @@ from vla_rl.policies.tuning import TuningSettings
 from vla_rl.rewards.model import RewardModelConfig, make_reward_network, write_reward_model
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.registry import suite_name
-from vla_rl.sim.robot import assumed_robot
 
 _VALIDATE_ONE_IN = 10  # one episode in this many is held out for validation
 
@@ -38,7 +37,7 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
     meta_model = base.meta_model(config.policy, suite)
     dataset = Dataset.open(rollouts, meta_model.view.cameras, config.demos)
     # A reward model reads no actions, so only the size of the dataset's state has to fit.
-    meta_model.check_robot(str(rollouts), assumed_robot(meta_model.action_size, dataset.robot.state_size))
+    meta_model.check_fits(str(rollouts), meta_model.action_size, dataset.robot.state_size)
 
     episodes = len(dataset.episodes)
     successes = sum(episode.success for episode in dataset.episodes)

@@ -35,7 +35,7 @@ class Trainer:
         reward_model = spec.open_reward_model(self.policy)
         if reward_model:
             reward_model.load_weights(parallelize, ranks, config.learner.micro_batch, config.run.seed)
-        self.reward_manager = RewardManager(config.reward, spec.suite.tasks, spec.success, reward_model)
+        self.reward_manager = RewardManager(config.reward, spec.suite, spec.success, reward_model)
 
         self.schedule = make_schedule(config, spec.suite, spec.tasks, self.algorithm.group_size)
         self.buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * GIB, spill_dir)

@@ -133,7 +133,7 @@ def test_lerobot_videos(demos, tmp_path, version):
 
 
 def test_what_we_write_as_lerobot_reads_back(demos, tmp_path):
-    writer = LeRobotWriter(tmp_path, fps=FPS)
+    writer = LeRobotWriter(tmp_path, LIBERO_ROBOT)
     writer.add(demos[:3])
     writer.add(demos[3:])
     writer.finish()

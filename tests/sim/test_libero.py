@@ -97,7 +97,7 @@ def test_success_is_flagged_on_the_same_step_as_stock():
     actions = []
     touches = []
     with closing(suite.open((), 64)) as simulator:
-        play = EpisodeRunner(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10), suite.robot)
+        play = EpisodeRunner(simulator, Episode(0, 0, 280, init_state=0, settle_steps=10), suite)
         while not play.ending:
             actions.append(suite.expert()(play.world))
             play.step(actions[-1])
@@ -138,7 +138,7 @@ def test_every_scene_runs_from_a_drawn_start(name):
     suite = find_suite(name)
     with closing(suite.open((), 64)) as simulator:
         for task in range(0, len(suite.tasks), len(suite.tasks) // 10):
-            play = EpisodeRunner(simulator, Episode(task, 1, 5, settle_steps=10), suite.robot)
+            play = EpisodeRunner(simulator, Episode(task, 1, 5, settle_steps=10), suite)
             play.step(np.array(LIBERO_ROBOT.idle_action))
             assert not play.ending
             assert np.isfinite(play.world.state()).all()
@@ -278,7 +278,7 @@ def test_the_expert_solves_most_of_libero_object():
     with closing(suite.open((), 64)) as simulator:
         for task in range(10):
             for index in range(3):
-                play = EpisodeRunner(simulator, Episode(task, 0, 280, init_state=index, settle_steps=10), suite.robot)
+                play = EpisodeRunner(simulator, Episode(task, 0, 280, init_state=index, settle_steps=10), suite)
                 while not play.ending:
                     play.step(suite.expert()(play.world))
                 solved.append(play.success)

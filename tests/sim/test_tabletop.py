@@ -28,10 +28,10 @@ tasks:
 def play(suite, task, seed, policy, goal_of=None):
     """Run an episode to its end. With `goal_of`, the policy pursues that other task in a twin of the world."""
     simulator = suite.open((), 64)
-    runner = EpisodeRunner(simulator, Episode(task, seed, suite.tasks[task].max_steps), suite.robot)
+    runner = EpisodeRunner(simulator, Episode(task, seed, suite.tasks[task].max_steps), suite)
     guide = runner
     if goal_of is not None:
-        guide = EpisodeRunner(simulator, Episode(goal_of, seed, 1000), suite.robot)
+        guide = EpisodeRunner(simulator, Episode(goal_of, seed, 1000), suite)
     while not runner.ending:
         action = policy(guide.world)
         runner.step(action)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.quiz import QuizSimulator, QuizSuite
-from vla_rl.sim.episode_runner import EpisodeRunner, step_info, step_reward
+from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import EnvPool, PooledSuite, StepResult
 from vla_rl.sim.protocol import Episode
 
@@ -20,9 +20,9 @@ class InlinePool(EnvPool):
     def submit(self, commands):
         for slot, command in commands:
             if isinstance(command, Episode):
-                self._runners[slot] = EpisodeRunner(self._simulator, command, self.suite.robot)
+                self._runners[slot] = EpisodeRunner(self._simulator, command, self.suite)
             else:
-                self._run_chunk(self._runners[slot], command)
+                self._runners[slot].run_chunk(command)
             self._results.append(self._observe(slot))
 
     def ready(self, block=True):
@@ -33,24 +33,18 @@ class InlinePool(EnvPool):
     def close(self):
         self._simulator.close()
 
-    def _run_chunk(self, runner, chunk):
-        for action in chunk:
-            runner.step(action)
-            if runner.ending:
-                break
-
     def _observe(self, slot):
         runner = self._runners[slot]
-        images = [self.view.apply(runner.world.image(camera)) for camera in self.view.cameras]
+        images = [self.view.observe(runner.world.image(camera)) for camera in self.view.cameras]
         return StepResult(
             slot=slot,
             steps=runner.steps,
             ending=runner.ending,
             images=np.stack(images),
             state=runner.world.state(),
-            instruction=self.suite.tasks[runner.episode.task].instruction,
-            reward=step_reward(runner.ending),
-            info=step_info(runner.ending),
+            instruction=runner.instruction,
+            reward=runner.reward,
+            info=runner.info,
         )
 
 

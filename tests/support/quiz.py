@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.sim.protocol import Ending, Suite, Task
+from vla_rl.sim.protocol import Ending, Suite, Task, World
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 RED = (220, 30, 30)
 BLUE = (30, 30, 220)
 
 
-class QuizWorld:
+class QuizWorld(World):
     def __init__(self, episode, image_size):
         self.is_blue = episode.seed % 2 == 1
         self.is_right = episode.task == 1

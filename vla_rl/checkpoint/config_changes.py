@@ -11,7 +11,7 @@ from vla_rl.errors import UserError
 # Keys that start with one of these say how long, where and how fast a run goes, and not what it learns.
 _CHANGEABLE_PREFIXES = (
     "run.dir", "run.iterations", "run.save_every", "run.keep_", "run.patience", "run.remote", "run.device",
-    "run.threads",
+    "run.threads", "policy.allow_mismatch",
     "env.workers", "env.episodes_per_worker",
     "rollout.batch_size", "rollout.spill_gib", "rollout.actors", "rollout.sync", "rollout.bucket_mib",
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",

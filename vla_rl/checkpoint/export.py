@@ -15,6 +15,7 @@ from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter
+from vla_rl.sim.robot import RobotSpec
 
 _EXPLORATION_PREFIX = "exploration."
 
@@ -30,6 +31,7 @@ class Exporter:
         lora: schema.Lora,
         suite: str,
         tasks: tuple[str, ...] | None,
+        robot: RobotSpec,
     ) -> None:
         self._base = base
         self._policy = policy
@@ -37,11 +39,19 @@ class Exporter:
         self.fingerprint = base.fingerprint()
 
         local_keys = {"path", "dtype", *options.keys_with(Trait.LOCAL)}  # these describe this machine, not the model
+        local_keys |= {"action_units", "allow_mismatch"}  # the card has a field for one, and the other is not inherited
         recorded = base.options(options, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
         if not recorded.get("family"):
             recorded["family"] = base.family(options, suite).name
         recorded["stats_key"] = policy.stats_key
-        self._card = ModelCard(policy=recorded, suite=suite, tasks=tasks)
+        self._card = ModelCard(
+            policy=recorded,
+            suite=suite,
+            tasks=tasks,
+            robot=robot,
+            action_units=policy.action_units,
+            square_frames=not policy.view.keep_aspect,
+        )
 
     def write(self, folder: Path, trained: dict[str, Tensor]) -> float:
         """Write `adapter/` and `merged/` in `folder`. Return the fraction of the change that merging lost to rounding.

@@ -15,7 +15,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--max-batch", type=int, default=16, help="requests answered at once (default: %(default)s)")
     parser.add_argument("--max-message-mib", type=float, default=16, help="the largest request (default: %(default)s)")
     parser.add_argument(
-        "--simulator-actions", action="store_true", help="give the gripper as LIBERO takes it: -1 opens, +1 closes"
+        "--simulator-actions", action="store_true", help="convert actions as evaluation does, such as OpenVLA's gripper"
     )
 
 
@@ -45,5 +45,7 @@ def run(arguments: Namespace) -> None:
     set_torch_threads(config.run.threads)
     suite = config.env.suite if "suite" in config.env.model_fields_set else None
     model = ServedPolicy(arguments.checkpoint, config.policy, suite, config.run.device)
+    if settings.simulator_actions:
+        model.find_action_bounds(config.env)
     server = Server(model, settings, Terminal())
     asyncio.run(server.run_until_stopped())

@@ -34,6 +34,8 @@ class PackedTensor(NamedTuple):
         return cls(data, tensor.dtype, tuple(tensor.shape))
 
     def unpack(self) -> torch.Tensor:
+        if not self.data.size:  # the state of a robot that has none
+            return torch.empty(self.shape, dtype=self.dtype)
         return torch.tensor(self.data).view(self.dtype).view(self.shape)
 
 

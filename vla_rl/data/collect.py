@@ -58,7 +58,6 @@ class _RecordingJobs(NamedTuple):
 
     record: Callable[[Simulator, Any], Demonstration]
     arguments: Mapping[int, Sequence[Any]]  # by task
-    default_image_size: int
 
 
 class _Replay(NamedTuple):
@@ -75,19 +74,21 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     require_new(out)
     suite.robot.check_cameras(cameras)
 
-    recorder = Recorder(suite, cameras, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
-    if demos.source == "expert":
-        jobs = _expert_jobs(settings, recorder, tasks)
-    else:
-        jobs = _policy_jobs(settings, recorder, tasks, display)
+    policy = _load_policy(settings, suite) if demos.source == "policy" else None
+    default_image_size = policy.view.size if policy else settings.compact.image_size
+    view = View(cameras, demos.image_size or default_image_size, keep_aspect=True)
+    recorder = Recorder(suite, view, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
+    jobs = (
+        _policy_jobs(policy, settings, recorder, tasks, display) if policy else _expert_jobs(settings, recorder, tasks)
+    )
 
-    view = View(cameras, demos.image_size or jobs.default_image_size)
+    robot = replace(suite.robot, cameras=cameras)
     pool_settings = replace(settings.pool, episodes_per_worker=1)
     total = len(tasks) * demos.episodes
     recorded = 0
     successes = 0
     with new_folder(out) as folder, open_pool(suite, view, pool_settings) as pool:
-        lerobot_writer = LeRobotWriter(folder, suite.robot.control_hz) if demos.format == "lerobot" else None
+        lerobot_writer = LeRobotWriter(folder, robot) if demos.format == "lerobot" else None
         for task in tasks:
             demonstrations = []
             for demonstration in pool.map(jobs.record, jobs.arguments[task]):
@@ -99,7 +100,8 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
             if lerobot_writer:
                 lerobot_writer.add(demonstrations)
             else:
-                write_task(folder / f"{task:02d}_{safe_name(suite.tasks[task].name)}_demo.hdf5", demonstrations)
+                path = folder / f"{task:02d}_{safe_name(suite.tasks[task].name)}_demo.hdf5"
+                write_task(path, demonstrations, robot)
         if lerobot_writer:
             lerobot_writer.finish()
     display.say(f"Collected {total} episodes, {successes} of them successes, in {out}")
@@ -110,15 +112,16 @@ def _expert_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int]
     arguments = {}
     for task in tasks:
         arguments[task] = [(task, settings.seed, index) for index in range(settings.demos.episodes)]
-    return _RecordingJobs(recorder.record_expert, arguments, settings.compact.image_size)
+    return _RecordingJobs(recorder.record_expert, arguments)
 
 
-def _policy_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int], display: Display) -> _RecordingJobs:
+def _policy_jobs(
+    policy: Policy, settings: CollectSettings, recorder: Recorder, tasks: list[int], display: Display
+) -> _RecordingJobs:
     """Run the policy, and return the jobs that replay the episodes worth keeping."""
     suite = recorder.suite
     if not suite.capabilities.replay:
         raise UserError(f"Recording a policy replays its episodes, which {suite.name} cannot do.")
-    policy = _load_policy(settings, suite)
     replays = _run_policy(policy, settings, recorder, tasks, display)
 
     episodes_per_task = settings.demos.episodes
@@ -130,7 +133,7 @@ def _policy_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int]
                 f"{TRIES * episodes_per_task}. Leave the task out of env.tasks, or set demos.keep=all."
             )
         arguments[task] = task_replays[:episodes_per_task]
-    return _RecordingJobs(recorder.record_replay, arguments, policy.view.size)
+    return _RecordingJobs(recorder.record_replay, arguments)
 
 
 def _load_policy(settings: CollectSettings, suite: Suite) -> Policy:
@@ -163,5 +166,6 @@ def _run_policy(
                     episodes += [recorder.draw_episode(task, rng) for _ in range(episodes_per_task)]
             for trajectory in collector.collect(episodes, settings.rollout.temperature, progress=progress):
                 if trajectory.success or (recorder.keep_failures and trajectory.ending is not Ending.FAULT):
-                    replays[trajectory.episode.task].append(_Replay(trajectory.episode, trajectory.actions))
+                    actions = trajectory.in_units("robot", suite.robot).actions
+                    replays[trajectory.episode.task].append(_Replay(trajectory.episode, actions))
     return replays

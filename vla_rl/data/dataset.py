@@ -12,15 +12,19 @@ import pyarrow as pa
 
 from vla_rl.config import schema
 from vla_rl.data import grippers, hdf5, lerobot
-from vla_rl.data.episodes import LoadedEpisode, StoredEpisode, reorient
+from vla_rl.data.episodes import LoadedEpisode, StoredDataset, StoredEpisode, reorient
 from vla_rl.data.preview import draw_preview
+from vla_rl.data.robots import identify_robot, measure_bounds
 from vla_rl.errors import UserError
 from vla_rl.files import write_json
 from vla_rl.model_files import hub
+from vla_rl.policies.family import TrainingData
 from vla_rl.policies.normalizer import compute_statistics
-from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec, assumed_robot
+from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot_record import robot_to_json
+from vla_rl.sim.units import ActionUnits, convert_actions
 
-FORMAT = 1
+FORMAT = 2
 _PREVIEW_EPISODES = 4
 
 Window = list[LoadedEpisode]  # the episodes whose frames are in memory together
@@ -31,38 +35,79 @@ class Dataset:
     path: Path
     layout: str  # "hdf5" or "lerobot"
     robot: RobotSpec
-    gripper: str  # the convention in which the gripper's commands are stored
+    action_units: ActionUnits
+    gripper: str  # the convention in which the commands of the robot's `gripper_columns` are stored
     episodes: list[StoredEpisode]  # with signed gripper commands
+    square_frames: bool  # whether frames of any shape were squeezed into squares
 
     @classmethod
     def open(
-        cls, name: str | Path, cameras: tuple[str, ...], settings: schema.Demos, robot: RobotSpec | None = None
+        cls, name: str | Path, cameras: tuple[str, ...], settings: schema.Demos, env_robot: RobotSpec | None = None
     ) -> Self:
-        """Open a dataset. Its files do not describe the robot, so one that is not given is assumed from the sizes."""
-        (robot or LIBERO_ROBOT).check_cameras(cameras)  # an assumed robot has LIBERO's cameras
+        """`env_robot` is the robot of the environment that the user named. It helps where the files describe none."""
         path = _find_or_download(name)
-        if (path / lerobot.INFO_FILE).is_file():
-            layout = "lerobot"
-            stored_episodes = lerobot.open_episodes(path, cameras, settings.image_keys)
-        elif settings.image_keys:
-            raise UserError(f"demos.image_keys is for LeRobot datasets, and {path} is none. Unset it.")
-        else:
-            layout = "hdf5"
-            stored_episodes = hdf5.open_episodes(path, cameras)
-        _check_episodes(path, stored_episodes)
+        layout = "lerobot" if (path / lerobot.INFO_FILE).is_file() else "hdf5"
+        stored = _read(path, layout, cameras, settings)
+        _check_episodes(path, stored.episodes)
+        robot, action_units = identify_robot(stored, cameras, settings, env_robot)
 
-        if robot is None:
-            first = stored_episodes[0]
-            robot = assumed_robot(action_size=first.labels.shape[1], state_size=first.states.shape[1])
-        gripper = settings.gripper or grippers.infer_convention(path, stored_episodes, layout, robot)
+        is_own = stored.robot is not None or stored.is_format_1
+        if not robot.gripper_columns:
+            gripper = "none"
+        elif is_own:
+            gripper = settings.gripper or "signed"
+        else:
+            gripper = settings.gripper or grippers.infer_convention(path, stored.episodes, layout, robot)
 
         episodes = []
-        for episode in stored_episodes:
+        for episode in stored.episodes:
             labels = grippers.to_signed(episode.labels, gripper, robot)
             orientation = settings.orientation or episode.orientation
             episodes.append(replace(episode, labels=labels, orientation=orientation))
-        grippers.check_signed(path, episodes, gripper, robot)
-        return cls(path, layout, robot, gripper, episodes)
+        if settings.gripper or not is_own:
+            grippers.check_signed(path, episodes, gripper, robot)
+
+        dataset = cls(path, layout, robot, action_units, gripper, episodes, square_frames=stored.is_format_1)
+        return dataset._measured()
+
+    def with_cameras(self, cameras: tuple[str, ...], settings: schema.Demos) -> Self:
+        """Return the dataset with the frames of other cameras. It must still have all of its episodes."""
+        stored = _read(self.path, self.layout, cameras, settings)
+        episodes = []
+        for episode, stored_episode in zip(self.episodes, stored.episodes, strict=True):
+            episodes.append(replace(episode, frame_loaders=stored_episode.frame_loaders))
+        return replace(self, robot=replace(self.robot, cameras=cameras), episodes=episodes)._measured()
+
+    def in_units(self, units: ActionUnits, robot: RobotSpec) -> Self:
+        """Return the dataset with its actions converted by the bounds of `robot`."""
+        episodes = []
+        for episode in self.episodes:
+            episodes.append(replace(episode, labels=convert_actions(episode.labels, self.action_units, units, robot)))
+        return replace(self, action_units=units, episodes=episodes)
+
+    def all_actions(self) -> np.ndarray:
+        return np.concatenate([episode.labels for episode in self.episodes])
+
+    def training_data(self) -> TrainingData:
+        robot = self.robot
+        if self.action_units == "unit_range":
+            ones = (1.0,) * robot.action_size
+            robot = replace(robot, action_low=tuple(-one for one in ones), action_high=ones, bounds_measured=False)
+        states = [episode.states for episode in self.episodes]
+        return TrainingData(robot, states, [episode.labels for episode in self.episodes])
+
+    def _measured(self) -> Self:
+        """Take from the data what the files do not say of the robot."""
+        robot = self.robot
+        if not robot.bounds_measured:
+            return self
+        if self.action_units == "robot":
+            robot = measure_bounds(robot, self.all_actions())
+        camera_sizes = {}
+        for camera, frames in self.frames(self.episodes[0]).items():
+            _, height, width, _ = frames.shape
+            camera_sizes[camera] = (height, width)
+        return replace(self, robot=replace(robot, camera_sizes=camera_sizes))
 
     def frames(self, episode: StoredEpisode) -> dict[str, np.ndarray]:
         """Read an episode's frames, as upright uint8 [steps, height, width, 3] by camera."""
@@ -112,13 +157,16 @@ class Dataset:
             "layout": self.layout,
             "orientation": orientations,
             "gripper": self.gripper,
+            "robot": robot_to_json(self.robot),
+            "action_units": self.action_units,
             "episodes": len(self.episodes),
             "state": compute_statistics(np.concatenate([episode.states for episode in self.episodes])),
-            "action": compute_statistics(np.concatenate([episode.labels for episode in self.episodes])),
+            "action": compute_statistics(self.all_actions()),
         }
         write_json(folder / "dataset.json", summary)
 
         conventions = f"{self.layout}, orientation {' and '.join(orientations)}, gripper {self.gripper}"
+        conventions += ", robot's units" if self.action_units == "robot" else ", unit range"
         stride = math.ceil(len(self.episodes) / _PREVIEW_EPISODES)
         samples = [self._load(episode) for episode in self.episodes[::stride]]
         draw_preview(conventions, samples, self.robot).save(folder / "preview.png")
@@ -131,6 +179,14 @@ class Dataset:
         """Estimate the size of all decoded frames, from those of the first episode."""
         bytes_per_step = sum(frames[0].nbytes for frames in self.frames(self.episodes[0]).values())
         return bytes_per_step * sum(episode.steps for episode in self.episodes)
+
+
+def _read(path: Path, layout: str, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
+    if layout == "lerobot":
+        return lerobot.open_dataset(path, cameras, settings.image_keys if cameras else None)
+    if settings.image_keys:
+        raise UserError(f"demos.image_keys is for LeRobot datasets, and {path} is none. Unset it.")
+    return hdf5.open_dataset(path, cameras)
 
 
 def _find_or_download(name: str | Path) -> Path:

@@ -1,10 +1,12 @@
 """The forms that an episode takes on its way into and out of a dataset. Nothing here imports torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+
+from vla_rl.sim.robot import RobotSpec
 
 FrameLoader = Callable[[], np.ndarray]  # reads one camera's frames of one episode
 
@@ -16,28 +18,43 @@ _REVERSED_AXES = {"upright": (), "rotate": (1, 2), "flip": (1,), "mirror": (2,)}
 class Demonstration:
     """A whole episode in memory. Row t holds what was seen before action t."""
 
-    instruction: str
+    instruction: str  # at the start
     images: dict[str, np.ndarray]  # upright uint8 [steps, height, width, 3], by camera
     states: np.ndarray  # [steps, state size]
     actions: np.ndarray  # [steps, action size], as executed
     labels: np.ndarray  # [steps, action size], as the demonstrator meant them
     success: bool = True
+    later_instructions: dict[int, str] = field(default_factory=dict)  # by the step from which each holds
 
 
 @dataclass(frozen=True)
 class StoredEpisode:
     """An episode as a dataset stores it. Its frames stay in their files until they are needed."""
 
-    instruction: str
+    instruction: str  # at the start
     frame_loaders: dict[str, FrameLoader]  # by camera
     states: np.ndarray  # [steps, state size]
     labels: np.ndarray  # [steps, action size]
     success: bool
     orientation: str  # what makes the frames upright, according to the format: a value of `demos.orientation`
+    later_instructions: dict[int, str] = field(default_factory=dict)  # by the step from which each holds
 
     @property
     def steps(self) -> int:
         return len(self.labels)
+
+    @property
+    def instructions(self) -> list[str]:
+        return [self.instruction, *self.later_instructions.values()]
+
+
+class StoredDataset(NamedTuple):
+    """What a dataset's files say."""
+
+    episodes: list[StoredEpisode]
+    robot: RobotSpec | None = None  # vla-rl's files state it from format 2 on
+    is_format_1: bool = False  # whether they are vla-rl's files of that format
+    fps: float | None = None
 
 
 class LoadedEpisode(NamedTuple):
@@ -45,6 +62,17 @@ class LoadedEpisode(NamedTuple):
 
     episode: StoredEpisode
     frames: dict[str, np.ndarray]  # upright uint8 [steps, height, width, 3], by camera
+
+
+def instruction_at(episode: Demonstration | StoredEpisode, step: int) -> str:
+    starts = [start for start in episode.later_instructions if start <= step]
+    return episode.later_instructions[max(starts)] if starts else episode.instruction
+
+
+def find_changes(instructions: Sequence[str]) -> dict[int, str]:
+    """Turn an instruction for each step into `later_instructions`."""
+    steps = range(1, len(instructions))
+    return {step: instructions[step] for step in steps if instructions[step] != instructions[step - 1]}
 
 
 def reorient(frames: np.ndarray, orientation: str) -> np.ndarray:

@@ -17,6 +17,7 @@ class _Conversion(NamedTuple):
 
 _TO_SIGNED = {
     "signed": _Conversion(scale=1, offset=0),
+    "none": _Conversion(scale=1, offset=0),
     "one_closes": _Conversion(scale=2, offset=-1),
     "one_opens": _Conversion(scale=-2, offset=1),
 }
@@ -63,7 +64,7 @@ def infer_convention(path: Path, episodes: list[StoredEpisode], layout: str, rob
             return "one_opens" if correlation > 0 else "one_closes"
     raise UserError(
         f"The gripper commands in {path} run from {commands.min():.3g} to {commands.max():.3g}, and the states do not "
-        "show which end is open. Set demos.gripper to one_opens, one_closes or signed."
+        "show which end is open. Set demos.gripper to one_opens, one_closes or signed, or to none for no gripper."
     )
 
 

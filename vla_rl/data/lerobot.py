@@ -15,18 +15,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from vla_rl.data.episodes import FrameLoader, StoredEpisode
+from vla_rl.data.episodes import FrameLoader, StoredDataset, StoredEpisode, find_changes
 from vla_rl.errors import UserError
-from vla_rl.files import read_json
+from vla_rl.files import check_format, read_json
+from vla_rl.sim.robot_record import robot_from_json
 
+FORMAT = 2  # of what vla-rl adds to the files that it writes
 INFO_FILE = "meta/info.json"
 SUCCESS_KEY = "next.success"
 
 
-def open_episodes(root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> list[StoredEpisode]:
+def open_dataset(root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> StoredDataset:
     """Open a dataset's episodes, without reading their frames. `image_keys` names the feature for each camera."""
     try:
-        return _LeRobotReader(root, cameras, image_keys).open_episodes()
+        return _LeRobotReader(root, cameras, image_keys).open_dataset()
     except UserError:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -50,9 +52,10 @@ class _LeRobotReader:
         self._features = self._info["features"]
         if not version.startswith(("v2.", "v3.")):
             raise UserError(f"{root} is a LeRobot dataset of version {version}. Those of v2 and v3 can be read.")
+        check_format(self._info.get("vla_rl_format", FORMAT), FORMAT, root / INFO_FILE)
 
         self._image_keys = self._match_cameras(cameras, image_keys)
-        self._state_key = self._find_feature("observation.state", "state")
+        self._state_key = self._find_state()
         self._action_key = self._find_feature("action", "actions")
 
         self._episode_metadata: dict[int, dict[str, Any]] | None = None  # only in v3, where a file holds many episodes
@@ -64,8 +67,17 @@ class _LeRobotReader:
             self._episode_metadata = _read_episode_metadata(root)
         self._instructions = {task["task_index"]: _task_instruction(task) for task in tasks}
 
-    def open_episodes(self) -> list[StoredEpisode]:
-        columns = ["episode_index", "task_index", self._state_key, self._action_key]
+    def open_dataset(self) -> StoredDataset:
+        episodes = self._open_episodes()
+        if "vla_rl_robot" in self._info:
+            return StoredDataset(episodes, robot_from_json(self._info["vla_rl_robot"], self._root / INFO_FILE))
+        fps = self._info.get("fps")
+        return StoredDataset(episodes, is_format_1="vla_rl_format" in self._info, fps=float(fps) if fps else None)
+
+    def _open_episodes(self) -> list[StoredEpisode]:
+        columns = ["episode_index", "task_index", self._action_key]
+        if self._state_key:
+            columns.append(self._state_key)
         if SUCCESS_KEY in self._features:
             columns.append(SUCCESS_KEY)
 
@@ -87,6 +99,13 @@ class _LeRobotReader:
                 return name
         raise UserError(f"{self._root} has no feature '{names[0]}'. It has: {', '.join(self._features)}.")
 
+    def _find_state(self) -> str | None:
+        """A robot may have no state. But numbers that are observed under another name are not dropped in silence."""
+        for key, feature in self._features.items():
+            if feature["dtype"] not in ("image", "video") and re.search(r"^observation\.|state|pos", key):
+                return self._find_feature("observation.state", "state")
+        return None
+
     def _match_cameras(self, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> dict[str, str]:
         """Return the image feature for each camera: the one that the user named, or else a guess from its name."""
         available = [key for key, feature in self._features.items() if feature["dtype"] in ("image", "video")]
@@ -94,22 +113,26 @@ class _LeRobotReader:
         if len(keys) != len(cameras) or not set(keys) <= set(available):
             raise UserError(
                 f"{self._root} has the images {', '.join(available)}. "
-                f"List in demos.image_keys which of them are the policy's cameras: {', '.join(cameras)}."
+                f"List in demos.image_keys which of them are the policy's cameras, {', '.join(cameras)}, "
+                "or give it their names in policy.cameras or compact.cameras."
             )
         return dict(zip(cameras, keys, strict=True))
 
     def _open_episode(self, table: pa.Table, location: _EpisodeLocation) -> StoredEpisode:
         columns = table.slice(location.first_row, location.length).to_pydict()
-        states = np.array(columns[self._state_key], float).reshape(location.length, -1)
+        states = np.empty((location.length, 0))
+        if self._state_key:
+            states = np.array(columns[self._state_key], float).reshape(location.length, -1)
         labels = np.array(columns[self._action_key], float).reshape(location.length, -1)
-        task_index = columns["task_index"][0]
+        instructions = [str(self._instructions[task_index]) for task_index in columns["task_index"]]
         return StoredEpisode(
-            instruction=str(self._instructions[task_index]),
+            instruction=instructions[0],
             frame_loaders={camera: self._frame_loader(key, location) for camera, key in self._image_keys.items()},
             states=states,
             labels=labels,
             success=SUCCESS_KEY not in columns or bool(np.any(columns[SUCCESS_KEY])),
             orientation="upright",
+            later_instructions=find_changes(instructions),
         )
 
     def _frame_loader(self, key: str, location: _EpisodeLocation) -> FrameLoader:
@@ -136,12 +159,15 @@ def _guess_image_keys(cameras: tuple[str, ...], available: list[str]) -> list[st
     wrist_keys = [key for key in available if re.search("wrist|hand|image2", key)]
     guesses = []
     for camera in cameras:
-        if camera == "wrist":
+        namesakes = [key for key in available if camera in (key, key.rpartition(".")[2])]
+        if namesakes:
+            candidates = namesakes
+        elif camera == "wrist":
             candidates = wrist_keys
         elif camera == "scene":
             candidates = [key for key in available if key not in wrist_keys]
         else:
-            candidates = [key for key in available if key == f"observation.images.{camera}"]
+            candidates = []
         if len(candidates) == 1:
             guesses.append(candidates[0])
     return guesses

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from vla_rl.data.episodes import Demonstration
-from vla_rl.data.lerobot import INFO_FILE, SUCCESS_KEY
+from vla_rl.data.episodes import Demonstration, instruction_at
+from vla_rl.data.lerobot import FORMAT, INFO_FILE, SUCCESS_KEY
 from vla_rl.files import write_json
 from vla_rl.policies.normalizer import compute_statistics
+from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot_record import robot_to_json
 
-FORMAT = 1
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _FILES_PER_CHUNK = 1000
 _IMAGE_KEYS = {"scene": "observation.images.image", "wrist": "observation.images.wrist_image"}
@@ -40,9 +41,10 @@ _TASKS_PANDAS_METADATA = {
 class LeRobotWriter:
     """Writes a file for each call of `add`, with a row group for each episode. The `action` column holds the labels."""
 
-    def __init__(self, root: Path, fps: int) -> None:
+    def __init__(self, root: Path, robot: RobotSpec) -> None:
         self._root = root
-        self._fps = fps
+        self._robot = robot
+        self._fps = int(robot.fps) if robot.fps == int(robot.fps) else robot.fps
         self._total_files = 0
         self._total_frames = 0
         self._task_indices: dict[str, int] = {}  # by instruction
@@ -80,6 +82,7 @@ class LeRobotWriter:
         info = {
             "codebase_version": "v3.0",
             "vla_rl_format": FORMAT,
+            "vla_rl_robot": robot_to_json(self._robot),
             "robot_type": None,
             "total_episodes": len(self._episode_metadata),
             "total_frames": self._total_frames,
@@ -97,8 +100,9 @@ class LeRobotWriter:
 
     def _image_columns(self, demo: Demonstration) -> dict[str, Any]:
         columns = {}
+        has_libero_cameras = demo.images.keys() <= _IMAGE_KEYS.keys()
         for camera, frames in demo.images.items():
-            key = _IMAGE_KEYS.get(camera, f"observation.images.{camera}")
+            key = _IMAGE_KEYS[camera] if has_libero_cameras else f"observation.images.{camera}"
             self._features[key] = {"dtype": "image", "shape": frames.shape[1:], "names": ["height", "width", "channel"]}
             sampled_pixels = frames[::10, ::8, ::8].reshape(-1, 3)  # every tenth frame, and every eighth row and column
             self._samples[key].append(sampled_pixels)
@@ -108,6 +112,8 @@ class LeRobotWriter:
     def _vector_columns(self, demo: Demonstration) -> dict[str, Any]:
         columns = {}
         for key, values in (("observation.state", demo.states), ("action", demo.labels)):
+            if values.shape[1] == 0:
+                continue
             self._features[key] = {"dtype": "float32", "shape": values.shape[1:], "names": None}
             self._samples[key].append(values)
             columns[key] = pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values.shape[1])
@@ -117,14 +123,17 @@ class LeRobotWriter:
         frame_indices = np.arange(len(demo.labels))
         is_last_frame = frame_indices == frame_indices[-1]
         episode_index = len(self._episode_metadata)
-        task_index = self._task_indices.setdefault(demo.instruction, len(self._task_indices))
+        task_indices = []
+        for step in frame_indices.tolist():
+            instruction = instruction_at(demo, step)
+            task_indices.append(self._task_indices.setdefault(instruction, len(self._task_indices)))
         columns = {
             SUCCESS_KEY: is_last_frame & demo.success,
             "timestamp": (frame_indices / self._fps).astype(np.float32),
             "frame_index": frame_indices,
             "episode_index": np.full_like(frame_indices, episode_index),
             "index": self._total_frames + frame_indices,
-            "task_index": np.full_like(frame_indices, task_index),
+            "task_index": np.array(task_indices, np.int64),
         }
         for key, values in columns.items():
             self._features[key] = {"dtype": values.dtype.name, "shape": [1], "names": None}
@@ -135,7 +144,7 @@ class LeRobotWriter:
         length = len(demo.labels)
         metadata = {
             "episode_index": len(self._episode_metadata),
-            "tasks": [demo.instruction],
+            "tasks": list(dict.fromkeys([demo.instruction, *demo.later_instructions.values()])),
             "length": length,
             "data/chunk_index": chunk_index,
             "data/file_index": file_index,

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.data.episodes import Demonstration
+from vla_rl.data.episodes import Demonstration, find_changes
 from vla_rl.errors import UserError
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.episode_runner import EpisodeRunner
-from vla_rl.sim.protocol import Episode, Simulator, Suite
+from vla_rl.sim.protocol import Episode, Simulator, Suite, View
 
 TRIES = 20  # for each success
 
@@ -19,7 +19,7 @@ Controller = Callable[[EpisodeRunner], tuple[np.ndarray, np.ndarray]]  # returns
 @dataclass(frozen=True)
 class Recorder:
     suite: Suite
-    cameras: tuple[str, ...]
+    view: View
     max_steps: int | None  # replaces each task's own limit
     noise: float
     keep_failures: bool
@@ -65,24 +65,27 @@ class Recorder:
         return self._record(simulator, episode, replay)
 
     def _record(self, simulator: Simulator, episode: Episode, controller: Controller) -> Demonstration:
-        runner = EpisodeRunner(simulator, episode, self.suite.robot)
-        frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.cameras}
+        runner = EpisodeRunner(simulator, episode, self.suite)
+        frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.view.cameras}
         states = []
         actions = []
         labels = []
+        instructions = []
         while not runner.ending:
             action, label = controller(runner)
             states.append(runner.world.state())
             actions.append(action)
             labels.append(label)
+            instructions.append(runner.instruction)
             for camera in frames:
-                frames[camera].append(runner.world.image(camera))
+                frames[camera].append(self.view.fit(runner.world.image(camera)).copy())
             runner.step(action)
         return Demonstration(
-            instruction=self.suite.tasks[episode.task].instruction,
+            instruction=instructions[0],
             images={camera: np.stack(images) for camera, images in frames.items()},
             states=np.stack(states),
             actions=np.stack(actions),
             labels=np.stack(labels),
             success=runner.success,
+            later_instructions=find_changes(instructions),
         )

@@ -167,8 +167,8 @@ def _render_changes(
     videos = []
     for before, after in changes:
         outcome = "gained" if after.success else "lost"
-        left = Clip(before.actions, before.success, "A: ")
-        right = Clip(after.actions, after.success, "B: ")
+        left = Clip.of(before, suite, "A: ")
+        right = Clip.of(after, suite, "B: ")
         videos.append(Video.of(folder, suite, after.episode, outcome, left, right))
     render_videos(suite, videos, settings.pool, display)
     return videos

@@ -12,8 +12,9 @@ from vla_rl.errors import UserError
 from vla_rl.files import check_format, write_text
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.units import ActionUnits
 
-FORMAT = 1
+FORMAT = 2
 
 
 class EpisodeLog:
@@ -27,15 +28,18 @@ class EpisodeLog:
         """Return the recorded settings, or None if no evaluation has begun here."""
         if not self.path.is_file():
             return None
-        with self.path.open() as file:
-            header = self._parse(file.readline())
-        check_format(header.get("format"), FORMAT, self.path)
-        return dict(header["settings"])
+        return dict(self._read_header()["settings"])
 
-    def begin(self, settings: dict[str, Any]) -> None:
+    def read_action_units(self) -> ActionUnits:
+        """Return the units of the actions. Format 1 knew only the unit range."""
+        units: ActionUnits = self._read_header().get("action_units", "unit_range")
+        return units
+
+    def begin(self, settings: dict[str, Any], action_units: ActionUnits) -> None:
         """Start a new log with these settings, or make an existing one ready to continue."""
         if not self.path.exists():
-            write_text(self.path, json.dumps({"format": FORMAT, "settings": settings}) + "\n")
+            header = {"format": FORMAT, "settings": settings, "action_units": action_units}
+            write_text(self.path, json.dumps(header) + "\n")
         self.drop_partial_line()
 
     def drop_partial_line(self) -> None:
@@ -60,13 +64,21 @@ class EpisodeLog:
         if self.read_settings() is None:
             raise UserError(f"{self.path} is missing. Copy the whole evaluation folder.")
         _header, *lines = self.path.read_text().splitlines()
+        units = self.read_action_units()
         trajectories = {}
         for line in lines:
             record = self._parse(line)
             episode = Episode(**record["episode"])
             actions = np.array(record["actions"])
-            trajectories[episode] = Trajectory(episode, Ending(record["ending"]), steps=len(actions), chunks=[actions])
+            ending = Ending(record["ending"])
+            trajectories[episode] = Trajectory(episode, ending, len(actions), chunks=[actions], action_units=units)
         return trajectories
+
+    def _read_header(self) -> dict[str, Any]:
+        with self.path.open() as file:
+            header = self._parse(file.readline())
+        check_format(header.get("format"), FORMAT, self.path)
+        return header
 
     def _parse(self, line: str) -> dict[str, Any]:
         try:

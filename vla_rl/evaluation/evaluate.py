@@ -28,6 +28,7 @@ from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite
 from vla_rl.sim.registry import episode_options, select_tasks
+from vla_rl.sim.units import units_coincide
 
 
 class Evaluation:
@@ -41,6 +42,7 @@ class Evaluation:
 
         meta_model = checkpoint.meta_model(settings.policy, suite.name)
         meta_model.check_robot(suite.name, suite.robot)
+        self._action_units = meta_model.action_units
         family = checkpoint.family(settings.policy, suite.name)
         self._protocol = choose_protocol(settings.eval, suite, family, meta_model)
         meta_model.truncate(settings.eval.top_k, settings.eval.top_p)  # refuses them for a policy without tokens
@@ -55,7 +57,7 @@ class Evaluation:
         removed.
         """
         recorded_settings = self._settings()
-        _claim_folder(out, recorded_settings, replace)
+        self._claim_folder(out, recorded_settings, replace)
         results_path = out / RESULTS_FILE
         max_videos = self.settings.eval.videos
         if results_path.exists():
@@ -65,7 +67,7 @@ class Evaluation:
 
         make_folder(out)
         episode_log = EpisodeLog(out)
-        episode_log.begin(recorded_settings)
+        episode_log.begin(recorded_settings, self._action_units)
         finished = episode_log.read()
         if any(episode not in finished for episode in self.episodes):
             launch(partial(self._run_episodes, out.resolve()), display)
@@ -161,28 +163,30 @@ class Evaluation:
         videos = []
         for trajectory in failures_first(trajectories)[: self.settings.eval.videos]:
             outcome = "success" if trajectory.success else "failure"
-            clip = Clip(trajectory.actions, trajectory.success)
+            clip = Clip.of(trajectory, self.suite)
             videos.append(Video.of(folder, self.suite, trajectory.episode, outcome, clip))
         render_videos(self.suite, videos, self.settings.pool, display)
         return videos
 
+    def _claim_folder(self, out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
+        """Make sure that `out` holds either nothing, or an evaluation with these settings."""
+        episode_log = EpisodeLog(out)
+        stored_settings = episode_log.read_settings()
+        if stored_settings is None:
+            if replace:  # remove what an interrupted start or removal left
+                shutil.rmtree(out, ignore_errors=True)
+            require_new(out)
+            return
 
-def _claim_folder(out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
-    """Make sure that `out` holds either nothing, or an evaluation with these settings."""
-    stored_settings = EpisodeLog(out).read_settings()
-    if stored_settings is None:
-        if replace:  # remove what an interrupted start or removal left
-            shutil.rmtree(out, ignore_errors=True)
-        require_new(out)
-        return
-
-    stored_settings = _with_policy_defaults(stored_settings)
-    all_keys = recorded_settings | stored_settings
-    changed = [key for key in all_keys if recorded_settings.get(key) != stored_settings.get(key)]
-    if changed:
-        if not replace:
-            raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
-        shutil.rmtree(out)
+        stored_settings = _with_policy_defaults(stored_settings)
+        all_keys = recorded_settings | stored_settings
+        changed = [key for key in all_keys if recorded_settings.get(key) != stored_settings.get(key)]
+        if episode_log.read_action_units() != self._action_units and not units_coincide(self.suite.robot):
+            changed.append("action_units")
+        if changed:
+            if not replace:
+                raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
+            shutil.rmtree(out)
 
 
 def _with_policy_defaults(stored_settings: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from vla_rl.evaluation.video import Video
 from vla_rl.files import check_format, read_json
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite
+from vla_rl.sim.robot_record import robot_to_json
 
-FORMAT = 1
+FORMAT = 2
 RESULTS_FILE = "results.json"
 MODEL_VIEW_FILE = "model_view.png"  # the first observation, as the policy sees it
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
@@ -48,7 +49,14 @@ def build_results(
         "protocol": recorded_settings["protocol"],
         **totals,
         "suites": [
-            {"suite": suite.name, "folder": ".", "picture": MODEL_VIEW_FILE, **totals, "settings": recorded_settings}
+            {
+                "suite": suite.name,
+                "folder": ".",
+                "picture": MODEL_VIEW_FILE,
+                **totals,
+                "settings": recorded_settings,
+                "robot": robot_to_json(suite.robot),
+            }
         ],
         "tasks": [_task_summary(suite, task, counted, step_limits[str(task)]) for task in tasks],
         "versions": _package_versions(),

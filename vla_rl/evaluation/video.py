@@ -4,14 +4,15 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from fractions import Fraction
+from functools import cache, partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Self
 
 import av
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
@@ -21,7 +22,6 @@ from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, Simulator, Suite, View
-from vla_rl.sim.robot import RobotSpec
 
 _IMAGE_SIZE = 256
 _CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cover it
@@ -31,9 +31,13 @@ _CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cove
 class Clip:
     """One attempt at an episode."""
 
-    actions: np.ndarray  # [steps, action size]
+    actions: np.ndarray  # [steps, action size], in the robot's units
     success: bool
     label: str = ""  # begins the caption
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, suite: Suite, label: str = "") -> Self:
+        return cls(trajectory.in_units("robot", suite.robot).actions, trajectory.success, label)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def render_videos(suite: Suite, videos: list[Video], settings: PoolSettings, dis
     view = View((suite.robot.cameras[0],), _IMAGE_SIZE)
     pool_settings = PoolSettings(workers=min(len(videos), settings.workers), faults=settings.faults)
     with open_pool(suite, view, pool_settings) as pool:
-        written = pool.map(partial(_write_video, suite.robot), videos)
+        written = pool.map(partial(_write_video, suite), videos)
         for done, _ in enumerate(written, start=1):
             display.progress("Filming", done, len(videos))
 
@@ -86,15 +90,16 @@ def _interleave_tasks(trajectories: list[Trajectory]) -> list[Trajectory]:
     return list(chain.from_iterable(rounds.values()))
 
 
-def _write_video(robot: RobotSpec, simulator: Simulator, video: Video) -> None:
+def _write_video(suite: Suite, simulator: Simulator, video: Video) -> None:
     """Write an H.264 MP4 with a frame for every step."""
-    still_frames = robot.control_hz // 2  # the last picture stays for half a second, so that the outcome can be seen
+    fps = Fraction(suite.robot.fps).limit_denominator(1000)
+    still_frames = max(1, fps // 2)  # the last picture stays for half a second, to show the outcome
     frame_count = max(len(clip.actions) for clip in video.clips) + still_frames
-    replays = [_replay(robot, simulator, video, clip) for clip in video.clips]
+    replays = [_replay(suite, simulator, video, clip) for clip in video.clips]
 
     video.path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(video.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", rate=robot.control_hz)
+        stream = container.add_stream("libx264", rate=fps)
         stream.width = _IMAGE_SIZE * len(video.clips)
         stream.height = _IMAGE_SIZE + _CAPTION_HEIGHT
         stream.pix_fmt = "yuv420p"
@@ -105,20 +110,24 @@ def _write_video(robot: RobotSpec, simulator: Simulator, video: Video) -> None:
         container.mux(stream.encode())  # flushes the encoder
 
 
-def _replay(robot: RobotSpec, simulator: Simulator, video: Video, clip: Clip) -> Iterator[np.ndarray]:
+def _replay(suite: Suite, simulator: Simulator, video: Video, clip: Clip) -> Iterator[np.ndarray]:
     """Yield a captioned picture before each action, and then the last picture without end."""
-    runner = EpisodeRunner(simulator, video.episode, robot)
-    caption = _draw_caption(video.instruction, clip)
-    camera = robot.cameras[0]
+    runner = EpisodeRunner(simulator, video.episode, suite)
+    draw_caption = cache(lambda instruction: _draw_caption(instruction, clip))
+    camera = suite.robot.cameras[0]
     for action in clip.actions:
-        yield np.vstack([caption, runner.world.image(camera)])
+        yield np.vstack([draw_caption(runner.instruction), _letterbox(runner.world.image(camera))])
         runner.step(action)
     if runner.success != clip.success:
         raise UserError(
             f"Replaying {video.path.stem} gave another outcome than running it did. The simulator or its version has "
             "changed, or it does not take all its randomness from the seed. Set eval.videos=0 to do without videos."
         )
-    yield from repeat(np.vstack([caption, runner.world.image(camera)]))
+    yield from repeat(np.vstack([draw_caption(runner.instruction), _letterbox(runner.world.image(camera))]))
+
+
+def _letterbox(frame: np.ndarray) -> np.ndarray:
+    return np.asarray(ImageOps.pad(Image.fromarray(frame), (_IMAGE_SIZE, _IMAGE_SIZE)))
 
 
 def _draw_caption(instruction: str, clip: Clip) -> np.ndarray:

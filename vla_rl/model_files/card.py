@@ -4,11 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pydantic import InstanceOf, field_serializer
+
 from vla_rl.config.parsing import Section, validate
 from vla_rl.files import check_format, read_json, write_json
+from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot_record import robot_from_json, robot_to_json
+from vla_rl.sim.units import ActionUnits
 
 FILE = "vla_rl.json"
-FORMAT = 1
+FORMAT = 2
 
 
 class BaseReference(Section):
@@ -41,6 +46,13 @@ class ModelCard(Section):
     tasks: tuple[str, ...] | None = None
     base: BaseReference | None = None  # adapters only
     merged: tuple[str, ...] = ()  # fingerprints of the adapters that are already in these weights
+    robot: InstanceOf[RobotSpec] | None = None  # the one that it was trained for
+    action_units: ActionUnits | None = None  # None: its family's
+    square_frames: bool = False  # whether it learned from frames that were squeezed into squares, whatever their shape
+
+    @field_serializer("robot")
+    def _dump_robot(self, robot: RobotSpec | None) -> dict[str, Any] | None:
+        return robot_to_json(robot) if robot else None
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -50,8 +62,21 @@ def read_card(folder: Path) -> ModelCard:
         return ModelCard()
     content = read_json(path)
     check_format(content.get("format"), FORMAT, path)
+    if content["format"] == 1:
+        content = _upgrade_format_1(content)
+    if content.get("robot") is not None:
+        content["robot"] = robot_from_json(content["robot"], path)
     return validate(ModelCard, content, str(path))
 
 
 def write_card(folder: Path, card: ModelCard) -> None:
     write_json(folder / FILE, card.model_dump(mode="json"))
+
+
+def _upgrade_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Its policies acted in the unit range, and saw a gymnasium environment's frames as squares."""
+    suite = content.get("suite")
+    if suite is None:  # the merge of another trainer's adapter
+        return content | {"format": FORMAT}
+    square_frames = str(suite).startswith("gym:")
+    return content | {"format": FORMAT, "action_units": "unit_range", "square_frames": square_frames}

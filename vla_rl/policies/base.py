@@ -15,6 +15,8 @@ from vla_rl.model_files.weights import Weights
 from vla_rl.policies.distributions import Distribution, Truncation
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
+from vla_rl.sim.units import ActionUnits
 
 Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
@@ -90,6 +92,10 @@ class Policy(nn.Module, ABC):
     split_layers: ClassVar[tuple[str, str] | None] = None
     perceives: bool = False  # whether it has `perceive`, which needs vision towers that read nothing but the images
     state_size: int = 0  # 0 when the state is not read
+    # Of `to_simulator`'s result. What the checkpoint's card or `policy.action_units` says replaces the family's value.
+    action_units: ActionUnits = "unit_range"
+    robot: RobotSpec | None = None  # the one that it was trained for, if its card says
+    allowed_mismatches: tuple[str, ...] = ()  # `policy.allow_mismatch`
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,6 +160,12 @@ class Policy(nn.Module, ABC):
         """Refuse the robot of the suite or dataset called `name` if this policy cannot drive it."""
         self.view.check(robot)
         self.check_fits(name, robot.action_size, robot.state_size)
+        if self.robot is not None and self.robot.action_size == robot.action_size:
+            trained_for = NamedRobot("The checkpoint", self.robot)
+            check_same_robot(trained_for, NamedRobot(name, robot), self.view.cameras, self.allowed_mismatches)
+
+    def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
+        """Refuse the dataset called `name` if this policy could not give its actions [steps, D] back."""
 
     def check_fits(self, name: str, action_size: int, state_size: int) -> None:
         """Refuse the suite or dataset called `name` if its actions or states have other sizes than this policy's."""
@@ -161,7 +173,7 @@ class Policy(nn.Module, ABC):
         if self.action_size != action_size or not state_fits:
             raise UserError(
                 f"This policy has {self.action_size} action and {self.state_size} state values, but {name} "
-                f"has {action_size} and {state_size}. It was made for another robot."
+                f"has {action_size} and {state_size} (action_size and state_size). It was made for another robot."
             )
 
     # Weights, precision and sharding.
@@ -216,8 +228,8 @@ class Policy(nn.Module, ABC):
     ) -> np.ndarray:
         """Return the greedy actions [horizon, D], un-normalised and before any gripper conversion.
 
-        `images` are upright and uint8, with the scene camera first. Images and state that the checkpoint does not read
-        are ignored. `noise` is for flow policies.
+        `images` are upright and uint8, in the order of `view.cameras`. Images and state that the checkpoint does not
+        read are ignored. `noise` is for flow policies.
         """
         query = self.query(images, instruction, state, noise)
         return self.predict_batch([query])[0]

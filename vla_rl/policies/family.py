@@ -6,7 +6,7 @@ Every family is asked about every checkpoint, so a `family.py` imports its netwo
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,21 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import EvalProtocol
 from vla_rl.sim.robot import RobotSpec
+
+
+class TrainingData(NamedTuple):
+    """The numbers of a dataset. Each list has an array [steps, size] for each episode."""
+
+    robot: RobotSpec  # with its bounds in the units of the actions
+    states: list[np.ndarray]
+    actions: list[np.ndarray]
+
+
+class Prepared(NamedTuple):
+    """What a family says of the checkpoint that it prepared for a dataset."""
+
+    options: dict[str, Any]  # the `policy.*` keys that it must be loaded with, such as `stats_key`
+    dropped_files: tuple[str, ...] = ()  # names of the base's files that it must not have
 
 
 class Family(ABC):
@@ -67,13 +82,11 @@ class PretrainedFamily(Family):
         """
 
     @abstractmethod
-    def prepare(
-        self, source: Source, options: Any, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
-    ) -> str | None:
-        """Write a dataset's statistics and the missing parts into `out`. Return the statistics' key."""
+    def prepare(self, source: Source, options: Any, out: Path, data: TrainingData) -> Prepared:
+        """Write a dataset's statistics and the missing parts into `out`."""
 
-    def missing_parts(self, source: Source, options: Any) -> tuple[str, ...]:
-        """Return the names of the modules that the options ask for and the checkpoint lacks."""
+    def missing_parts(self, source: Source, options: Any, robot: RobotSpec) -> tuple[str, ...]:
+        """Return the names of the modules that the checkpoint lacks for these options, or has for another robot."""
         return ()
 
 
@@ -89,9 +102,9 @@ class FromScratchFamily(Family):
         options: Any,
         robot: RobotSpec,
         instructions: Sequence[str],
-        states: np.ndarray | None,
+        data: TrainingData | None,
     ) -> Policy:
-        """Build a new policy. `states` [steps, state size] are the demonstrations', if there are any yet."""
+        """Build a new policy, whose actions are in the units of the robot's bounds. There may be no `data` yet."""
 
     @abstractmethod
     def save(self, policy: Any, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """From a checkpoint's name to a policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +110,19 @@ class Checkpoint:
                 f"{source.options.family or family.name} should return a vla_rl.policies.base.Policy, "
                 "after calling source.fill on it."
             )
+        self._apply_card(policy, source.options)
         if adapter and device.type != "meta":
             adapter.attach(policy)
         return policy.requires_grad_(False).eval()
+
+    def _apply_card(self, policy: Policy, options: schema.Policy) -> None:
+        """Tell the policy what is known of the robot that it was trained for."""
+        card = self.card
+        policy.robot = card.robot
+        policy.allowed_mismatches = options.allow_mismatch
+        policy.action_units = options.action_units or card.action_units or policy.action_units
+        if card.square_frames:
+            policy.view = replace(policy.view, keep_aspect=False)
 
 
 def load_policy(

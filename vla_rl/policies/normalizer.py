@@ -67,6 +67,8 @@ class Normalizer:
 
 def compute_statistics(values: np.ndarray) -> dict[str, list[float]]:
     """Return the statistics that all the modes need, for each column of `values` [rows, size]."""
+    if values.shape[1] == 0:  # the state of a robot that has none
+        return {name: [] for names in MODES.values() for name in names}
     statistics = {"mean": values.mean(0), "std": values.std(0), "min": values.min(0), "max": values.max(0)}
     for percent in (1, 10, 90, 99):
         statistics[f"q{percent:02d}"] = np.percentile(values, percent, axis=0)

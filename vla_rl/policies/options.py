@@ -20,10 +20,13 @@ class AttentionOptions(Options):
     )
 
 
-class CameraAndChunkOptions(Options):
+class CameraOptions(Options):
     cameras: Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(
-        None, description="OFT, pi0: the images that it reads, in order. Default: as published for LIBERO."
+        None, description="The cameras that it reads, in order, by the robot's names. Default: as published."
     )
+
+
+class CameraAndChunkOptions(CameraOptions):
     chunk: int | None = Field(None, ge=1, description="OFT: actions predicted. pi0: how many of them are executed.")
 
 

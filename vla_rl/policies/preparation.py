@@ -2,23 +2,25 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from vla_rl.config import schema
 from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.files import new_folder
-from vla_rl.model_files.card import write_card
-from vla_rl.policies.family import PretrainedFamily
+from vla_rl.model_files.card import ModelCard, write_card
+from vla_rl.policies.family import PretrainedFamily, TrainingData
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.options import StatisticsOptions
 from vla_rl.policies.registry import family_options, find_family
+from vla_rl.sim.robot import RobotSpec
 
 
 class Preparation:
     """What a base needs before it can imitate a dataset. Making one decides that, and writes nothing."""
 
-    def __init__(self, base: Checkpoint, given: schema.Policy, suite: str, statistics: str | None) -> None:
+    def __init__(
+        self, base: Checkpoint, given: schema.Policy, suite: str, statistics: str | None, robot: RobotSpec
+    ) -> None:
         """`statistics` is the value of `sft.statistics`."""
         self._base = base
         self._suite = suite
@@ -27,23 +29,23 @@ class Preparation:
         self._options = family_options(self._family, self._source)
         self.new_parts: tuple[str, ...] = ()  # they start from random weights, so they train in full
         if isinstance(self._family, PretrainedFamily):
-            self.new_parts = self._family.missing_parts(self._source, self._options)
+            self.new_parts = self._family.missing_parts(self._source, self._options, robot)
         self.needed = self._is_needed(given, statistics)
 
-    def write(self, out: Path, states: list[np.ndarray], actions: list[np.ndarray], seed: int) -> Checkpoint:
-        """Write the prepared checkpoint, from each episode's states and actions."""
+    def write(self, out: Path, data: TrainingData, seed: int) -> Checkpoint:
+        """Write the prepared checkpoint. What its base recorded of another robot no longer holds."""
         family = self._family
         assert isinstance(family, PretrainedFamily)
         torch.manual_seed(seed)
         with new_folder(out) as folder:
-            stats_key = family.prepare(self._source, self._options, folder, states, actions)
-            card = self._base.card
-            options = card.policy | {"stats_key": stats_key}
-            write_card(folder, card.model_copy(update={"policy": options, "suite": self._suite, "tasks": None}))
+            prepared = family.prepare(self._source, self._options, folder, data)
+            base_card = self._base.card
+            options = base_card.policy | prepared.options
+            write_card(folder, ModelCard(policy=options, suite=self._suite, merged=base_card.merged))
             for path in self._base.folder.resolve().iterdir():
                 # Other loaders would take the old statistics for the right ones.
                 outdated = any(path.name == name or any(path.rglob(name)) for name in family.statistics_files)
-                replaced = (folder / path.name).exists()
+                replaced = (folder / path.name).exists() or path.name in prepared.dropped_files
                 holds_output = out.resolve().is_relative_to(path)
                 if not (outdated or replaced or holds_output):
                     (folder / path.name).symlink_to(path)

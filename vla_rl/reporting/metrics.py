@@ -8,18 +8,22 @@ from vla_rl.sim.protocol import Ending, Task
 
 
 def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_only: bool) -> dict[str, float]:
-    """Describe all that was collected, before any group was left out. Every rank must call it."""
+    """Describe all that was collected, before any group was left out. Every rank must call it.
+
+    An episode that ended in a fault is no failure, so success rates leave it out.
+    """
     trajectories = experience.trajectories
     series: dict[str, list[float]] = defaultdict(list)
     if not success_only:
         for reward in experience.rewards:
             for source, value in reward.parts.items():
                 series[f"reward/{source}"].append(value)
-    for trajectory in trajectories:
+    counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
+    for trajectory in counted:
         series[f"success/{tasks[trajectory.episode.task].name}"].append(trajectory.success)
     return {
         "iteration": experience.iteration,
-        "success_rate": fmean(trajectory.success for trajectory in trajectories),
+        "success_rate": fmean(trajectory.success for trajectory in counted) if counted else 0.0,
         "reward": fmean(reward.total for reward in experience.rewards),
         **{key: fmean(values) for key, values in series.items()},
         "episodes": len(trajectories),

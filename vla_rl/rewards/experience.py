@@ -1,5 +1,7 @@
 """One iteration's episodes with their rewards, as an algorithm is given them."""
 
+from dataclasses import replace
+
 from vla_rl.rewards.manager import EpisodeReward
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
@@ -25,9 +27,12 @@ class Experience:
 
     def add(self, trajectories: list[Trajectory], rewards: list[EpisodeReward]) -> None:
         """End a round with this rank's shard of it. Every rank must call it."""
-        self.trajectories += self._ranks.concatenate(trajectories)
+        without_infos = [replace(trajectory, infos=[]) for trajectory in trajectories]  # they can be large
+        self.trajectories += self._ranks.concatenate(without_infos)
         self.rewards += self._ranks.concatenate(rewards)
         self.rounds += 1
+        prompt_widths = self._ranks.all_gather(self.storage.prompt_width)
+        self.storage.widen_prompts(max(prompt_widths))
 
     def staleness(self) -> int:
         """Return by how many updates the oldest weights that acted lag. Every rank must call it."""

@@ -2,16 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils._pytree import tree_map_only
 
 from vla_rl.config import schema
 from vla_rl.errors import UserError
-from vla_rl.plugins import describe_failure, load_plugin
+from vla_rl.plugins import describe_failure, load_plugin, parse_arguments
 from vla_rl.sim.protocol import Ending
 
 
@@ -20,11 +18,20 @@ class Rollout:
     """A finished episode of n chunks. There is an observation before each chunk, and one at the end."""
 
     task: str
-    instruction: str
+    instruction: str  # at the start
     ending: Ending
-    actions: np.ndarray  # [steps, action size]: those that ran, as the simulator took them
+    actions: np.ndarray  # [steps, action size]: those that ran, as `make_env` takes them
     states: np.ndarray  # [n + 1, state size]
     images: np.ndarray  # uint8 [n + 1, cameras, height, width, 3], as the policy saw them; read-only
+    robot_actions: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # `actions`, in the robot's units
+    env_rewards: np.ndarray = field(default_factory=lambda: np.empty(0))  # [n]: the environment's own, for each chunk
+    infos: tuple[dict[str, Any], ...] = ()  # n + 1: the environment's `info` at each observation
+    instructions: tuple[str, ...] = ()  # n + 1
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The environment's `info` at the end."""
+        return self.infos[-1]
 
     @property
     def success(self) -> bool:
@@ -44,10 +51,7 @@ class RewardFunction:
         self._name = settings.function
         self._function = load_plugin(settings.function, "reward.function")
         signature = inspect.signature(self._function)
-        self._arguments = {
-            name: value if _takes_text(signature.parameters.get(name)) else tree_map_only(str, _parse_scalar, value)
-            for name, value in settings.arguments.items()
-        }
+        self._arguments = parse_arguments(self._function, settings.arguments)
         try:
             signature.bind(None, **self._arguments)
         except TypeError as error:
@@ -68,18 +72,6 @@ class RewardFunction:
                 f"{chunks} chunks, or a dict with that under 'reward' and other finite numbers."
             )
         return output
-
-
-def _takes_text(parameter: inspect.Parameter | None) -> bool:
-    return parameter is not None and (parameter.annotation in (str, "str") or type(parameter.default) is str)
-
-
-def _parse_scalar(text: str) -> int | float | bool | str:
-    """Read a number or a boolean, which recipes and the command line leave as text. `1.0` stays a float."""
-    for number_type in (int, float):
-        with suppress(ValueError):
-            return number_type(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _parse_output(returned: Any, chunks: int) -> RewardOutput | None:

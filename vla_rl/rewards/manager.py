@@ -1,4 +1,4 @@
-"""Adds up what episodes earn from success, a user's function and a reward model."""
+"""Adds up what episodes earn from success, the environment, a user's function and a reward model."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from vla_rl.rewards.function import RewardFunction, Rollout
 from vla_rl.rewards.model import RewardModel
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
-from vla_rl.sim.protocol import Ending, Task
+from vla_rl.sim.protocol import Ending, Suite
 
 
 class EpisodeReward(NamedTuple):
@@ -28,10 +28,10 @@ class EpisodeReward(NamedTuple):
 
 class RewardManager:
     def __init__(
-        self, settings: schema.Reward, tasks: tuple[Task, ...], success: SuccessReward, model: RewardModel | None
+        self, settings: schema.Reward, suite: Suite, success: SuccessReward, model: RewardModel | None
     ) -> None:
         self._settings = settings
-        self._tasks = tasks
+        self._suite = suite
         self._success = success
         self._model = model
         self._function = RewardFunction(settings) if settings.function else None
@@ -53,18 +53,32 @@ class RewardManager:
 
     def _rollout(self, trajectory: Trajectory, storage: RolloutStorage, index: int) -> Rollout:
         assert trajectory.ending
-        task = self._tasks[trajectory.episode.task]
+        task = self._suite.tasks[trajectory.episode.task]
         observations = len(trajectory.chunks) + 1
         states = storage.episode_rows("state", index)[:observations].numpy().copy()
         images = storage.episode_rows("images", index)[:observations].numpy()
         images.flags.writeable = False  # they are the storage's own
-        return Rollout(task.name, task.instruction, trajectory.ending, trajectory.actions, states, images)
+        return Rollout(
+            task=task.name,
+            instruction=trajectory.instructions[0],
+            ending=trajectory.ending,
+            actions=self._in_public_units(trajectory).actions,
+            states=states,
+            images=images,
+            robot_actions=trajectory.in_units("robot", self._suite.robot).actions,
+            env_rewards=np.array(trajectory.env_rewards),
+            infos=tuple(trajectory.infos),
+            instructions=tuple(trajectory.instructions),
+        )
+
+    def _in_public_units(self, trajectory: Trajectory) -> Trajectory:
+        return trajectory.in_units(self._suite.public_units, self._suite.robot)
 
     def _weighted_sum(
         self, trajectory: Trajectory, rollout: Rollout | None, model_score: float | None
     ) -> EpisodeReward:
         settings = self._settings
-        success = float(self._success(trajectory))
+        success = float(self._success(self._in_public_units(trajectory)))
         if not math.isfinite(success):
             raise UserError(f"The reward function returned {success}. It should return a finite number.")
         parts = {"success": success}
@@ -72,6 +86,11 @@ class RewardManager:
         by_chunk = np.zeros(len(trajectory.chunks), np.float32)
         conclusive = False
 
+        if settings.env and rollout:
+            if not np.isfinite(rollout.env_rewards).all():
+                raise UserError(f"In an episode of {rollout.task}, the environment's reward is not finite.")
+            parts["env"] = float(rollout.env_rewards.sum())
+            by_chunk += settings.env * rollout.env_rewards
         if model_score is not None:
             parts["model"] = model_score
             outcome += settings.model_weight * model_score

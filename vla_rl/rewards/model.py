@@ -23,6 +23,7 @@ from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy, set_parameter
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.prompts import PromptCache, widen
 from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.rewards.function import Rollout
 from vla_rl.runtime.ranks import Ranks
@@ -88,7 +89,7 @@ class RewardModel:
     """Making one checks it against the policy whose episodes it will see. `load_weights` then reads and shards it."""
 
     def __init__(self, folder: Path, policy: Policy, named_family: str | None, instructions: Sequence[str]) -> None:
-        """`named_family` is the user's `policy.family`. `instructions` are all that any rank's episodes can have."""
+        """`named_family` is the user's `policy.family`. `instructions` are those of the tasks."""
         config = read_reward_model_config(folder)
         base = Checkpoint.trainable(config.base.locate(folder))
         if base.fingerprint() != config.base.fingerprint:
@@ -96,7 +97,7 @@ class RewardModel:
         if config.policy.names_user_code() and config.policy.family != named_family:
             raise UserError(f"{folder} needs the plug-in {config.policy.family}, which only policy.family may name.")
         network = base.meta_model(config.policy, config.suite)
-        if network.view != policy.view or config.stride != policy.chunk:
+        if not network.view.same_images(policy.view) or config.stride != policy.chunk:
             raise UserError(
                 f"{folder} reads other images, or chunks of another length, than this policy's episodes have."
             )
@@ -118,7 +119,7 @@ class RewardModel:
         self._model = parallelize(self._agent)
         self._ranks = ranks
         self._batch_size = max(1, micro_batch // self._model.tp_size)
-        self._prompts = dict(zip(self._instructions, self._network.prompts(self._instructions), strict=True))
+        self._prompts = PromptCache(self._network, self._instructions)
 
     @torch.no_grad()
     def score(self, rollouts: Sequence[Rollout]) -> list[float]:
@@ -130,10 +131,13 @@ class RewardModel:
         # Every rank runs equally many batches of one shape, even a rank that has no episode to take it from.
         batches = math.ceil(max(self._ranks.all_gather(len(observations))) / self._batch_size)
         shapes = self._ranks.concatenate([(rollout.images.shape, rollout.states.shape) for rollout in rollouts[:1]])
+        prompt_lengths = [len(self._prompts.get(rollout.instructions[step])) for rollout, step in observations]
+        prompt_width = max([self._prompts.min_width, *self._ranks.concatenate(prompt_lengths)])
 
         logits = [torch.zeros(0)]
         for start in range(0, batches * self._batch_size, self._batch_size):
             batch = self._padded_batch(observations[start : start + self._batch_size], *shapes[0])
+            batch["prompt"] = widen(batch["prompt"], prompt_width)
             batch = self._model.all_gather_batch(batch.to(self._network.device))
             values = self._agent.value(Inputs(batch["images"], batch["state"], batch["prompt"]))
             logits.append(self._model.local_rows(values).cpu())
@@ -148,9 +152,10 @@ class RewardModel:
         """The shapes are those of some episode's arrays, whose first axis is its steps."""
         images = np.zeros((self._batch_size, *images_shape[1:]), np.uint8)
         states = np.zeros((self._batch_size, *states_shape[1:]), np.float32)
-        prompts = self._prompts[self._instructions[0]].repeat(self._batch_size, 1)
+        instructions = [self._instructions[0]] * self._batch_size
         for row, (rollout, step) in enumerate(observations):
             images[row] = rollout.images[step]
             states[row] = rollout.states[step]
-            prompts[row] = self._prompts[rollout.instruction]
+            instructions[row] = rollout.instructions[step]
+        prompts = self._prompts.batch(instructions)
         return TensorDict({"images": images, "state": states, "prompt": prompts}, self._batch_size)

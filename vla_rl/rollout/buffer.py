@@ -87,6 +87,7 @@ class ReplayBuffer:
 
     def read(self, rows: np.ndarray, columns: Sequence[str], at_least: int = 0) -> TensorDict:
         """Return the rows grouped by iteration, oldest first, and then padding whose `executed` is 0."""
+        self._match_prompt_widths()
         parts = []
         for iteration in np.unique(rows["iteration"]):
             storage = self.iterations[iteration]
@@ -127,6 +128,11 @@ class ReplayBuffer:
             storage = self.add_iteration(iteration, len(numbers), int(chunks.max()) + 1)
             storage.add_episodes(numbers.tolist())
             storage.write(list(zip(local_episodes.tolist(), chunks.tolist(), strict=True)), columns)
+
+    def _match_prompt_widths(self) -> None:
+        width = max(storage.prompt_width for storage in self.iterations.values())
+        for storage in self.iterations.values():
+            storage.widen_prompts(width)
 
     def _padding(self, count: int, columns: Sequence[str]) -> TensorDict:
         """Return copies of the newest iteration's first row, marked so that nothing is learned from them."""

@@ -10,12 +10,14 @@ import torch
 from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
+from vla_rl.policies.prompts import PromptCache
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import keep_freed_memory, torch_threads
 from vla_rl.runtime.profiling import Seconds, timing
 from vla_rl.sim.pool.base import Command, EnvPool, StepResult, Usage
 from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.units import convert_actions
 
 Progress = Callable[[int, int], None]  # is told how many are done, and of how many
 
@@ -42,15 +44,16 @@ class Collector:
     """Plays episodes with an agent.
 
     An episode's result depends on neither the pool's size nor its timing. It has its own generator, and every batch
-    has one shape, because float32 results move with the shape.
+    has one shape, because float32 results move with the shape. The exception is an instruction that is longer than
+    any task's: it widens its batch, which can change the last digits of the others' results.
     """
 
     def __init__(self, pool: EnvPool, agent: Agent, instructions: Sequence[str], batch_size: int) -> None:
-        """`instructions` are all that the episodes can give. They are tokenised together, to one width."""
+        """`instructions` are those of the tasks. Episodes may give others too."""
         self._pool = pool
         self._agent = agent
         self._batch_size = batch_size
-        self._prompts = dict(zip(instructions, agent.policy.prompts(instructions), strict=True))
+        self._prompts = PromptCache(agent.policy, instructions)
         self._running: dict[int, _Rollout] = {}  # by slot
         self._seconds = Seconds(float)
         keep_freed_memory()
@@ -76,7 +79,10 @@ class Collector:
 
         `refresh_weights` is called before each batch. It may change the weights, and returns their version.
         """
-        rollouts = [_Rollout(index, Trajectory(episode), episode.rng()) for index, episode in enumerate(episodes)]
+        rollouts = []
+        for index, episode in enumerate(episodes):
+            trajectory = Trajectory(episode, action_units=self._agent.policy.action_units)
+            rollouts.append(_Rollout(index, trajectory, episode.rng()))
         waiting = deque(rollouts)
         ready: deque[StepResult] = deque()
         finished = 0
@@ -127,6 +133,7 @@ class Collector:
         ended = []
         while ready and len(batch) < self._batch_size:
             result = ready.popleft()
+            self._record_feedback(result)
             if result.ending:
                 ended.append(result)
             needs_final_value = has_critic and result.ending is Ending.TIME_LIMIT
@@ -134,10 +141,17 @@ class Collector:
                 batch.append(result)
         return batch, ended
 
+    def _record_feedback(self, result: StepResult) -> None:
+        trajectory = self._running[result.slot].trajectory
+        if trajectory.chunks:
+            trajectory.env_rewards.append(result.reward)
+        trajectory.instructions.append(result.instruction)
+        trajectory.infos.append(result.info)
+
     def _inputs(self, results: list[StepResult]) -> Inputs:
         images = np.stack([result.images for result in results])
         states = np.stack([result.state for result in results])
-        prompts = torch.stack([self._prompts[result.instruction] for result in results])
+        prompts = self._prompts.batch([result.instruction for result in results])
         return Inputs(torch.from_numpy(images), torch.from_numpy(states).float(), prompts)
 
     def _store_final_observations(self, ended: list[StepResult], storage: RolloutStorage) -> None:
@@ -165,7 +179,8 @@ class Collector:
             positions = [rollouts[row].position for row in continuing]
             storage.write(positions, {key: column[continuing].cpu() for key, column in columns.items()})
         self._extend_trajectories(batch, chunks, columns["value"])
-        return [(batch[row].slot, chunks[row]) for row in continuing]
+        robot_chunks = convert_actions(chunks, policy.action_units, "robot", self._pool.suite.robot)
+        return [(batch[row].slot, robot_chunks[row]) for row in continuing]
 
     def _extend_trajectories(self, batch: list[StepResult], chunks: np.ndarray, values: torch.Tensor) -> None:
         """Give each episode its next chunk and value. One that has ended gets only its final value."""

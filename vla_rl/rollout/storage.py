@@ -9,6 +9,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from vla_rl.policies.prompts import widen
+
 
 class RolloutStorage:
     """One rank's episodes of one iteration, as a TensorDict [episodes, chunks + 1].
@@ -40,10 +42,22 @@ class RolloutStorage:
         new_columns = {key: column[0] for key, column in columns.items() if key not in self.data}
         if new_columns:
             self._allocate(new_columns)
+        if "prompt" in columns:
+            self.widen_prompts(columns["prompt"].shape[1])
+            columns = columns | {"prompt": widen(columns["prompt"], self.prompt_width)}
         episodes, chunks = torch.tensor(positions).T
         for key, column in columns.items():
             self.data.get(key)[self._round_start + episodes, chunks] = column
             self.used_bytes += column.nbytes
+
+    @property
+    def prompt_width(self) -> int:
+        return self.data["prompt"].shape[2] if "prompt" in self.data else 0
+
+    def widen_prompts(self, width: int) -> None:
+        """Make room for an instruction that is longer than the earlier ones."""
+        if 0 < self.prompt_width < width:
+            self.data["prompt"] = widen(self.data["prompt"], width)
 
     def episode_rows(self, key: str, episode: int) -> Tensor:
         """Return a view of one column for an episode of the latest round."""
@@ -65,7 +79,10 @@ class RolloutStorage:
         row_bytes = sum(example.nbytes for example in example_rows.values())
         self.spilled |= rows * row_bytes > self._memory_bytes
         for key, example in example_rows.items():
-            memory = torch.frombuffer(self._map_zeros(rows * example.nbytes), dtype=example.dtype)
+            if example.nbytes:
+                memory = torch.frombuffer(self._map_zeros(rows * example.nbytes), dtype=example.dtype)
+            else:  # the state of a robot that has none
+                memory = example.new_empty(0)
             self.data[key] = memory.view(*self.data.shape, *example.shape)
 
     def _map_zeros(self, size: int) -> mmap.mmap:

@@ -87,7 +87,7 @@ class Batcher:
     def _make_replies(self, chunks: np.ndarray, started: float) -> list[Reply]:
         """Make a reply of each action chunk. `chunks` is [batch, horizon, action size]."""
         if self._simulator_actions:
-            chunks = self._model.policy.to_simulator(chunks)
+            chunks = self._model.to_simulator(chunks)
         timing = {"infer_ms": milliseconds_since(started), "batch_size": len(chunks)}
         replies: list[Reply] = []
         for chunk in chunks:

@@ -3,6 +3,8 @@
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 from vla_rl.config import schema
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
@@ -10,6 +12,8 @@ from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter
 from vla_rl.policies.registry import open_weights
 from vla_rl.runtime.devices import choose_device
+from vla_rl.sim.registry import find_robot, imports_code
+from vla_rl.sim.units import convert_actions
 
 
 class ServedPolicy:
@@ -37,6 +41,30 @@ class ServedPolicy:
     def version(self) -> str | None:
         """The name of the save that is served, which is its iteration. A fixed checkpoint has none."""
         return self._current_save.name if self._current_save else None
+
+    def find_action_bounds(self, env: schema.Env) -> None:
+        """Make ready for `to_simulator`. A policy in the unit range needs its robot's bounds, or else `env.suite`'s."""
+        policy = self.policy
+        if policy.action_units == "robot" or (policy.robot and not policy.robot.bounds_measured):
+            return
+        trained_on = self._checkpoint.card.suite
+        if "suite" in env.model_fields_set:
+            robot = find_robot(env.suite, env)
+            if robot:
+                policy.check_robot(env.suite, robot)
+                policy.robot = robot
+        elif trained_on and imports_code(trained_on):
+            warnings.warn(
+                f"The checkpoint does not record its robot's bounds, so actions run from -1 to 1. For the robot's "
+                f"units, add env.suite={trained_on}.",
+                stacklevel=1,
+            )
+
+    def to_simulator(self, actions: np.ndarray) -> np.ndarray:
+        """Apply the transforms that training and evaluation apply."""
+        policy = self.policy
+        actions = policy.to_simulator(actions)
+        return convert_actions(actions, policy.action_units, "robot", policy.robot) if policy.robot else actions
 
     def refresh(self) -> bool:
         """Load the run's newest save, and return whether the weights changed. An unreadable save changes nothing."""

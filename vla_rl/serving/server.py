@@ -34,7 +34,7 @@ class ServerSettings:
     prompt: str | None = None  # for requests without one
     max_batch: int = 16
     max_message_mib: float = 16
-    simulator_actions: bool = False  # whether to apply the family's gripper rule
+    simulator_actions: bool = False  # whether to apply the checkpoint's action transforms
 
     def check(self) -> None:
         if not (0 <= self.port < 2**16 and self.max_batch >= 1 and 0 < self.max_message_mib < 2**20):

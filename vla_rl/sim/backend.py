@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from vla_rl.config.options import Options
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.robot import RobotSpec
 
 
 class SimulatorBackend(ABC):
@@ -17,6 +18,13 @@ class SimulatorBackend(ABC):
     @abstractmethod
     def load(self, name: str, options: Any) -> Suite:
         """Return the suite of a canonical name, or of an absolute path that it `reads`."""
+
+    def robot(self, name: str, options: Any) -> RobotSpec | None:
+        """Return a suite's robot, for fine-tuning. Override it where loading needs more than fine-tuning should.
+
+        None means that the robot cannot be known without running it.
+        """
+        return self.load(name, options).robot
 
     def canonical_name(self, typed: str) -> str | None:
         """Return the name under which results record one of its suites, or None if the suite is not its own."""

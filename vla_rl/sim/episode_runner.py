@@ -1,28 +1,32 @@
-"""Playing one episode on a simulator, and how gymnasium describes its progress."""
+"""Playing one episode on a simulator."""
 
 from typing import Any
 
 import numpy as np
 
-from vla_rl.sim.protocol import Ending, Episode, Simulator
-from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite
 
 
 class EpisodeRunner:
     """Settles a world, then counts its steps and ends it at the limit."""
 
-    def __init__(self, simulator: Simulator, episode: Episode, robot: RobotSpec) -> None:
+    def __init__(self, simulator: Simulator, episode: Episode, suite: Suite) -> None:
         self.episode = episode
         self.world = simulator.start(episode)
         self.steps = 0
         self.ending: Ending | None = None
+        self.instruction = suite.tasks[episode.task].instruction
+        self.reward = 0.0  # the environment's own, for the latest action or chunk
+        self.info: dict[str, Any] = {}
 
         self._faulted = False  # a fault while settling ends the episode at its first step
-        idle_action = np.array(robot.idle_action, np.float64)
+        idle_action = np.array(suite.robot.idle_action, np.float64)
         for _ in range(episode.settle_steps):
             if self.world.step(idle_action) is Ending.FAULT:
                 self._faulted = True
                 break
+        self._read_feedback()
+        self.reward = 0.0
 
     @property
     def success(self) -> bool:
@@ -35,12 +39,26 @@ class EpisodeRunner:
         self.ending = Ending.FAULT if self._faulted else self.world.step(action)
         if self.ending is None and self.steps >= self.episode.max_steps:
             self.ending = Ending.TIME_LIMIT
+        self._read_feedback()
+
+    def run_chunk(self, chunk: np.ndarray) -> None:
+        """Apply actions until the episode ends. `reward` becomes the sum of theirs."""
+        total_reward = 0.0
+        for action in chunk:
+            self.step(action)
+            total_reward += self.reward
+            if self.ending:
+                break
+        self.reward = total_reward
+
+    def _read_feedback(self) -> None:
+        feedback = self.world.feedback()
+        self.reward = float(self.success) if feedback.reward is None else feedback.reward
+        self.info = feedback.info | ending_info(self.ending)
+        if feedback.instruction is not None:
+            self.instruction = feedback.instruction
 
 
-def step_reward(ending: Ending | None) -> float:
-    """Return a simulated world's reward, which is 1 on the step that reaches the goal."""
-    return 1.0 if ending is Ending.SUCCESS else 0.0
-
-
-def step_info(ending: Ending | None) -> dict[str, Any]:
+def ending_info(ending: Ending | None) -> dict[str, Any]:
+    """Return the entries that every `info` has, whatever the environment."""
     return {"success": ending is Ending.SUCCESS, "fault": ending is Ending.FAULT}

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from PIL import Image
 
 from vla_rl.errors import UserError
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
+from vla_rl.sim.units import ActionUnits
 
 ImageTransform = Callable[[np.ndarray], np.ndarray]
 
@@ -46,6 +48,7 @@ class View:
     cameras: tuple[str, ...]
     size: int  # as rendered
     transform: ImageTransform | None = None  # NumPy only and picklable: it runs in the workers
+    keep_aspect: bool = False  # whether frames that are not square stay so; a transform must then make them one shape
 
     def check(self, robot: RobotSpec = LIBERO_ROBOT) -> None:
         """Refuse a camera that the robot lacks, or a size that cannot be rendered."""
@@ -53,20 +56,46 @@ class View:
         if not 8 <= self.size <= 2048:
             raise UserError(f"The image size is {self.size}. It should be between 8 and 2048.")
 
+    def same_images(self, other: "View") -> bool:
+        """Whether a network that was made for this view can read the images of another."""
+        return (self.cameras, self.size, self.transform) == (other.cameras, other.size, other.transform)
+
+    def fit(self, frame: np.ndarray) -> np.ndarray:
+        """Bring a camera's frame to the size that is wanted before the transform."""
+        height, width = self._fitted_size(*frame.shape[:2])
+        if frame.shape[:2] == (height, width):
+            return frame
+        return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR))
+
     def apply(self, image: np.ndarray) -> np.ndarray:
         return image if self.transform is None else self.transform(image)
 
-    def shape(self) -> tuple[int, ...]:
+    def observe(self, frame: np.ndarray) -> np.ndarray:
+        """Return what a policy reads of a camera's frame."""
+        return self.apply(self.fit(frame))
+
+    def shape(self, robot: RobotSpec = LIBERO_ROBOT) -> tuple[int, ...]:
         """Return [cameras, height, width, 3], after the transform."""
-        blank_image = np.zeros((self.size, self.size, 3), np.uint8)
-        return (len(self.cameras), *self.apply(blank_image).shape)
+        square = (self.size, self.size)
+        height, width = robot.camera_sizes.get(self.cameras[0], square) if self.cameras else square
+        blank_frame = np.zeros((height, width, 3), np.uint8)
+        return (len(self.cameras), *self.observe(blank_frame).shape)
+
+    def _fitted_size(self, height: int, width: int) -> tuple[int, int]:
+        """A frame that keeps its aspect ratio is left to the transform. Without one, `size` caps its shorter side."""
+        if height == width or not self.keep_aspect:
+            return self.size, self.size
+        if self.transform is not None or min(height, width) <= self.size:
+            return height, width
+        scale = self.size / min(height, width)
+        return round(height * scale), round(width * scale)
 
 
 class Ending(Enum):
     SUCCESS = "success"
     LOST = "lost"  # the goal can no longer be reached
     TIME_LIMIT = "time limit"
-    FAULT = "fault"  # the physics broke down, which says nothing about the policy
+    FAULT = "fault"  # the physics broke down or the robot was lost, which says nothing about the policy
 
     @property
     def terminal(self) -> bool:
@@ -74,20 +103,37 @@ class Ending(Enum):
         return self in (Ending.SUCCESS, Ending.LOST)
 
 
-class World(Protocol):
+class Feedback(NamedTuple):
+    """What an environment says after a reset or a step, besides what it shows."""
+
+    reward: float | None = None  # None: 1 on the step that reaches the goal
+    info: dict[str, Any] = {}  # noqa: RUF012  (numbers, texts and arrays, which nobody changes afterwards)
+    instruction: str | None = None  # None: the earlier one stands, which at first is the task's
+
+
+class World(ABC):
     """One episode in progress. A simulator hosts any number at once, and they do not affect each other."""
 
+    @abstractmethod
     def step(self, action: np.ndarray) -> Ending | None:
-        """Apply one action, without rendering."""
+        """Apply one action in the robot's units, without rendering."""
 
+    @abstractmethod
     def state(self) -> np.ndarray: ...
 
-    def image(self, camera: str) -> np.ndarray: ...
+    @abstractmethod
+    def image(self, camera: str) -> np.ndarray:
+        """Return a square of the size that the simulator was opened with, or a frame of the camera's own size."""
+
+    def feedback(self) -> Feedback:
+        return Feedback()
 
     def snapshot(self) -> Any:
         """Return this moment, which any episode of the same task and simulator can `restore`, any number of times."""
+        raise UserError("This environment cannot be snapshotted.")
 
-    def restore(self, snapshot: Any) -> None: ...
+    def restore(self, snapshot: Any) -> None:
+        raise UserError("This environment cannot be snapshotted.")
 
 
 class Simulator(Protocol):
@@ -133,6 +179,8 @@ class Suite(ABC):
     uses_opengl: bool = True  # whether a machine without a working OpenGL backend is refused
     tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
     protocols: tuple[EvalProtocol, ...] = (EvalProtocol("standard"),)  # the first is the default
+    public_units: ActionUnits = "robot"  # of the actions that `make_env` takes, and that reward functions are shown
+    square_env_images: bool = False  # whether `make_env` squeezes every camera's frames into squares
 
     @abstractmethod
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator: ...

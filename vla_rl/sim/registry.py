@@ -11,6 +11,7 @@ from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.backend import SimulatorBackend
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.robot import RobotSpec
 
 _DEFAULT_SUITE = schema.Env().suite  # its simulator also takes the files that no other reads
 
@@ -38,6 +39,12 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
     for key in env.unused_keys(backend.options):
         warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
     return backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
+
+
+def find_robot(typed: str, env: schema.Env) -> RobotSpec | None:
+    """Return a suite's robot, if that can be known without running it."""
+    backend, name = _resolve(typed)
+    return backend.robot(name, env.parse_options(backend.options, f"env.* for {name}"))
 
 
 def configured_suite(env: schema.Env) -> Suite:

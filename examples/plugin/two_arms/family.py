@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vla_rl.config import schema
 from vla_rl.config.options import Options
 from vla_rl.policies.base import Inputs, Part
-from vla_rl.policies.family import FromScratchFamily
+from vla_rl.policies.family import FromScratchFamily, TrainingData
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.policies.images import Resize
 from vla_rl.policies.normalizer import Normalizer
@@ -45,6 +45,7 @@ class Context(NamedTuple):
 
 
 class FlowMlp(FlowPolicy[Context]):
+    action_units = "robot"
     family = "flow_mlp"
 
     def __init__(self, config: FlowMlpConfig, options: FlowMlpOptions) -> None:
@@ -106,7 +107,7 @@ class FlowMlpFamily(FromScratchFamily):
         options: FlowMlpOptions,
         robot: RobotSpec,
         instructions: Sequence[str],
-        states: np.ndarray | None,
+        data: TrainingData | None,
     ) -> FlowMlp:
         config = FlowMlpConfig(
             cameras=settings.cameras,

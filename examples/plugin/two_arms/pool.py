@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from vla_rl.sim.episode_runner import EpisodeRunner, step_info, step_reward
+from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import Command, EnvPool, PooledSuite, PoolSettings, StepResult
 from vla_rl.sim.protocol import Episode, View
 
@@ -35,9 +35,9 @@ class InProcessPool(EnvPool):
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         for slot, command in commands:
             if isinstance(command, Episode):
-                self._runners[slot] = EpisodeRunner(self._simulator, command, self.suite.robot)
+                self._runners[slot] = EpisodeRunner(self._simulator, command, self.suite)
             else:
-                self._run_chunk(self._runners[slot], command)
+                self._runners[slot].run_chunk(command)
             self._results.append(self._observe(slot))
 
     def ready(self, block: bool = True) -> list[StepResult]:
@@ -48,22 +48,16 @@ class InProcessPool(EnvPool):
     def close(self) -> None:
         self._simulator.close()
 
-    def _run_chunk(self, runner: EpisodeRunner, chunk: np.ndarray) -> None:
-        for action in chunk:
-            runner.step(action)
-            if runner.ending:
-                break
-
     def _observe(self, slot: int) -> StepResult:
         runner = self._runners[slot]
-        images = [self.view.apply(runner.world.image(camera)) for camera in self.view.cameras]
+        images = [self.view.observe(runner.world.image(camera)) for camera in self.view.cameras]
         return StepResult(
             slot=slot,
             steps=runner.steps,
             ending=runner.ending,
             images=np.stack(images),
             state=runner.world.state(),
-            instruction=self.suite.tasks[runner.episode.task].instruction,
-            reward=step_reward(runner.ending),
-            info=step_info(runner.ending),
+            instruction=runner.instruction,
+            reward=runner.reward,
+            info=runner.info,
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
-from vla_rl.sim.protocol import Capabilities, Ending, Episode, Expert, Simulator, Suite, Task
+from vla_rl.sim.protocol import Capabilities, Ending, Episode, Expert, Simulator, Suite, Task, World
 from vla_rl.sim.robot import RobotSpec
 
 MAX_MOVE = 0.1  # metres a step
@@ -24,7 +24,7 @@ TWO_ARMS = RobotSpec(
 
 
 @dataclass
-class TwoArmsWorld:
+class TwoArmsWorld(World):
     hands: np.ndarray  # [2, 3], in a cube of one metre
     targets: np.ndarray  # [2, 3]
     tolerance: float

@@ -20,9 +20,13 @@ class Demos(Section):
     image_keys: tuple[str, ...] | None = Field(
         None, description="Reading LeRobot: the feature for each of the policy's cameras. Default: by their names."
     )
-    gripper: Literal["signed", "one_opens", "one_closes"] | None = Field(
-        None, description="Reading: -1 opens and +1 closes, or it runs from 0 to 1. Default: from the data."
+    gripper: Literal["signed", "one_opens", "one_closes", "none"] | None = Field(
+        None, description="Reading: -1 opens and +1 closes, or it runs from 0 to 1, or `none`. Default: from the data."
     )
+    action_units: Literal["robot", "unit_range"] | None = Field(
+        None, description="Reading: whether -1 and 1 stand for the robot's bounds. Default: by the files."
+    )
+    control_hz: float | None = Field(None, gt=0, description="Reading: the true rate, where `fps` is wrong or missing.")
 
 
 class Sft(Section):

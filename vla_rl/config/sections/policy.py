@@ -20,6 +20,12 @@ class Policy(OpenSection):
         None, description="Needed only where the checkpoint's files cannot tell. Your own: `file.py:name`."
     )
     dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of frozen weights and matrix products.")
+    action_units: Literal["robot", "unit_range"] | None = Field(
+        None, description="Whether -1 and 1 stand for the robot's bounds. Default: what the checkpoint records."
+    )
+    allow_mismatch: tuple[Literal["control_hz", "action_bounds", "gripper_columns", "camera_sizes"], ...] = Field(
+        (), description="Where the robots of a checkpoint, a dataset and an environment may differ."
+    )
 
     def names_user_code(self) -> bool:
         return ":" in (self.family or "")
@@ -31,6 +37,7 @@ class Compact(Section):
     )
     image_size: int = Field(64, ge=16, le=512, description="Its image size, which is also that of demonstrations.")
     chunk: int = Field(4, ge=1, le=64, description="Actions per query.")
+    bins: int = Field(21, ge=2, le=1024, description="How many evenly spaced values each part of an action can take.")
 
 
 Mode = Literal["lora", "full", "frozen"]

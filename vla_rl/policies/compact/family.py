@@ -11,9 +11,12 @@ from vla_rl.config.options import Options
 from vla_rl.config.parsing import validate
 from vla_rl.files import check_format
 from vla_rl.policies.compact.policy import FORMAT, CompactConfig, CompactPolicy, split_words
-from vla_rl.policies.family import FromScratchFamily
+from vla_rl.policies.family import FromScratchFamily, TrainingData
 from vla_rl.policies.source import Source
 from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.units import scaling_bounds
+
+_RANGE_MARGIN = 0.1  # of the demonstrated range, on each side: room for RL to find other actions
 
 
 class Compact(FromScratchFamily):
@@ -38,12 +41,13 @@ class Compact(FromScratchFamily):
         options: Options,
         robot: RobotSpec,
         instructions: Sequence[str],
-        states: np.ndarray | None,
+        data: TrainingData | None,
     ) -> CompactPolicy:
-        if states is None:
+        if data is None:
             state_mean = np.zeros(robot.state_size)
             state_scale = np.ones(robot.state_size)
         else:
+            states = np.concatenate(data.states)
             state_mean = states.mean(0)
             state_scale = np.maximum(states.std(0), robot.min_state_scale)
         words = {word for instruction in instructions for word in split_words(instruction)}
@@ -55,8 +59,24 @@ class Compact(FromScratchFamily):
             state_mean=state_mean.tolist(),
             state_scale=state_scale.tolist(),
             action_size=robot.action_size,
+            action_range=_action_range(robot, data),
+            bins=settings.bins,
         )
         return CompactPolicy(config)
 
     def save(self, policy: CompactPolicy, folder: Path) -> None:
         policy.save(folder)
+
+
+def _action_range(robot: RobotSpec, data: TrainingData | None) -> tuple[tuple[float, float], ...] | None:
+    """Return each column's lowest and highest bin. A joint's full range would make them too coarse."""
+    if set(robot.action_low) == {-1} and set(robot.action_high) == {1}:
+        return None
+    if data is None:
+        low, high = scaling_bounds(robot)
+    else:
+        actions = np.concatenate(data.actions)
+        margin = _RANGE_MARGIN * np.ptp(actions, axis=0)
+        low = (actions.min(0) - margin).clip(robot.action_low, robot.action_high)
+        high = (actions.max(0) + margin).clip(robot.action_low, robot.action_high)
+    return tuple(zip(low.tolist(), high.tolist(), strict=True))

@@ -28,13 +28,14 @@ from vla_rl.policies.compact.network import (
 from vla_rl.policies.distributions import Tokens
 from vla_rl.policies.images import Resize
 from vla_rl.sim.protocol import View
-from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
+from vla_rl.sim.robot import LIBERO_ROBOT
 
-FORMAT = 1  # the version of config.json
+FORMAT = 2  # the version of config.json
 _UNKNOWN_WORD_ID = 0
 _PART_OF_MODULE: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
 # The deviation of a soft label, in bins. Neighbouring bins share a label, which teaches that they are neighbours.
 _LABEL_SPREAD = 0.75
+_MOST_OUT_OF_RANGE = 0.1  # the share of a column's demonstrated values that may lie well beyond the bins
 
 
 class CompactConfig(Section):
@@ -49,7 +50,8 @@ class CompactConfig(Section):
     state_mean: tuple[float, ...] = (0.0,) * LIBERO_ROBOT.state_size
     state_scale: tuple[float, ...] = (1.0,) * LIBERO_ROBOT.state_size
     action_size: int = Field(LIBERO_ROBOT.action_size, ge=1)
-    bins: int = Field(21, ge=2)  # the evenly spaced values in [-1, 1] that an action value can take
+    bins: int = Field(21, ge=2)  # the evenly spaced values that an action value can take
+    action_range: tuple[tuple[float, float], ...] | None = None  # each column's outermost bins; None: -1 and 1
     width: int = Field(256, ge=1)
 
 
@@ -72,7 +74,10 @@ class CompactPolicy(Policy):
         self.chunk = config.chunk
         self.action_size = config.action_size
         self.state_size = len(config.state_mean)
-        self.view = View(config.cameras, config.image_size, Resize(config.image_size, Image.Resampling.BOX))
+        is_format_1 = config.format == 1  # which knew only the unit range, and square frames
+        resize = Resize(config.image_size, Image.Resampling.BOX)
+        self.view = View(config.cameras, config.image_size, resize, keep_aspect=not is_format_1)
+        self.action_units = "unit_range" if is_format_1 else "robot"
         self._word_ids = {word: index for index, word in enumerate(config.vocabulary, start=_UNKNOWN_WORD_ID + 1)}
 
         # These four attributes are the names in saved checkpoints. `eyes` has an encoder for each camera.
@@ -114,13 +119,16 @@ class CompactPolicy(Policy):
         return Decision.of(distribution, choice, features)
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
-        bin_values = np.linspace(-1, 1, self.settings.bins)
-        return bin_values[choice.numpy()]
+        normalized = np.linspace(-1, 1, self.settings.bins)[choice.numpy()]
+        if self.settings.action_range is None:
+            return normalized
+        low, high = np.transpose(self.settings.action_range)
+        return low + (normalized + 1) / 2 * (high - low)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
         """Return the cross-entropy with soft labels, which are Gaussian around each demonstrated value."""
         num_bins = self.settings.bins
-        targets = torch.from_numpy(actions).to(inputs.state).clamp(-1, 1)
+        targets = torch.from_numpy(self._normalize(actions)).to(inputs.state).clamp(-1, 1)
         target_bins = (targets + 1) / 2 * (num_bins - 1)  # not rounded
         distance = (torch.arange(num_bins, device=targets.device) - target_bins[..., None]) / _LABEL_SPREAD
         labels = (-(distance**2) / 2).softmax(-1)
@@ -129,10 +137,25 @@ class CompactPolicy(Policy):
         log_probs = Tokens(logits, 1.0).log_probs
         return -(labels * log_probs).sum(-1).mean(-1)
 
-    def check_robot(self, name: str, robot: RobotSpec) -> None:
-        super().check_robot(name, robot)
-        if set(robot.action_low) != {-1} or set(robot.action_high) != {1}:
-            raise UserError(f"A compact policy's actions run from -1 to 1, and those of {name} have other bounds.")
+    def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
+        low, high = np.transpose(self.settings.action_range or [(-1, 1)] * self.action_size)
+        width = high - low
+        beyond_bins = (actions < low - width / 2) | (actions > high + width / 2)
+        column = int(beyond_bins.mean(0).argmax())
+        if beyond_bins[:, column].mean() > _MOST_OUT_OF_RANGE:
+            raise UserError(
+                f"In column {column}, this policy's action_range is {low[column]:.4g} to {high[column]:.4g}, and the "
+                f"actions of {name} run from {actions[:, column].min():.4g} to {actions[:, column].max():.4g}. "
+                "Check their units, or unset policy.path to train a new policy."
+            )
+
+    def _normalize(self, actions: np.ndarray) -> np.ndarray:
+        """Map the outermost bins onto -1 and 1."""
+        if self.settings.action_range is None:
+            return actions
+        low, high = np.transpose(self.settings.action_range)
+        width = np.where(high > low, high - low, 1)
+        return 2 * (actions - low) / width - 1
 
     def part(self, name: str) -> Part | None:
         top_module = name.partition(".")[0]

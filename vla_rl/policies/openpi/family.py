@@ -3,10 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from vla_rl.policies.base import Policy
-from vla_rl.policies.family import PretrainedFamily
+from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
 from vla_rl.policies.openpi.options import Pi0Options, Pi05Options
 from vla_rl.policies.openpi.preparation import prepare
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
@@ -44,10 +42,8 @@ class Pi0(PretrainedFamily):
 
         return published_model(options, self.name, dtype, depths)
 
-    def prepare(
-        self, source: Source, options: Pi0Options, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
-    ) -> str | None:
-        return prepare(source, options, self.name, out, states, actions)
+    def prepare(self, source: Source, options: Pi0Options, out: Path, data: TrainingData) -> Prepared:
+        return Prepared({"stats_key": prepare(source, options, self.name, out, data.states, data.actions)})
 
     def companion_patterns(self, folder: Path) -> list[str]:
         return [TOKENIZER_FILE, STATISTICS_FILE]

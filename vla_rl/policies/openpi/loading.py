@@ -14,7 +14,7 @@ from vla_rl.policies.openpi.network import build, spare_tensors
 from vla_rl.policies.openpi.norm_stats import read_norm_stats
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import POLICY_CLASSES
-from vla_rl.policies.openpi.settings import is_lerobot, read_settings
+from vla_rl.policies.openpi.settings import is_lerobot, read_settings, uses_libero_preset
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer, find_tokenizer_file, load_tokenizer
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
@@ -55,10 +55,11 @@ def load(source: Source, options: Pi0Options, family: str) -> Policy:
 
     image_size = vlm_config.vision_config.image_size
     render_size = _RENDER_SIZE * image_size // _PUBLISHED_IMAGE_SIZE
-    view = View(settings.cameras, render_size, ResizeWithPad(image_size, antialias=not lerobot))
+    view = View(settings.cameras, render_size, ResizeWithPad(image_size, antialias=not lerobot), keep_aspect=True)
 
     policy_class = POLICY_CLASSES[family]
     policy = policy_class(network, tensor_names, view, prompt_tokenizer, settings, norm_stats, options.noise_level)
+    policy.action_units = "unit_range" if uses_libero_preset(options) else "robot"
     source.fill(policy, ignored=[*_RLINF_HEADS, *spare_tensors(tensor_names)])
 
     if tokenizer_file.parent != source.folder:

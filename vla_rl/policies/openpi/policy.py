@@ -94,7 +94,7 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
 
     def check_robot(self, name: str, robot: RobotSpec) -> None:
         super().check_robot(name, robot)
-        if self._delta_columns and self._delta_columns != list(robot.delta_columns):
+        if self._delta_columns and robot.delta_columns and self._delta_columns != list(robot.delta_columns):
             raise UserError(
                 f"policy.delta_actions adds the state to the action columns {self._delta_columns}, "
                 f"and those of {name} are {list(robot.delta_columns)}."

@@ -17,7 +17,7 @@ from transformers import DynamicCache
 from vla_rl.errors import UserError
 from vla_rl.policies.base import PAD, Inputs, Part, Policy, is_image_features
 from vla_rl.policies.normalizer import Normalizer
-from vla_rl.policies.openvla.gripper import gripper_from_simulator, gripper_to_simulator
+from vla_rl.policies.openvla.gripper import gripper_from_simulator, gripper_to_simulator, is_gripper_command
 from vla_rl.policies.openvla.network import Projector, TailMlp, VisionBackbone, build_proprio_projector, language_model
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
@@ -40,6 +40,7 @@ class OpenVlaSettings:
     chunk: int = 1
     use_film: bool = False
     use_stop_token: bool = True
+    converts_gripper: bool = True  # whether the last action value is in `gripper.py`'s convention
 
 
 class Prefix(NamedTuple):
@@ -179,16 +180,27 @@ class OpenVlaPolicy(Policy):
 
     def check_robot(self, name: str, robot: RobotSpec) -> None:
         super().check_robot(name, robot)
-        if robot.gripper_columns != (self.action_size - 1,):
-            raise UserError(f"{self.family} takes the last action value for the only gripper, and in {name} it is not.")
+        if self.settings.converts_gripper and robot.gripper_columns not in ((), (self.action_size - 1,)):
+            raise UserError(
+                f"This checkpoint takes the last action value for the only gripper, and the gripper_columns of {name} "
+                f"are {list(robot.gripper_columns)}. Fine-tune it on that robot with sft.statistics=dataset."
+            )
+
+    def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
+        if self.settings.converts_gripper and not is_gripper_command(actions[:, -1]):
+            raise UserError(
+                f"This checkpoint's last action value opens or closes a gripper fully, and that of {name} is not -1 or "
+                "1 (gripper_columns). Set sft.statistics=dataset."
+            )
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
-        return gripper_to_simulator(actions)
+        return gripper_to_simulator(actions) if self.settings.converts_gripper else actions
 
     def targets(self, actions: np.ndarray) -> Tensor:
         """Convert the simulator's actions to the policy's, normalised as in training."""
-        policy_actions = torch.from_numpy(gripper_from_simulator(actions)).to(self.device)
-        normalized = self.settings.action_normalizer.normalize(policy_actions)
+        if self.settings.converts_gripper:
+            actions = gripper_from_simulator(actions)
+        normalized = self.settings.action_normalizer.normalize(torch.from_numpy(actions).to(self.device))
         return normalized.nan_to_num().clamp(-1, 1)  # a value that is constant in the dataset gives 0/0
 
     def part(self, name: str) -> Part | None:

@@ -3,15 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from vla_rl.model_files.tensor_files import TensorFile
 from vla_rl.policies.base import Policy
-from vla_rl.policies.family import PretrainedFamily
+from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
 from vla_rl.policies.openvla.component_files import COMPONENT_FILES, component_name, open_component_files
 from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import EvalProtocol
+from vla_rl.sim.robot import RobotSpec
 
 # Whether each protocol's authors apply the JPEG round trip and the centre crop.
 _EVAL_TRANSFORM = {"openvla": True, "simplevla": True, "openpi": False, "rlinf": False}
@@ -41,17 +40,15 @@ class OpenVla(PretrainedFamily):
 
         return published_model(_with_oft_defaults(options), self.parallel_decoding, dtype, depths)
 
-    def missing_parts(self, source: Source, options: OpenVlaOptions) -> tuple[str, ...]:
+    def missing_parts(self, source: Source, options: OpenVlaOptions, robot: RobotSpec) -> tuple[str, ...]:
         from vla_rl.policies.openvla.preparation import missing_parts
 
-        return missing_parts(source, options)
+        return missing_parts(source, options, robot)
 
-    def prepare(
-        self, source: Source, options: OpenVlaOptions, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
-    ) -> str | None:
+    def prepare(self, source: Source, options: OpenVlaOptions, out: Path, data: TrainingData) -> Prepared:
         from vla_rl.policies.openvla.preparation import prepare
 
-        return prepare(source, options, out, states, actions)
+        return prepare(source, _with_oft_defaults(options), self.parallel_decoding, out, data)
 
     def companion_patterns(self, folder: Path) -> list[str]:
         components = [component_name(path) for path in folder.glob(COMPONENT_FILES)]

@@ -54,6 +54,7 @@ def load(source: Source, options: OftOptions, oft: bool) -> Policy:
 
     policy.language_model.config._attn_implementation = _attention(options, source.options.dtype)
     policy.stats_key = statistics.key
+    policy.action_units = "unit_range" if _is_libero(statistics) else "robot"
     source.fill(policy, _IGNORED_TENSORS)
     if l1_head:
         source.explore_with(policy, LearnedScale(policy.action_size, options.initial_scale))
@@ -132,7 +133,26 @@ def _read_settings(
         chunk=chunk,
         use_film=has_module(source, "vision_backbone.featurizer.blocks.0.scale"),
         use_stop_token=options.stop_token,
+        converts_gripper=_converts_gripper(options, statistics),
     )
+
+
+def _is_libero(statistics: _DatasetStatistics) -> bool:
+    return statistics.key.startswith("libero")
+
+
+def _converts_gripper(options: OftOptions, statistics: _DatasetStatistics) -> bool:
+    """Upstream leaves its gripper out of the normalisation, by the `mask`. It normalises every joint of ALOHA."""
+    if options.gripper:
+        return options.gripper == "openvla"
+    action_statistics = statistics.values["action"]
+    if action_statistics.get("mask") and not _is_libero(statistics):
+        return not action_statistics["mask"][-1]
+    return _action_size(action_statistics) == LIBERO_ROBOT.action_size
+
+
+def _action_size(action_statistics: dict[str, Any]) -> int:
+    return max(len(values) for values in action_statistics.values() if isinstance(values, list))
 
 
 def _has_supported_backbone(config: dict[str, Any], preprocessor_config: dict[str, Any]) -> bool:
@@ -159,7 +179,7 @@ def _make_view(image_size: int, options: OftOptions, oft: bool, use_proprio: boo
     default_cameras = LIBERO_ROBOT.cameras if use_proprio else LIBERO_ROBOT.cameras[:1]
     render_size = _RENDER_SIZE * image_size // _PUBLISHED_IMAGE_SIZE
     transform = EvalTransform(image_size, always_compress=not oft) if options.eval_transform else Resize(image_size)
-    return View(options.cameras or default_cameras, render_size, transform)
+    return View(options.cameras or default_cameras, render_size, transform, keep_aspect=True)
 
 
 def _load_tokenizer(path: Path) -> Tokenizer:

@@ -4,12 +4,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, StatisticsOptions
+from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, CameraOptions, StatisticsOptions
 
 
-class OpenVlaOptions(AttentionOptions, StatisticsOptions):
+class OpenVlaOptions(CameraOptions, AttentionOptions, StatisticsOptions):
     eval_transform: bool = Field(True, description="OpenVLA, OFT: apply the JPEG round trip and the centre crop.")
     head: Literal["tokens", "l1"] | None = Field(None, description="OFT: the head that you expect the files to hold.")
+    gripper: Literal["openvla", "none"] | None = Field(
+        None,
+        description="OpenVLA, OFT: whether the last action value is OpenVLA's gripper. Default: by the statistics.",
+    )
 
 
 class OftTokenOptions(CameraAndChunkOptions, OpenVlaOptions):

@@ -11,6 +11,7 @@ from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.protocol import Ending, Episode, Suite, View
 from vla_rl.sim.registry import find_suite
+from vla_rl.sim.units import convert_actions
 
 _RESET_OPTIONS = ("init_state", "settle_steps", "reset_index")
 _STATE_BOUND = 1e9  # gymnasium's checker warns of infinite bounds
@@ -27,17 +28,30 @@ def load_suite(name: str, assets: str | None, stepping: str, options: dict[str, 
 
 def make_view(suite: Suite, cameras: Sequence[str] | None, image_size: int) -> View:
     """Return a view of the given cameras. None means all of the robot's."""
-    return View(suite.robot.cameras if cameras is None else tuple(cameras), image_size)
+    chosen = suite.robot.cameras if cameras is None else tuple(cameras)
+    return View(chosen, image_size, keep_aspect=not suite.square_env_images)
 
 
 def make_spaces(suite: Suite, view: View) -> tuple[spaces.Dict, spaces.Box]:
     """Return the observation space and the action space of one environment."""
     robot = suite.robot
     view.check(robot)
-    images = spaces.Dict({camera: spaces.Box(0, 255, view.shape()[1:], np.uint8) for camera in view.cameras})
+    image_shape = view.shape(robot)[1:]
+    images = spaces.Dict({camera: spaces.Box(0, 255, image_shape, np.uint8) for camera in view.cameras})
     state = spaces.Box(-_STATE_BOUND, _STATE_BOUND, (robot.state_size,), np.float64)
     actions = spaces.Box(np.array(robot.action_low, np.float32), np.array(robot.action_high, np.float32))
+    if suite.public_units == "unit_range":
+        actions = spaces.Box(-1, 1, (robot.action_size,))
     return spaces.Dict({"images": images, "state": state}), actions
+
+
+def to_robot_units(suite: Suite, actions: np.ndarray) -> np.ndarray:
+    return convert_actions(actions, suite.public_units, "robot", suite.robot)
+
+
+def make_info(instruction: str, env_reward: float, info: dict[str, Any]) -> dict[str, Any]:
+    """Return the `info` of a step. Its reward is the success, so the environment's own goes here."""
+    return info | {"instruction": instruction, "env_reward": env_reward}
 
 
 def sample_seed(rng: np.random.Generator) -> int:

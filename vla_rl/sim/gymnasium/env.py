@@ -8,15 +8,17 @@ import gymnasium as gym
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.sim.episode_runner import EpisodeRunner, step_info, step_reward
+from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.gymnasium.common import (
     is_terminated,
     is_truncated,
     load_suite,
     make_episode,
+    make_info,
     make_spaces,
     make_view,
     sample_seed,
+    to_robot_units,
 )
 from vla_rl.sim.protocol import Suite, View
 from vla_rl.sim.registry import select_tasks
@@ -36,7 +38,7 @@ def make_env(
 ) -> "TaskEnv":
     """Make a gymnasium environment of one task. By default, it renders all of the robot's cameras.
 
-    Further keyword arguments are the `env.*` keys of an installed simulator. `reset` takes the options `init_state`
+    Further keyword arguments are the `env.*` keys of the suite's simulator. `reset` takes the options `init_state`
     (default: draw one from the seed), `settle_steps` and `reset_index`.
     """
     loaded_suite = load_suite(suite, assets, stepping, options)
@@ -60,7 +62,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         self._task = task
         self._view = view
         self._max_steps = max_steps
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": suite.robot.control_hz}
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": suite.robot.fps}
         self.render_mode = render_mode
         self.observation_space, self.action_space = make_spaces(suite, view)
 
@@ -75,16 +77,16 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         if seed is None:
             seed = sample_seed(self.np_random)
         episode = make_episode(self._suite, self._task, seed, self._max_steps, options)
-        self._play = EpisodeRunner(self._simulator, episode, self._suite.robot)
+        self._play = EpisodeRunner(self._simulator, episode, self._suite)
         return self._observation(), self._info()
 
     def step(self, action: np.ndarray) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         runner = self._require_runner()
         if np.shape(action) != self.action_space.shape:
             raise UserError(f"An action has the shape {self.action_space.shape}, not {np.shape(action)}.")
-        runner.step(np.asarray(action, np.float64))
+        runner.step(to_robot_units(self._suite, np.asarray(action, np.float64)))
         ending = runner.ending
-        return self._observation(), step_reward(ending), is_terminated(ending), is_truncated(ending), self._info()
+        return self._observation(), float(runner.success), is_terminated(ending), is_truncated(ending), self._info()
 
     def snapshot(self) -> Any:
         """Return this moment, which can be passed to `restore` of this environment any number of times."""
@@ -104,7 +106,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         if not self.render_mode:
             return None
         world = self._require_runner().world
-        return world.image(self._view.cameras[0]).copy()
+        return self._view.fit(world.image(self._view.cameras[0])).copy()
 
     def close(self) -> None:
         self._play = None
@@ -117,9 +119,9 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
 
     def _observation(self) -> dict[str, Any]:
         world = self._require_runner().world
-        images = {camera: world.image(camera).copy() for camera in self._view.cameras}
+        images = {camera: self._view.fit(world.image(camera)).copy() for camera in self._view.cameras}
         return {"images": images, "state": world.state()}
 
     def _info(self) -> dict[str, Any]:
-        instruction = self._suite.tasks[self._task].instruction
-        return {"instruction": instruction, **step_info(self._require_runner().ending)}
+        runner = self._require_runner()
+        return make_info(runner.instruction, runner.reward, runner.info)

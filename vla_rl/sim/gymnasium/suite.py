@@ -1,6 +1,6 @@
 """Any gymnasium environment as a suite: `gym:Id`, `gym:module:name` or `gym:file.py:name`.
 
-`docs/simulators.md` describes the conventions, and `examples/reach.py` is a worked example.
+`docs/own_robot.md` describes the conventions, and `examples/reach.py` is a worked example.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,14 @@ from pathlib import Path
 import gymnasium as gym
 
 from vla_rl.errors import UserError
-from vla_rl.plugins import import_user_module
-from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, extract_state
+from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments
+from vla_rl.sim.gymnasium.conventions import describe_robot
+from vla_rl.sim.gymnasium.observations import ObservationReader
+from vla_rl.sim.gymnasium.options import GymOptions
+from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, reset_env
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.rendering.opengl import import_triton_first
-from vla_rl.sim.robot import RobotSpec, assumed_robot
+from vla_rl.sim.robot import RobotSpec
 
 PREFIX = "gym:"
 _DEFAULT_MAX_STEPS = 200
@@ -28,13 +31,18 @@ class GymSuite(Suite):
     tasks: tuple[Task, ...]
     has_expert: bool
     robot: RobotSpec
+    reader: ObservationReader
+    options: GymOptions
+
+    public_units = "unit_range"
+    square_env_images = True
 
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(snapshot=False, expert=self.has_expert)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        return GymSimulator(lambda task: _create_env(self.name, self.tasks[task].name), image_size)
+        return GymSimulator(lambda task: _create_env(self.name, self.tasks[task].name, self.options), self.reader)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -49,28 +57,40 @@ def absolute_name(suite_name: str) -> str:
     return f"{PREFIX}{Path(module).expanduser().resolve()}:{env_name}"
 
 
-def load_suite(name: str) -> GymSuite:
+def load_suite(name: str, options: GymOptions) -> GymSuite:
     """Make the environment once, to learn its tasks and its robot."""
     import_triton_first()  # the environment may load Mesa into this process
     try:
         instructions: dict[str, str] | None = getattr(_find_factory(name), "tasks", None)  # by task
         first_task = next(iter(instructions)) if instructions else ""
-        env = _create_env(name, first_task)
+        env = _create_env(name, first_task, options)
     except (ImportError, OSError, gym.error.Error) as error:
         raise UserError(f"{name} cannot be made: {error}. Write gym:Id, gym:module:name or gym:file.py:name.") from None
 
     with closing(env):
         if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
             raise UserError(f"{name} has the action space {env.action_space}. It should be a Box with one axis.")
-        observation, info = env.reset(seed=0)
+        observation, info = reset_env(env, seed=0)
+        renders = _renders(env)
+        reader = ObservationReader.from_example(observation, info, options, renders)
         if not instructions:
             _, env_name = _split_name(name)
-            instructions = {env_name: info.get("instruction", env_name)}
+            instructions = {env_name: reader.instruction(observation, info) or env_name}
 
         max_steps = _max_steps(env)
         tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
-        robot = assumed_robot(action_size=env.action_space.shape[0], state_size=len(extract_state(observation)))
-        return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot)
+        space = env.action_space
+        robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
+        return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot, reader, options)
+
+
+def _renders(env: GymEnv) -> bool:
+    """Whether it, or a wrapper, has a `render` of its own. Calling it may need OpenGL, which workers set up."""
+    while isinstance(env, gym.Wrapper):
+        if type(env).render is not gym.Wrapper.render and not type(env).__module__.startswith("gymnasium."):
+            return True
+        env = env.env
+    return type(env).render is not gym.Env.render
 
 
 def _split_name(suite_name: str) -> tuple[str, str]:
@@ -90,10 +110,24 @@ def _find_factory(suite_name: str) -> Callable[..., GymEnv]:
     return partial(gym.make, env_name, render_mode="rgb_array")
 
 
-def _create_env(suite_name: str, task_name: str) -> GymEnv:
-    """Call the factory. Only one that lists its `tasks` is given the name of the task."""
+def _create_env(suite_name: str, task_name: str, options: GymOptions) -> GymEnv:
+    """Call the factory, and wrap the result. Only a factory that lists its `tasks` is given the name of the task."""
     factory = _find_factory(suite_name)
-    return factory(task_name) if hasattr(factory, "tasks") else factory()
+    task = [task_name] if hasattr(factory, "tasks") else []
+    try:
+        env = factory(*task, **parse_arguments(factory, options.arguments))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{suite_name} cannot be made. Check env.arguments.\n{describe_failure(error)}") from None
+
+    for name in options.wrapper:
+        wrapper = load_plugin(name, "env.wrapper")
+        try:
+            env = wrapper(env)
+        except Exception as error:
+            raise UserError(f"env.wrapper: {name} failed on the environment.\n{describe_failure(error)}") from None
+        if not isinstance(env, gym.Env):
+            raise UserError(f"env.wrapper: {name} returned {env!r:.60}. It should return the wrapped environment.")
+    return env
 
 
 def _max_steps(env: GymEnv) -> int:

@@ -16,13 +16,15 @@ from vla_rl.sim.gymnasium.common import (
     is_truncated,
     load_suite,
     make_episode,
+    make_info,
     make_spaces,
     make_view,
     sample_seed,
+    to_robot_units,
 )
 from vla_rl.sim.pool.base import Command, PoolSettings, StepResult
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.protocol import Episode, Suite, View
+from vla_rl.sim.protocol import Ending, Episode, Suite, View
 from vla_rl.sim.registry import select_tasks
 
 
@@ -99,7 +101,7 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
             commands.append(self._next_episode(index) if ended else chunks[index])
 
         results = self._run_commands(commands)
-        rewards = np.array([result.reward for result in results])
+        rewards = np.array([float(result.ending is Ending.SUCCESS) for result in results])
         terminated = np.array([is_terminated(result.ending) for result in results])
         truncated = np.array([is_truncated(result.ending) for result in results])
         return self._batch_observations(results), rewards, terminated, truncated, self._batch_infos(results)
@@ -108,7 +110,7 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
         self._pool.close()
 
     def _to_chunks(self, actions: np.ndarray) -> np.ndarray:
-        """Check the actions, and return them as [envs, n, action size]."""
+        """Check the actions, and return them in the robot's units as [envs, n, action size]."""
         chunks = np.asarray(actions, np.float64)
         if chunks.ndim == 2:
             chunks = chunks[:, None]
@@ -116,7 +118,7 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
         shape_fits = chunks.ndim == 3 and chunks.shape[0] == self.num_envs and chunks.shape[2] == size
         if not shape_fits or not np.isfinite(chunks).all():
             raise UserError(f"Actions should be finite, [{self.num_envs}, {size}] or [{self.num_envs}, n, {size}].")
-        return chunks
+        return to_robot_units(self._pool.suite, chunks)
 
     def _next_episode(self, index: int, seed: int | None = None, options: dict[str, Any] | None = None) -> Episode:
         """Return an environment's next episode. A seed also seeds the generator of the episodes that follow."""
@@ -145,5 +147,6 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
     def _batch_infos(self, results: list[StepResult]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
         for result in results:
-            infos = self._add_info(infos, {"instruction": result.instruction, **result.info}, result.slot)
+            info = make_info(result.instruction, result.reward, result.info)
+            infos = self._add_info(infos, info, result.slot)
         return infos

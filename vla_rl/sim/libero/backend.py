@@ -7,6 +7,7 @@ from vla_rl.sim.libero.options import LiberoOptions
 from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.libero.suite import STEP_LIMITS, load_bddl, load_suite
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
 
 class LiberoBackend(SimulatorBackend):
@@ -19,6 +20,9 @@ class LiberoBackend(SimulatorBackend):
 
     def reads(self, path: Path) -> bool:
         return bool(_bddl_files(path))
+
+    def robot(self, name: str, options: LiberoOptions) -> RobotSpec:
+        return LIBERO_ROBOT
 
     def load(self, name: str, options: LiberoOptions) -> Suite:
         if name == RobosuiteSuite.name:

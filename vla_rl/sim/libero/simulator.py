@@ -13,7 +13,7 @@ import numpy as np
 from robosuite.utils.observables import Observable
 
 from vla_rl.sim.libero.scene import CompiledScene, SceneSource, SceneState
-from vla_rl.sim.protocol import Ending, Episode
+from vla_rl.sim.protocol import Ending, Episode, World
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 
@@ -79,13 +79,13 @@ class _Snapshot(NamedTuple):
     captures: dict[str, Any]  # by camera
 
 
-class LiberoWorld:
+class LiberoWorld(World):
     """One episode. It has its own observations, and takes turns on its scene with the other episodes of its task."""
 
     def __init__(self, scene: CompiledScene, episode: Episode, cameras: tuple[str, ...]) -> None:
         self.scene = scene
         self._sensor = _Sensor(scene, cameras)
-        self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.control_hz)
+        self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.fps)
         self._saved_state: SceneState | None = None  # kept here while another episode has the scene
         self.enter().reset(episode)
 

@@ -14,7 +14,7 @@ from vla_rl.sim.protocol import Capabilities, Ending, Episode, Simulator, Suite,
 ArgumentT = TypeVar("ArgumentT")
 ResultT = TypeVar("ResultT")
 
-Command = Episode | np.ndarray  # start an episode in a slot, or run a chunk [actions, action size] in it
+Command = Episode | np.ndarray  # start an episode in a slot, or run a chunk [actions, action size] in robot units
 
 
 class StepResult(NamedTuple):
@@ -27,7 +27,7 @@ class StepResult(NamedTuple):
     state: np.ndarray  # float64 [state size]
     instruction: str
     reward: float  # the environment's own, summed over the chunk
-    info: dict[str, Any]
+    info: dict[str, Any]  # after the chunk's last action; the caller may keep it
 
 
 class Usage(NamedTuple):

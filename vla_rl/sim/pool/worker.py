@@ -28,6 +28,9 @@ class SlotStatus(NamedTuple):
     slot: int
     steps: int  # since the episode began
     ending: Ending | None
+    instruction: str
+    reward: float
+    info: dict[str, Any]
 
 
 class WorkerSetup(NamedTuple):
@@ -68,7 +71,8 @@ class SharedObservations:
         # What each observation cost: the seconds of simulating, and those of rendering.
         self.seconds = np.ndarray((setup.slots, 2), np.float64, memory, offset=self.states.nbytes)
         images_offset = self.states.nbytes + self.seconds.nbytes
-        self.images = np.ndarray((setup.slots, *setup.view.shape()), np.uint8, memory, offset=images_offset)
+        images_shape = (setup.slots, *setup.view.shape(setup.suite.robot))
+        self.images = np.ndarray(images_shape, np.uint8, memory, offset=images_offset)
         self.arrays = (self.states, self.seconds, self.images)
 
     @staticmethod
@@ -77,7 +81,7 @@ class SharedObservations:
         float_bytes = np.dtype(np.float64).itemsize
         state_bytes = setup.suite.robot.state_size * float_bytes
         seconds_bytes = 2 * float_bytes
-        image_bytes = math.prod(setup.view.shape())
+        image_bytes = math.prod(setup.view.shape(setup.suite.robot))
         return setup.slots * (state_bytes + seconds_bytes + image_bytes)
 
 
@@ -87,7 +91,7 @@ class SimulatorHost:
     def __init__(self, setup: WorkerSetup, memory_fd: int) -> None:
         self.observations = SharedObservations(memory_fd, setup)
         self._view = setup.view
-        self._robot = setup.suite.robot
+        self._suite = setup.suite
         self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
         self._runners: dict[int, EpisodeRunner] = {}  # by slot
 
@@ -103,15 +107,13 @@ class SimulatorHost:
     def _simulate(self, slot: int, command: Command) -> EpisodeRunner:
         """Start an episode or run a chunk, and return the episode. One that has ended leaves its slot."""
         if isinstance(command, Episode):
-            self._runners[slot] = EpisodeRunner(self._simulator, command, self._robot)
+            self._runners[slot] = EpisodeRunner(self._simulator, command, self._suite)
             return self._runners[slot]
 
         runner = self._runners[slot]
-        for action in command:
-            runner.step(action)
-            if runner.ending:
-                del self._runners[slot]
-                break
+        runner.run_chunk(command)
+        if runner.ending:
+            del self._runners[slot]
         return runner
 
     def _simulate_and_observe(self, slot: int, command: Command) -> SlotStatus:
@@ -121,11 +123,11 @@ class SimulatorHost:
         simulated_time = time.perf_counter()
 
         for index, camera in enumerate(self._view.cameras):
-            self.observations.images[slot, index] = self._view.apply(runner.world.image(camera))
+            self.observations.images[slot, index] = self._view.observe(runner.world.image(camera))
         rendered_time = time.perf_counter()
 
         self.observations.seconds[slot] = (simulated_time - start_time, rendered_time - simulated_time)
-        return SlotStatus(slot, runner.steps, runner.ending)
+        return SlotStatus(slot, runner.steps, runner.ending, runner.instruction, runner.reward, runner.info)
 
     def close(self) -> None:
         self._simulator.close()

@@ -11,7 +11,6 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from vla_rl.sim.episode_runner import step_info, step_reward
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PoolSettings, ResultT, StepResult, Usage
 from vla_rl.sim.pool.links import ChildProcess
 from vla_rl.sim.pool.supervisor import SupervisedWorker
@@ -45,7 +44,6 @@ class WorkerPool(EnvPool):
     def __init__(self, suite: Suite, view: View, settings: PoolSettings) -> None:
         super().__init__(suite, view, settings.workers * settings.episodes_per_worker)
         self._faults = settings.faults
-        self._instructions: dict[int, str] = {}  # by slot
         self._seconds = {"simulate": 0.0, "render": 0.0}
         self._workers: list[SupervisedWorker] = []
 
@@ -95,8 +93,6 @@ class WorkerPool(EnvPool):
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         messages = defaultdict(list)
         for slot, command in commands:
-            if isinstance(command, Episode):
-                self._instructions[slot] = self.suite.tasks[command.task].instruction
             messages[self.worker_of(slot)].append((slot, command))
         for number, message in messages.items():
             self._workers[number].send(message)
@@ -125,9 +121,9 @@ class WorkerPool(EnvPool):
             ending=status.ending,
             images=self._observations.images[status.slot],
             state=self._observations.states[status.slot],
-            instruction=self._instructions[status.slot],
-            reward=step_reward(status.ending),
-            info=step_info(status.ending),
+            instruction=status.instruction,
+            reward=status.reward,
+            info=status.info,
         )
 
     def map(

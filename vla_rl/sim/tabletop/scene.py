@@ -28,7 +28,7 @@ class CompiledScene:
         self.finger_geoms = {self.model.geom(side).id for side in ("left", "right")}
         self.table_geom = self.model.geom("table").id
         self.hand_body = self.model.body("hand").id
-        self.substeps = round(1 / LIBERO_ROBOT.control_hz / self.model.opt.timestep)
+        self.substeps = round(1 / LIBERO_ROBOT.fps / self.model.opt.timestep)
 
         self._renderer = None
         if image_size:

@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.sim.protocol import Ending, Episode, Task
+from vla_rl.sim.protocol import Ending, Episode, Task, World
 from vla_rl.sim.stability import has_diverged
 from vla_rl.sim.tabletop.scene import FINGER_OPEN, CompiledScene, sample_initial_qpos
 from vla_rl.sim.tabletop.scene_file import Condition, Scene
@@ -24,7 +24,7 @@ _FINGERS = slice(6, 8)
 _GRIPPER = 6
 
 
-class TabletopWorld:
+class TabletopWorld(World):
     """One episode, with its own `MjData`."""
 
     def __init__(self, compiled: CompiledScene, scene: Scene, goal: tuple[Condition, ...], qpos: np.ndarray) -> None:

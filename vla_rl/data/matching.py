@@ -1,0 +1,52 @@
+"""Matching a dataset with the environment that it is for, and with the checkpoint that is to imitate it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from vla_rl.data.dataset import Dataset
+from vla_rl.errors import UserError
+from vla_rl.policies.base import Policy
+from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
+
+
+def match_environment(dataset: Dataset, env: NamedRobot, allowed: Collection[str]) -> Dataset:
+    """Refuse a dataset of another robot. One that does not state its robot's bounds takes the environment's."""
+    robot = dataset.robot
+    for field in ("action_size", "state_size"):
+        dataset_size = getattr(robot, field)
+        env_size = getattr(env.robot, field)
+        if dataset_size != env_size and dataset_size != 0:
+            raise UserError(f"{dataset.path} and {env.name} disagree in {field}: {dataset_size} and {env_size}.")
+    cameras = tuple(dataset.episodes[0].frame_loaders)
+    env.robot.check_cameras(cameras)
+    check_same_robot(NamedRobot(str(dataset.path), robot), env, cameras, allowed)
+    if not robot.bounds_measured:
+        return dataset
+
+    described_robot = replace(
+        env.robot,
+        cameras=cameras,
+        state_size=robot.state_size,
+        min_state_scale=env.robot.min_state_scale if robot.state_size else robot.min_state_scale,
+        control_hz=env.robot.control_hz or robot.control_hz,
+        gripper_columns=env.robot.gripper_columns or robot.gripper_columns,
+    )
+    return replace(dataset, robot=described_robot)
+
+
+def match_policy(dataset: Dataset, policy: Policy, has_own_statistics: bool) -> Dataset:
+    """Refuse a dataset that the policy cannot imitate, and return it in the units that the policy is to learn.
+
+    A policy that keeps its own statistics keeps its units too, where the robot's bounds are known to convert by.
+    """
+    name = str(dataset.path)
+    policy.check_robot(name, dataset.robot)
+    if has_own_statistics:
+        for robot in (dataset.robot, policy.robot):
+            if robot and not robot.bounds_measured and np.isfinite([robot.action_low, robot.action_high]).all():
+                dataset = dataset.in_units(policy.action_units, robot)
+                break
+        policy.check_demonstrations(name, dataset.all_actions())
+    return dataset

@@ -1,0 +1,210 @@
+"""Finding the images, the state and the instruction in a gymnasium environment's observations.
+
+An observation is an array, or dicts and tuples of them. An entry's key is its path, as in `pixels.top`.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from vla_rl.errors import UserError, suggest
+from vla_rl.sim.gymnasium.options import RobotOptions
+
+RENDERED_CAMERA = "scene"  # what `render()` shows, and an observation that is nothing but an image
+_WHOLE_OBSERVATION = "observation"  # the key of an observation that is a single array
+_CHANNEL_COUNTS = (1, 3, 4)
+_GENERIC_IMAGE_NAMES = ("pixels", "image", "rgb", _WHOLE_OBSERVATION)
+_INSTRUCTION_NAMES = ("instruction", "language_instruction", "prompt", "task", "mission")
+# The entries that make the state by some convention: ours, LeRobot's two, and that of goal environments.
+_STATE_CONVENTIONS = (("state",), ("observation.state",), ("agent_pos",), ("observation", "desired_goal"))
+
+
+@dataclass(frozen=True)
+class ObservationReader:
+    """Knows which entry is which. It is made from an environment's first observation."""
+
+    image_keys: dict[str, str]  # by camera
+    camera_sizes: dict[str, tuple[int, int]]
+    state_keys: tuple[str, ...]
+    state_size: int
+    instruction_key: str | None  # of the observation or of `info`
+
+    @classmethod
+    def from_example(cls, observation: Any, info: Mapping[str, Any], options: RobotOptions, renders: bool) -> Self:
+        """`renders` says whether `render()` can serve as the camera `scene`."""
+        entries = flatten(observation)
+        image_keys = _choose_images(entries, options.image_keys, renders)
+        camera_sizes = {}
+        for camera, key in image_keys.items():
+            height, width, _ = to_rgb(entries[key], key).shape
+            camera_sizes[camera] = (height, width)
+        state_keys = _choose_state(entries, options.state_keys)
+        state_size = sum(np.size(entries[key]) for key in state_keys)
+        instruction_key = _choose_instruction(entries, info, options.instruction_key)
+        return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
+
+    def state(self, observation: Any) -> np.ndarray:
+        entries = flatten(observation)
+        parts = [np.ravel(_entry(entries, key)) for key in self.state_keys]
+        state = np.concatenate([np.empty(0), *parts], dtype=np.float64)
+        if len(state) != self.state_size:
+            raise UserError(f"The environment's state had {self.state_size} values, and now has {len(state)}.")
+        return state
+
+    def image(self, observation: Any, camera: str) -> np.ndarray:
+        key = self.image_keys[camera]
+        return to_rgb(_entry(flatten(observation), key), key)
+
+    def instruction(self, observation: Any, info: Mapping[str, Any]) -> str | None:
+        """Return the instruction that this step gives, or None if the earlier one stands."""
+        key = self.instruction_key or "instruction"
+        text = info.get(key)
+        if text is None:
+            text = flatten(observation).get(key)
+        if text is not None and not isinstance(text, str):
+            raise UserError(f"The instruction, '{key}', is {text!r:.60}. It should be text.")
+        return str(text) if text else None
+
+
+def flatten(observation: Any, key: str | None = None) -> dict[str, Any]:
+    """Return an observation's arrays, numbers and texts by their keys."""
+    if isinstance(observation, Mapping):
+        children = observation.items()
+    elif isinstance(observation, tuple) and not all(isinstance(item, int | float) for item in observation):
+        children = dict(enumerate(observation)).items()
+    else:
+        return {key or _WHOLE_OBSERVATION: observation}
+
+    entries: dict[str, Any] = {}
+    for name, child in children:
+        entries |= flatten(child, f"{key}.{name}" if key else str(name))
+    return entries
+
+
+def to_rgb(image: Any, name: str) -> np.ndarray:
+    """Return an image as uint8 [height, width, 3]. It may be grey, have alpha or its channels first, or be floats."""
+    pixels = np.asarray(image)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in _CHANNEL_COUNTS or pixels.size == 0:
+        raise UserError(f"'{name}' has the shape {list(np.shape(image))}. An image is [height, width, 3].")
+
+    if pixels.dtype != np.uint8:
+        highest = 1 if pixels.dtype.kind == "f" else 255
+        if pixels.dtype.kind not in "fiu" or not ((pixels >= 0) & (pixels <= highest)).all():
+            raise UserError(f"'{name}' holds {pixels.dtype} that are not from 0 to {highest}. Give images as uint8.")
+        pixels = (pixels * (255 / highest)).round().astype(np.uint8)
+    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+
+
+def plain_info(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """Copy the numbers, texts and arrays of an `info`. Other objects may not survive the trip to another process."""
+    copied: dict[str, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            copied[str(key)] = plain_info(value)
+        elif isinstance(value, np.ndarray) and value.dtype != object:
+            copied[str(key)] = value.copy()
+        elif isinstance(value, list | tuple):
+            items = plain_info(dict(enumerate(value)))
+            copied[str(key)] = list(items.values())
+        elif value is None or isinstance(value, np.generic) or type(value) in (bool, int, float, str):
+            copied[str(key)] = value
+    return copied
+
+
+def _entry(entries: dict[str, Any], key: str) -> Any:
+    if key not in entries:
+        raise UserError(f"The observation has no entry '{key}'. {suggest(key, entries)}")
+    return entries[key]
+
+
+def _is_numeric(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "biuf"
+
+
+def _looks_like_picture(value: Any) -> bool:
+    """Whether an entry is an image of any kind, such as a depth map or a stack of frames, and so is not state."""
+    array = np.asarray(value)
+    return array.ndim >= 3 or (array.ndim == 2 and array.dtype == np.uint8)
+
+
+def _is_camera(key: str, value: Any) -> bool:
+    shape = np.shape(value)
+    has_channels = len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNEL_COUNTS or shape[2] in _CHANNEL_COUNTS))
+    return _looks_like_picture(value) and has_channels and not re.search("depth|segmentation", key)
+
+
+def _choose_images(entries: dict[str, Any], named: dict[str, str], renders: bool) -> dict[str, str]:
+    """Return each camera's key."""
+    if named:
+        for key in named.values():
+            _entry(entries, key)
+        return dict(named)
+
+    keys = [key for key, value in entries.items() if _is_camera(key, value)]
+    names = [_camera_name(key) for key in keys]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise UserError(
+            f"The observation has several images called '{repeated[0]}': {', '.join(keys)}. "
+            f"Name each camera, as in env.image_keys.top={keys[0]}."
+        )
+    if keys == [_WHOLE_OBSERVATION]:
+        return {RENDERED_CAMERA: keys[0]}
+    image_keys = dict(zip(names, keys, strict=True))
+    if len(names) == 1 and names[0] in _GENERIC_IMAGE_NAMES and not renders:
+        image_keys[RENDERED_CAMERA] = keys[0]
+    return image_keys
+
+
+def _camera_name(key: str) -> str:
+    """Return the last part of a key that says more than "image": `top` for both `pixels.top` and `top.rgb`."""
+    parts = re.split(r"[./]", key)
+    telling_parts = [part for part in parts if part not in _GENERIC_IMAGE_NAMES]
+    return (telling_parts or parts)[-1]
+
+
+def _choose_state(entries: dict[str, Any], named: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Return the keys of the entries that are joined into the state. A key may also name a whole dict of them."""
+    vectors = [key for key, value in entries.items() if _is_numeric(value) and not _looks_like_picture(value)]
+
+    def under(name: str) -> list[str]:
+        return [key for key in vectors if key == name or key.startswith(f"{name}.")]
+
+    for name in named or ():
+        if not under(name):
+            raise UserError(f"env.state_keys: the observation has no numbers at '{name}'. {suggest(name, vectors)}")
+    conventions = _STATE_CONVENTIONS if named is None else (named,)
+    for names in conventions:
+        if all(under(name) for name in names):
+            return tuple(key for name in names for key in under(name))
+
+    if len(vectors) > 1:
+        raise UserError(
+            f"The observation has the numbers {', '.join(vectors)}, and it is unclear which the policy may read. "
+            f"List them, as in env.state_keys=[{','.join(vectors)}], or give [] for none."
+        )
+    return tuple(vectors)
+
+
+def _choose_instruction(entries: dict[str, Any], info: Mapping[str, Any], named: str | None) -> str | None:
+    if named is not None:
+        if named not in info and named not in entries:
+            choices = suggest(named, [*entries, *info])
+            raise UserError(f"env.instruction_key: neither the observation nor `info` has '{named}'. {choices}")
+        return named
+    if "instruction" in info:
+        return "instruction"
+
+    texts = [key for key, value in entries.items() if isinstance(value, str)]
+    candidates = [key for key in texts if key.rpartition(".")[2] in _INSTRUCTION_NAMES] or texts
+    if len(candidates) > 1:
+        raise UserError(f"The observation has the texts {', '.join(candidates)}. Name one in env.instruction_key.")
+    return candidates[0] if candidates else None

@@ -1,0 +1,36 @@
+"""The `env.*` keys of a user's gymnasium environment."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from vla_rl.config.options import Options
+
+
+def _one_or_several(given: Any) -> Any:
+    return given if given is None or isinstance(given, list | tuple) else [given]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_several)]
+Columns = Annotated[tuple[int, ...], BeforeValidator(_one_or_several)]
+
+
+class RobotOptions(Options):
+    """What an environment's spaces and observations leave unclear."""
+
+    state_keys: Names | None = Field(None, description="gymnasium: the observation's entries that make the state.")
+    image_keys: dict[str, str] = Field(
+        {}, description="gymnasium: each camera's entry, as in `env.image_keys.top=cam0.rgb`. Default: by their names."
+    )
+    instruction_key: str | None = Field(None, description="gymnasium: the entry, or key of `info`, that instructs.")
+    control_hz: float | None = Field(None, gt=0, description="gymnasium: actions a second. Default: its `render_fps`.")
+    gripper_columns: Columns = Field((), description="gymnasium: the action values that -1 opens and +1 closes.")
+
+
+class GymOptions(RobotOptions):
+    arguments: dict[str, JsonValue] = Field(
+        {}, description="gymnasium: keyword arguments that make it, as in `env.arguments.obs_type=pixels`."
+    )
+    wrapper: Names = Field(
+        (), description="gymnasium: a wrapper, or a list of them, as `file.py:name` or `module:name`."
+    )
