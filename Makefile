@@ -11,7 +11,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "vla-rl needs Python 3.11 or newer. Name one with PYTHON=.")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[libero,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[libero,metaworld,aloha,dev]'
 	touch $@
 
 demo: install
@@ -27,7 +27,9 @@ assets: install .venv/var/openpi-client
 test: assets
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) -m 'not slow'
 
+# ManiSkill's tests also need a Vulkan driver, and skip without one: see docs/maniskill.md.
 test-full: assets
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[maniskill]'
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS)
 
 lint: install

@@ -20,7 +20,7 @@ class Reach(gym.Env):
     tasks = {color: f"go to the {color} dot" for color in COLORS}  # noqa: RUF012
     max_steps = 24
     render_mode = "rgb_array"
-    action_space = gym.spaces.Box(-MAX_SPEED, MAX_SPEED, (2,))  # the policy's [-1, 1] is scaled to these bounds
+    action_space = gym.spaces.Box(-MAX_SPEED, MAX_SPEED, (2,))  # actions are clipped to these bounds
     observation_space = gym.spaces.Box(-1, 1, (2,))  # the policy's state
 
     def __init__(self, task: str) -> None:

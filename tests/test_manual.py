@@ -51,7 +51,9 @@ def test_links_keys_and_recipes_exist(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/rewards.md", "docs/demonstrations.md", "docs/evaluation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/own_robot.md", "docs/rewards.md", "docs/demonstrations.md", "docs/evaluation.md"]
+)
 def test_the_commands_run(page, quickstart, cli, tmp_path, monkeypatch):
     """Cut short, and without those that need published weights or your own data."""
     monkeypatch.chdir(tmp_path)

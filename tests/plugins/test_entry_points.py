@@ -99,13 +99,9 @@ def test_each_owner_checks_its_own_keys(installed, cli, tmp_path, setting, messa
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("cameras", "message"),
-    [("[scene]", "There is no camera 'scene'. Choose from: overhead, front"), ("[front]", "have other bounds")],
-)
-def test_a_policy_that_cannot_drive_the_robot_is_refused(installed, cli, tmp_path, cameras, message):
-    printed = cli("train", *QUICKSTART_ON_TWO_ARMS, compact__cameras=cameras, run__dir=tmp_path / "run", status=2)
-    assert message in printed
+def test_a_camera_that_the_robot_lacks_is_refused(installed, cli, tmp_path):
+    printed = cli("train", *QUICKSTART_ON_TWO_ARMS, compact__cameras="[scene]", run__dir=tmp_path / "run", status=2)
+    assert "There is no camera 'scene'. Choose from: overhead, front" in printed
 
 
 def test_an_evaluation_is_not_reused_under_other_options_of_the_simulator(installed, cli, tmp_path):

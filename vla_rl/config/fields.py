@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 
@@ -14,3 +14,13 @@ def switched_off(given: Any) -> Any:
     if word in ("true", "yes", "on"):
         raise ValueError(f"it takes a name, not '{given}'.")
     return None if word in ("false", "no", "off", "none") else given
+
+
+def one_or_several(given: Any) -> Any:
+    """Accept `a` and `a,b` for a key that takes a list."""
+    if isinstance(given, str):
+        return [word.strip() for word in given.split(",")]
+    return [given] if isinstance(given, int) else given
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(one_or_several)]

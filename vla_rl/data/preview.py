@@ -1,7 +1,7 @@
 """A picture of a few episodes as they were read, on which a user can check the orientation and the gripper."""
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from vla_rl.data.episodes import LoadedEpisode
 from vla_rl.sim.robot import RobotSpec
@@ -34,7 +34,7 @@ def _draw_row(picture: Image.Image, top: int, loaded: LoadedEpisode, robot: Robo
     tile_left = 0
     for frames in loaded.frames.values():
         for step in (0, episode.steps // 2, episode.steps - 1):
-            tile = Image.fromarray(frames[step]).resize((_TILE_SIZE, _TILE_SIZE))
+            tile = ImageOps.pad(Image.fromarray(frames[step]), (_TILE_SIZE, _TILE_SIZE))
             picture.paste(tile, (tile_left, tile_top))
             commands = _describe_grippers(episode.labels[step], robot)
             draw.text((tile_left + 4, tile_top + 2), commands, "white", stroke_width=2, stroke_fill="black")

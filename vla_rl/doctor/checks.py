@@ -1,7 +1,7 @@
 """The checks that a run can start: its packages, devices, folder, suite, settings, checkpoint and renderer."""
 
 import platform
-from importlib.metadata import PackageNotFoundError, requires, version
+from importlib.metadata import PackageNotFoundError, metadata, requires, version
 
 import numpy as np
 import psutil
@@ -36,15 +36,17 @@ _DEFAULT_IMAGE_SIZE = 256  # of the test frame, when there is no policy to ask
 
 
 def check_versions(context: CheckContext) -> str:
+    offered_extras = metadata("vla-rl").get_all("Provides-Extra", [])
+    suite_extras = [extra for extra in offered_extras if context.config.env.suite.startswith(extra)]
     for line in requires("vla-rl") or []:
-        _check_requirement(Requirement(line))
+        _check_requirement(Requirement(line), ["libero", *suite_extras])
     versions = [f"{package} {version(package)}" for package in _REPORTED_PACKAGES]
     return ", ".join([f"Python {platform.python_version()}", *versions])
 
 
-def _check_requirement(requirement: Requirement) -> None:
+def _check_requirement(requirement: Requirement, extras: list[str]) -> None:
     """Refuse a package that is installed in a version that does not fit. One that is absent is not an error here."""
-    if requirement.marker and not requirement.marker.evaluate({"extra": "libero"}):
+    if requirement.marker and not any(requirement.marker.evaluate({"extra": extra}) for extra in extras):
         return
     try:
         installed = version(requirement.name)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from vla_rl.config.fields import Names
 from vla_rl.config.options import Options, Trait
 
 
@@ -21,7 +22,7 @@ class AttentionOptions(Options):
 
 
 class CameraOptions(Options):
-    cameras: Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(
+    cameras: Annotated[Names, Field(min_length=1)] | None = Field(
         None, description="The cameras that it reads, in order, by the robot's names. Default: as published."
     )
 

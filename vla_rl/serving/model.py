@@ -13,7 +13,7 @@ from vla_rl.policies.lora.adapter import Adapter
 from vla_rl.policies.registry import open_weights
 from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.registry import find_robot, imports_code
-from vla_rl.sim.units import convert_actions
+from vla_rl.sim.units import convert_actions, units_coincide
 
 
 class ServedPolicy:
@@ -50,7 +50,7 @@ class ServedPolicy:
         trained_on = self._checkpoint.card.suite
         if "suite" in env.model_fields_set:
             robot = find_robot(env.suite, env)
-            if robot:
+            if robot and not units_coincide(robot):
                 policy.check_robot(env.suite, robot)
                 policy.robot = robot
         elif trained_on and imports_code(trained_on):

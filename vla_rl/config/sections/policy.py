@@ -1,13 +1,15 @@
 """Which policy is loaded, and which of its parts train."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.extensions import FAMILIES, ExtensionPoint
-from vla_rl.config.fields import Location
+from vla_rl.config.fields import Location, Names, one_or_several
 from vla_rl.config.options import OpenSection
 from vla_rl.config.parsing import Section
+
+RobotField = Literal["control_hz", "action_bounds", "gripper_columns", "camera_sizes"]
 
 
 class Policy(OpenSection):
@@ -23,7 +25,7 @@ class Policy(OpenSection):
     action_units: Literal["robot", "unit_range"] | None = Field(
         None, description="Whether -1 and 1 stand for the robot's bounds. Default: what the checkpoint records."
     )
-    allow_mismatch: tuple[Literal["control_hz", "action_bounds", "gripper_columns", "camera_sizes"], ...] = Field(
+    allow_mismatch: Annotated[tuple[RobotField, ...], BeforeValidator(one_or_several)] = Field(
         (), description="Where the robots of a checkpoint, a dataset and an environment may differ."
     )
 
@@ -32,7 +34,7 @@ class Policy(OpenSection):
 
 
 class Compact(Section):
-    cameras: tuple[str, ...] = Field(
+    cameras: Names = Field(
         ("scene", "wrist"), min_length=1, description="What a new compact policy sees, and what demonstrations record."
     )
     image_size: int = Field(64, ge=16, le=512, description="Its image size, which is also that of demonstrations.")

@@ -15,7 +15,7 @@ from vla_rl.policies.openvla.gripper import gripper_from_simulator, is_gripper_c
 from vla_rl.policies.openvla.network import build_action_head, build_proprio_projector
 from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
 from vla_rl.policies.source import Source
-from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
 
 def missing_parts(source: Source, options: OpenVlaOptions, robot: RobotSpec) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ def prepare(source: Source, options: OftOptions, oft: bool, out: Path, data: Tra
     dropped_files = [path.name for name in dropped for path in source.folder.glob(f"{name}--*_checkpoint.pt")]
 
     keys: dict[str, Any] = {"stats_key": key, "gripper": "openvla" if converts_gripper else "none"}
-    if not converts_gripper:
+    if not converts_gripper or robot.action_size != LIBERO_ROBOT.action_size:
         # Targets are clipped to the statistics. Quantiles would put a joint's outermost poses out of reach.
         keys["normalization"] = options.normalization or "bounds"
         if oft:

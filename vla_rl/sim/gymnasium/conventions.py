@@ -34,7 +34,7 @@ def describe_robot(
         camera_sizes=reader.camera_sizes,
         action_low=tuple(low.tolist()),
         action_high=tuple(high.tolist()),
-        control_hz=options.control_hz or render_fps,
+        control_hz=options.control_hz or (float(render_fps) if render_fps else None),
         gripper_columns=options.gripper_columns,
         delta_columns=(),
         clips_actions=False,

@@ -4,6 +4,7 @@ An observation is an array, or dicts and tuples of them. An entry's key is its p
 """
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,9 +41,9 @@ class ObservationReader:
         image_keys = _choose_images(entries, options.image_keys, renders)
         camera_sizes = {}
         for camera, key in image_keys.items():
-            height, width, _ = to_rgb(entries[key], key).shape
+            height, width, _ = _channels_last(entries[key], key).shape
             camera_sizes[camera] = (height, width)
-        state_keys = _choose_state(entries, options.state_keys)
+        state_keys = _choose_state(observation, options.state_keys)
         state_size = sum(np.size(entries[key]) for key in state_keys)
         instruction_key = _choose_instruction(entries, info, options.instruction_key)
         return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
@@ -74,7 +75,7 @@ def flatten(observation: Any, key: str | None = None) -> dict[str, Any]:
     """Return an observation's arrays, numbers and texts by their keys."""
     if isinstance(observation, Mapping):
         children = observation.items()
-    elif isinstance(observation, tuple) and not all(isinstance(item, int | float) for item in observation):
+    elif isinstance(observation, tuple | list) and not all(np.isscalar(item) for item in observation):
         children = dict(enumerate(observation)).items()
     else:
         return {key or _WHOLE_OBSERVATION: observation}
@@ -87,14 +88,7 @@ def flatten(observation: Any, key: str | None = None) -> dict[str, Any]:
 
 def to_rgb(image: Any, name: str) -> np.ndarray:
     """Return an image as uint8 [height, width, 3]. It may be grey, have alpha or its channels first, or be floats."""
-    pixels = np.asarray(image)
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in _CHANNEL_COUNTS or pixels.size == 0:
-        raise UserError(f"'{name}' has the shape {list(np.shape(image))}. An image is [height, width, 3].")
-
+    pixels = _channels_last(image, name)
     if pixels.dtype != np.uint8:
         highest = 1 if pixels.dtype.kind == "f" else 255
         if pixels.dtype.kind not in "fiu" or not ((pixels >= 0) & (pixels <= highest)).all():
@@ -117,6 +111,17 @@ def plain_info(info: Mapping[Any, Any]) -> dict[str, Any]:
         elif value is None or isinstance(value, np.generic) or type(value) in (bool, int, float, str):
             copied[str(key)] = value
     return copied
+
+
+def _channels_last(image: Any, name: str) -> np.ndarray:
+    pixels = np.asarray(image)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in _CHANNEL_COUNTS or pixels.size == 0:
+        raise UserError(f"'{name}' has the shape {list(np.shape(image))}. An image is [height, width, 3].")
+    return pixels
 
 
 def _entry(entries: dict[str, Any], key: str) -> Any:
@@ -171,8 +176,9 @@ def _camera_name(key: str) -> str:
     return (telling_parts or parts)[-1]
 
 
-def _choose_state(entries: dict[str, Any], named: tuple[str, ...] | None) -> tuple[str, ...]:
+def _choose_state(observation: Any, named: tuple[str, ...] | None) -> tuple[str, ...]:
     """Return the keys of the entries that are joined into the state. A key may also name a whole dict of them."""
+    entries = flatten(observation)
     vectors = [key for key, value in entries.items() if _is_numeric(value) and not _looks_like_picture(value)]
 
     def under(name: str) -> list[str]:
@@ -186,12 +192,14 @@ def _choose_state(entries: dict[str, Any], named: tuple[str, ...] | None) -> tup
         if all(under(name) for name in names):
             return tuple(key for name in names for key in under(name))
 
-    if len(vectors) > 1:
-        raise UserError(
-            f"The observation has the numbers {', '.join(vectors)}, and it is unclear which the policy may read. "
-            f"List them, as in env.state_keys=[{','.join(vectors)}], or give [] for none."
-        )
-    return tuple(vectors)
+    if len(vectors) <= 1 or not isinstance(observation, Mapping):
+        return tuple(vectors)
+
+    advice = f"List those that it may, as in env.state_keys=[{','.join(vectors)}], or give [] for none."
+    if "images" in observation:  # our own layout, in which only `state` is the state
+        warnings.warn(f"The observation has no 'state', so the policy reads no numbers. {advice}", stacklevel=1)
+        return ()
+    raise UserError(f"It is unclear which of the observation's numbers the policy may read. {advice}")
 
 
 def _choose_instruction(entries: dict[str, Any], info: Mapping[str, Any], named: str | None) -> str | None:

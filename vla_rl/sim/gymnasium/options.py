@@ -1,18 +1,13 @@
 """The `env.*` keys of a user's gymnasium environment."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from vla_rl.config.fields import Names, one_or_several
 from vla_rl.config.options import Options
 
-
-def _one_or_several(given: Any) -> Any:
-    return given if given is None or isinstance(given, list | tuple) else [given]
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_several)]
-Columns = Annotated[tuple[int, ...], BeforeValidator(_one_or_several)]
+Columns = Annotated[tuple[int, ...], BeforeValidator(one_or_several)]
 
 
 class RobotOptions(Options):

@@ -1,0 +1,6 @@
+SEEN = []
+
+
+def remember(rollout):
+    SEEN.append(rollout)
+    return 0.0

@@ -1,0 +1,129 @@
+"""Observations as gymnasium's users give them."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from tests.robots.support import suite
+from vla_rl import UserError, make_env
+from vla_rl.sim.gymnasium.observations import ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.options import RobotOptions
+
+IMAGE = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+ONE = np.float32([1, 2])
+TWO = np.float32([3])
+
+
+def reader(observation, info=None, renders=False, **options):
+    return ObservationReader.from_example(observation, info or {}, RobotOptions(**options), renders)
+
+
+@pytest.mark.parametrize(
+    ("observation", "cameras", "state"),
+    [
+        (ONE, [], [1, 2]),
+        ([1.0, 2.0], [], [1, 2]),
+        (IMAGE, ["scene"], []),
+        ((IMAGE, ONE, TWO), ["0"], [1, 2, 3]),
+        ({"images": {"scene": IMAGE, "wrist": IMAGE}, "state": ONE, "goal": TWO}, ["scene", "wrist"], [1, 2]),
+        ({"pixels": IMAGE, "agent_pos": ONE}, ["pixels", "scene"], [1, 2]),
+        ({"pixels": {"top": IMAGE}, "agent_pos": ONE, "environment_state": TWO}, ["top"], [1, 2]),
+        ({"observation.images.left": IMAGE, "observation.state": ONE}, ["left"], [1, 2]),
+        ({"observation": ONE, "achieved_goal": ONE, "desired_goal": TWO}, [], [1, 2, 3]),
+        ({"state": {"joints": ONE, "gripper": 3}}, [], [1, 2, 3]),
+        ({"hand": {"rgb": IMAGE, "depth": np.ones((6, 8, 1))}, "qpos": ONE, "mission": "go"}, ["hand"], [1, 2]),
+    ],
+)
+def test_the_usual_layouts_need_no_key(observation, cameras, state):
+    found = reader(observation)
+    assert list(found.image_keys) == cameras
+    assert found.state(observation).tolist() == state
+    for camera in cameras:
+        np.testing.assert_array_equal(found.image(observation, camera), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("observation", "key"),
+    [
+        ({"joints": ONE, "cube": TWO}, "env.state_keys"),
+        ({"a": {"cam": IMAGE}, "b": {"cam": IMAGE}}, "env.image_keys"),
+        ({"said": "go", "heard": "stop"}, "env.instruction_key"),
+    ],
+)
+def test_an_unclear_layout_names_the_key_that_settles_it(observation, key):
+    with pytest.raises(UserError, match=key):
+        reader(observation)
+
+
+def test_numbers_that_are_left_unread_beside_images_are_named():
+    with pytest.warns(UserWarning, match=r"state_keys=\[joints,cube\]"):
+        assert reader({"images": {"scene": IMAGE}, "joints": ONE, "cube": TWO}).state_size == 0
+
+
+def test_keys_say_which_entry_is_which():
+    observation = {"joints": ONE, "cube": TWO, "a": {"cam": IMAGE}, "b": {"cam": 255 - IMAGE}, "x": "go", "y": "stop"}
+    found = reader(observation, state_keys="cube,joints", image_keys={"top": "b.cam"}, instruction_key="y")
+    assert found.state(observation).tolist() == [3, 1, 2]
+    np.testing.assert_array_equal(found.image(observation, "top"), 255 - IMAGE)
+    assert found.instruction(observation, {}) == "stop"
+    with pytest.raises(UserError, match="Did you mean 'joints'"):
+        reader(observation, state_keys="joint", image_keys={"top": "b.cam"})
+
+
+@pytest.mark.parametrize(
+    "image", [IMAGE.transpose(2, 0, 1), IMAGE / 255, IMAGE.astype(int), np.dstack([IMAGE, IMAGE[..., 0]])]
+)
+def test_images_become_rgb_bytes(image):
+    np.testing.assert_array_equal(to_rgb(image, "camera"), IMAGE)
+
+
+def test_grey_is_repeated_and_other_ranges_are_refused():
+    np.testing.assert_array_equal(to_rgb(IMAGE[..., 0], "camera"), IMAGE[..., [0, 0, 0]])
+    with pytest.raises(UserError, match="not from 0 to 1"):
+        to_rgb(IMAGE / 127 - 1, "camera")
+
+
+def test_info_is_copied_without_what_cannot_travel():
+    info = {"position": np.zeros(2), "nested": {"count": 1, "callback": lambda: 0}}
+    copied = plain_info(info)
+    info["position"] += 1
+    assert copied["position"].tolist() == [0, 0]
+    assert copied["nested"] == {"count": 1}
+
+
+def test_make_env_takes_arguments_and_a_wrapper_and_keeps_the_unit_range():
+    options = {"arguments": {"hz": "30"}, "wrapper": "tests.robots.envs:double_reward"}
+    with make_env(suite("TwoArms"), image_size=16, **options) as env:
+        env.reset(seed=0)
+        observation, reward, _, _, info = env.step(np.ones(14))
+        assert env.metadata["render_fps"] == 30
+        assert env.observation_space.contains(observation)
+    np.testing.assert_allclose(observation["state"][:3], [3.14, 1.26, 1.61], atol=1e-6)
+    assert (reward, info["env_reward"]) == (0, -2 * info["error"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"arguments": {"speed": 1}}, r"(?s)env\.arguments.*speed"),
+        ({"wrapper": "tests.robots.envs:triple_reward"}, "Did you mean 'double_reward'"),
+        ({"wrapper": "builtins:id"}, "should return the wrapped environment"),
+    ],
+)
+def test_bad_arguments_and_wrappers_are_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        make_env(suite("TwoArms"), **options)
+
+
+class SmallSeeds(gym.Env):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.random.RandomState(seed).rand(1), {}
+
+
+def test_an_environment_that_takes_only_32_bit_seeds_has_evaluation_starts():
+    with make_env("gym:tests.robots.test_observations:SmallSeeds") as env:
+        starts = {env.reset(seed=0, options={"init_state": index})[0]["state"][0] for index in range(3)}
+        assert len(starts) == 3
+        assert env.reset(seed=0)[0]["state"][0] not in starts
