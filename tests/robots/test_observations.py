@@ -127,3 +127,19 @@ def test_an_environment_that_takes_only_32_bit_seeds_has_evaluation_starts():
         starts = {env.reset(seed=0, options={"init_state": index})[0]["state"][0] for index in range(3)}
         assert len(starts) == 3
         assert env.reset(seed=0)[0]["state"][0] not in starts
+
+
+class OldApi(SmallSeeds):
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2)
+
+
+class Unplugged(SmallSeeds):
+    def reset(self, *, seed=None, options=None):
+        raise RuntimeError("no camera found")
+
+
+@pytest.mark.parametrize(("name", "message"), [("OldApi", "and not gym's"), ("Unplugged", "no camera found")])
+def test_an_environment_that_cannot_reset_is_refused(name, message):
+    with pytest.raises(UserError, match=message):
+        make_env(f"gym:tests.robots.test_observations:{name}")

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 
@@ -70,7 +71,7 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
     with closing(env):
         if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
             raise UserError(f"{name} has the action space {env.action_space}. It should be a Box with one axis.")
-        observation, info = reset_env(env, seed=0)
+        observation, info = _first_reset(name, env)
         renders = _renders(env)
         reader = ObservationReader.from_example(observation, info, options, renders)
         if not instructions:
@@ -82,6 +83,16 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
         space = env.action_space
         robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
         return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot, reader, options)
+
+
+def _first_reset(name: str, env: GymEnv) -> tuple[Any, dict[str, Any]]:
+    try:
+        return reset_env(env, seed=0)
+    except UserError:
+        raise
+    except Exception as error:
+        advice = "If it renders with MuJoCo and this machine has no display, set MUJOCO_GL to egl or osmesa."
+        raise UserError(f"{name} failed to reset. {advice}\n{describe_failure(error)}") from None
 
 
 def _renders(env: GymEnv) -> bool:
