@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from vla_rl import UserError
 from vla_rl.policies.base import PAD, Decision, Inputs, Part, Policy
 from vla_rl.policies.distributions import Gaussian
 from vla_rl.policies.images import Resize
@@ -62,6 +63,11 @@ class Mlp(Policy):
         mean, features = self(inputs)
         distribution = Gaussian(mean, mean.new_tensor(temperature * ACTION_STD))
         return Decision.of(distribution, choice, features)
+
+    def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
+        """Optional. A dataset arrives in this policy's range, from -1 to 1, if its robot's bounds are known."""
+        if np.percentile(np.abs(actions), 90, axis=0).max() > 1.5:
+            raise UserError(f"The actions of {name} go far beyond 1. Name an environment with bounds in env.suite.")
 
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         return choice.numpy().clip(-1, 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
-from vla_rl.config.schema import Config, Env
+from vla_rl.config.schema import Config, Demos, Env
 from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
 from vla_rl.display import Display
@@ -53,7 +53,7 @@ def _write_new_policy(config: Config, demos: Path, out: Path, display: Display, 
         dataset = Dataset.open(demos, config.compact.cameras, config.demos, env.robot if env else None)
         if env:
             dataset = match_environment(dataset, env, config.policy.allow_mismatch)
-        dataset = _successes(dataset)
+        dataset = _successes(dataset, config.demos)
         _report_dataset(dataset, folder, display)
         launch(partial(_train_new_policy, config, family, dataset, folder), display)
 
@@ -89,23 +89,32 @@ def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, displ
     base = Checkpoint.trainable(base_path)
     suite = suite_name(config.env.suite)
     env = _named_environment(config.env)
-    # Unless the user names them, the cameras are known only once the base can be loaded, which may need statistics.
-    named_cameras = base.options(config.policy, suite).parse_options(CameraOptions, "policy.*").cameras
-    dataset = Dataset.open(demos, named_cameras or (), config.demos, env.robot if env else None)
+    known_cameras = _known_cameras(base, config, suite)
+    dataset = Dataset.open(demos, known_cameras, config.demos, env.robot if env else None)
     preparation = Preparation(base, config.policy, suite, config.sft.statistics, dataset.robot)
 
     with _marked_unfinished(out):
         if preparation.needed:
-            base = preparation.write(out / "start", _successes(dataset).training_data(), config.run.seed)
+            data = _successes(dataset, config.demos).training_data()
+            base = preparation.write(out / "start", data, config.run.seed)
             display.say(f"Computed the dataset's statistics, for env.suite={suite}.")
         meta_model = base.meta_model(config.policy, suite)
-        if meta_model.view.cameras != named_cameras:
+        if meta_model.view.cameras != known_cameras:
             dataset = dataset.with_cameras(meta_model.view.cameras, config.demos)
         if env:
             dataset = match_environment(dataset, env, config.policy.allow_mismatch)
-        dataset = match_policy(_successes(dataset), meta_model, has_own_statistics=not preparation.needed)
+        dataset = _successes(dataset, config.demos)
+        dataset = match_policy(dataset, meta_model, has_own_statistics=not preparation.needed)
         _report_dataset(dataset, out, display)
         launch(partial(_train_adapter, config, dataset, base, suite, preparation.new_parts, out.resolve()), display)
+
+
+def _known_cameras(base: Checkpoint, config: Config, suite: str) -> tuple[str, ...]:
+    """Return the base's cameras. If it cannot be loaded before it is prepared, only those that are named are known."""
+    try:
+        return base.meta_model(config.policy, suite).view.cameras
+    except UserError:  # any other cause comes up again when the prepared base is loaded
+        return base.options(config.policy, suite).parse_options(CameraOptions, "policy.*").cameras or ()
 
 
 def _named_environment(settings: Env) -> NamedRobot | None:
@@ -165,11 +174,16 @@ def _remove_unfinished(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
-def _successes(dataset: Dataset) -> Dataset:
+def _successes(dataset: Dataset, settings: Demos) -> Dataset:
     """Leave out the episodes that are labelled as failures."""
     successes = [episode for episode in dataset.episodes if episode.success]
+    if not successes and settings.keep == "all":
+        return dataset
     if not successes:
-        raise UserError(f"Every episode in {dataset.path} is labelled a failure, so there is nothing to imitate.")
+        raise UserError(
+            f"Every episode in {dataset.path} is labelled a failure, so there is nothing to imitate. "
+            "If those labels mean nothing, set demos.keep=all."
+        )
     return replace(dataset, episodes=successes)
 
 

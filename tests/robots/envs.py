@@ -102,3 +102,12 @@ class Dialogue(gym.Env):
 
 def double_reward(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+class Watched(Pointer):
+    """Besides its cameras, it has the usual `render`, which gives nothing unless it was asked for."""
+
+    pose = np.array([0.5, -0.7, 0.3, 0.9, 0.0, -0.2, -0.4])  # small enough to pass for LIBERO's commands
+
+    def render(self):
+        return None

@@ -1,11 +1,13 @@
 """What was demonstrated is what the robot gets, through every command and for every family."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from tests.robots import envs
 from tests.robots.support import CAMERAS, QUICK_EVALUATION, as_foreign, pop_actions, suite
-from tests.support import read_json
+from tests.support import edit_json, read_json
+from vla_rl import UserError
 from vla_rl.config import schema
 from vla_rl.data.dataset import Dataset
 from vla_rl.serving.model import ServedPolicy
@@ -95,3 +97,26 @@ def test_a_policys_own_episodes_are_recorded_in_the_robots_units(two_arms_policy
     settings = {"policy__path": two_arms_policy, "demos__source": "policy", "demos__episodes": 1, "env__workers": 1}
     cli("collect", "--out", tmp_path / "demos", env__suite=suite("TwoArms"), compact__cameras="top", **settings)
     assert_demonstrated(Dataset.open(tmp_path / "demos", ("top",), schema.Demos()).all_actions(), "TwoArms")
+
+
+def test_seven_small_joints_are_not_taken_for_liberos_arm_by_a_second_fine_tuning(demos, cli, tmp_path):
+    dataset = as_foreign(demos("Watched", "lerobot"), tmp_path / "dataset")
+    log = tmp_path / "actions.jsonl"
+    cli("sft", dataset, "--out", tmp_path / "first", compact__cameras="top", sft__steps=1)
+    cli("sft", dataset, "--out", tmp_path / "second", policy__path=tmp_path / "first", sft__steps=1)
+    settings = QUICK_EVALUATION | {"env__suite": suite("Watched"), "env__arguments__log": log, "eval__videos": 1}
+    cli("eval", tmp_path / "second/merged", "--out", tmp_path / "eval", **settings)
+    assert_demonstrated(pop_actions(log), "Watched")
+
+
+def test_a_state_under_other_names_is_asked_for(demos, tmp_path):
+    dataset = as_foreign(demos("TwoArms", "lerobot"), tmp_path / "dataset")
+    features = read_json(dataset / "meta/info.json")["features"]
+    features["joints"] = features.pop("observation.state")
+    edit_json(dataset / "meta/info.json", features=features)
+    for file in dataset.glob("data/*/*.parquet"):
+        pq.write_table(pq.read_table(file).rename_columns({"observation.state": "joints"}), file)
+
+    with pytest.raises(UserError, match=r"demos\.state_keys=\[joints\]"):
+        Dataset.open(dataset, (), schema.Demos())
+    assert Dataset.open(dataset, (), schema.Demos(state_keys="joints")).robot.state_size == 14

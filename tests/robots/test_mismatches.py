@@ -81,3 +81,31 @@ def test_a_damaged_robot_is_refused(two_arms_policy, tmp_path, change):
     edit_json(folder / "vla_rl.json", robot=read_json(folder / "vla_rl.json")["robot"] | change)
     with pytest.raises(UserError, match=r"vla_rl\.json.*damaged"):
         load_policy(folder)
+
+
+def test_statistics_follow_their_robot_to_any_suite_and_refuse_other_poses(checkpoints, demos, cli, tmp_path):
+    policy = {"policy__path": checkpoints / "tokens", "policy__family": "openvla", "policy__cameras": "top"}
+    cli("sft", demos("Pointer"), "--out", tmp_path / "first", sft__steps=1, sft__batch_size=2, **policy)
+    tuned = tmp_path / "first/merged"
+    cli("eval", tuned, "--out", tmp_path / "eval", env__suite=suite("Pointer"), **QUICK_EVALUATION)
+    assert read_json(tmp_path / "eval/results.json")["success_rate"] == 1
+
+    printed = cli("sft", demos("Watched"), "--out", tmp_path / "second", policy__path=tuned, status=2)
+    assert "action_range" in printed
+    assert "sft.statistics=dataset" in printed
+
+
+def test_a_camera_does_not_stand_in_for_another_of_the_environments(cli, tmp_path):
+    env = {"env__suite": suite("Watched"), "env__workers": 1}
+    cli(
+        "collect",
+        "--out",
+        tmp_path / "demos",
+        "demos.format=lerobot",
+        demos__episodes=1,
+        demos__keep="all",
+        compact__cameras="top",
+        **env,
+    )
+    printed = cli("sft", tmp_path / "demos", "--out", tmp_path / "out", compact__cameras="scene", status=2, **env)
+    assert "would stand in for the camera 'scene'" in printed

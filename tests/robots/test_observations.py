@@ -30,6 +30,7 @@ def reader(observation, info=None, renders=False, **options):
         ({"pixels": {"top": IMAGE}, "agent_pos": ONE, "environment_state": TWO}, ["top"], [1, 2]),
         ({"observation.images.left": IMAGE, "observation.state": ONE}, ["left"], [1, 2]),
         ({"observation": ONE, "achieved_goal": ONE, "desired_goal": TWO}, [], [1, 2, 3]),
+        ({"top": IMAGE, "depth": np.ones((6, 8))}, ["top"], []),
         ({"state": {"joints": ONE, "gripper": 3}}, [], [1, 2, 3]),
         ({"hand": {"rgb": IMAGE, "depth": np.ones((6, 8, 1))}, "qpos": ONE, "mission": "go"}, ["hand"], [1, 2]),
     ],
@@ -47,7 +48,7 @@ def test_the_usual_layouts_need_no_key(observation, cameras, state):
     [
         ({"joints": ONE, "cube": TWO}, "env.state_keys"),
         ({"a": {"cam": IMAGE}, "b": {"cam": IMAGE}}, "env.image_keys"),
-        ({"said": "go", "heard": "stop"}, "env.instruction_key"),
+        ({"task": "go", "prompt": "stop"}, "env.instruction_key"),
     ],
 )
 def test_an_unclear_layout_names_the_key_that_settles_it(observation, key):
@@ -58,6 +59,14 @@ def test_an_unclear_layout_names_the_key_that_settles_it(observation, key):
 def test_numbers_that_are_left_unread_beside_images_are_named():
     with pytest.warns(UserWarning, match=r"state_keys=\[joints,cube\]"):
         assert reader({"images": {"scene": IMAGE}, "joints": ONE, "cube": TWO}).state_size == 0
+
+
+def test_only_a_text_with_a_known_name_is_the_instruction():
+    observation = {"state": ONE, "mode": "idle"}
+    with pytest.warns(UserWarning, match="texts: mode"):
+        assert reader(observation).instruction(observation, {}) is None
+    info = {"language_instruction": "go"}
+    assert reader(observation, info).instruction(observation, info) == "go"
 
 
 def test_keys_say_which_entry_is_which():
@@ -88,7 +97,7 @@ def test_info_is_copied_without_what_cannot_travel():
     copied = plain_info(info)
     info["position"] += 1
     assert copied["position"].tolist() == [0, 0]
-    assert copied["nested"] == {"count": 1}
+    assert copied["nested"] == {"count": 1, "callback": None}
 
 
 def test_make_env_takes_arguments_and_a_wrapper_and_keeps_the_unit_range():
@@ -119,7 +128,11 @@ class SmallSeeds(gym.Env):
     action_space = gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         return np.random.RandomState(seed).rand(1), {}
+
+    def step(self, action):
+        return np.zeros(1), None, False, False, {}
 
 
 def test_an_environment_that_takes_only_32_bit_seeds_has_evaluation_starts():
@@ -127,6 +140,7 @@ def test_an_environment_that_takes_only_32_bit_seeds_has_evaluation_starts():
         starts = {env.reset(seed=0, options={"init_state": index})[0]["state"][0] for index in range(3)}
         assert len(starts) == 3
         assert env.reset(seed=0)[0]["state"][0] not in starts
+        assert env.step(np.zeros(1))[4]["env_reward"] == 0
 
 
 class OldApi(SmallSeeds):

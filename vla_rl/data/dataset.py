@@ -39,6 +39,7 @@ class Dataset:
     gripper: str  # the convention in which the commands of the robot's `gripper_columns` are stored
     episodes: list[StoredEpisode]  # with signed gripper commands
     square_frames: bool  # whether frames of any shape were squeezed into squares
+    guessed_cameras: dict[str, str]  # the feature of each camera that was not found by its own name
 
     @classmethod
     def open(
@@ -67,7 +68,9 @@ class Dataset:
         if settings.gripper or not is_own:
             grippers.check_signed(path, episodes, gripper, robot)
 
-        dataset = cls(path, layout, robot, action_units, gripper, episodes, square_frames=stored.is_format_1)
+        dataset = cls(
+            path, layout, robot, action_units, gripper, episodes, stored.is_format_1, _guessed_cameras(stored, settings)
+        )
         return dataset._measured()
 
     def with_cameras(self, cameras: tuple[str, ...], settings: schema.Demos) -> Self:
@@ -76,7 +79,9 @@ class Dataset:
         episodes = []
         for episode, stored_episode in zip(self.episodes, stored.episodes, strict=True):
             episodes.append(replace(episode, frame_loaders=stored_episode.frame_loaders))
-        return replace(self, robot=replace(self.robot, cameras=cameras), episodes=episodes)._measured()
+        robot = replace(self.robot, cameras=cameras)
+        guessed_cameras = _guessed_cameras(stored, settings)
+        return replace(self, robot=robot, episodes=episodes, guessed_cameras=guessed_cameras)._measured()
 
     def in_units(self, units: ActionUnits, robot: RobotSpec) -> Self:
         """Return the dataset with its actions converted by the bounds of `robot`."""
@@ -167,6 +172,8 @@ class Dataset:
 
         conventions = f"{self.layout}, orientation {' and '.join(orientations)}, gripper {self.gripper}"
         conventions += ", robot's units" if self.action_units == "robot" else ", unit range"
+        for camera, key in self.guessed_cameras.items():
+            conventions += f", {camera} from {key}"
         stride = math.ceil(len(self.episodes) / _PREVIEW_EPISODES)
         samples = [self._load(episode) for episode in self.episodes[::stride]]
         draw_preview(conventions, samples, self.robot).save(folder / "preview.png")
@@ -183,10 +190,17 @@ class Dataset:
 
 def _read(path: Path, layout: str, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
     if layout == "lerobot":
-        return lerobot.open_dataset(path, cameras, settings.image_keys if cameras else None)
-    if settings.image_keys:
-        raise UserError(f"demos.image_keys is for LeRobot datasets, and {path} is none. Unset it.")
+        return lerobot.open_dataset(path, cameras, settings)
+    for key in ("image_keys", "state_keys"):
+        if getattr(settings, key) is not None:
+            raise UserError(f"demos.{key} is for LeRobot datasets, and {path} is none. Unset it.")
     return hdf5.open_dataset(path, cameras)
+
+
+def _guessed_cameras(stored: StoredDataset, settings: schema.Demos) -> dict[str, str]:
+    if settings.image_keys:
+        return {}
+    return {camera: key for camera, key in stored.image_keys.items() if key.rpartition(".")[2] != camera}
 
 
 def _find_or_download(name: str | Path) -> Path:

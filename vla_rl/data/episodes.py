@@ -55,6 +55,7 @@ class StoredDataset(NamedTuple):
     robot: RobotSpec | None = None  # vla-rl's files state it from format 2 on
     is_format_1: bool = False  # whether they are vla-rl's files of that format
     fps: float | None = None
+    image_keys: dict[str, str] = {}  # noqa: RUF012  (the feature of each camera, where the layout has such names)
 
 
 class LoadedEpisode(NamedTuple):

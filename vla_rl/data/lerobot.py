@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from vla_rl.config import schema
 from vla_rl.data.episodes import FrameLoader, StoredDataset, StoredEpisode, find_changes
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json
@@ -25,10 +26,10 @@ INFO_FILE = "meta/info.json"
 SUCCESS_KEY = "next.success"
 
 
-def open_dataset(root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> StoredDataset:
-    """Open a dataset's episodes, without reading their frames. `image_keys` names the feature for each camera."""
+def open_dataset(root: Path, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
+    """Open a dataset's episodes, without reading their frames."""
     try:
-        return _LeRobotReader(root, cameras, image_keys).open_dataset()
+        return _LeRobotReader(root, cameras, settings).open_dataset()
     except UserError:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -45,7 +46,7 @@ class _EpisodeLocation(NamedTuple):
 
 
 class _LeRobotReader:
-    def __init__(self, root: Path, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> None:
+    def __init__(self, root: Path, cameras: tuple[str, ...], settings: schema.Demos) -> None:
         self._root = root
         self._info = read_json(root / INFO_FILE)
         version = str(self._info["codebase_version"])
@@ -54,8 +55,8 @@ class _LeRobotReader:
             raise UserError(f"{root} is a LeRobot dataset of version {version}. Those of v2 and v3 can be read.")
         check_format(self._info.get("vla_rl_format", FORMAT), FORMAT, root / INFO_FILE)
 
-        self._image_keys = self._match_cameras(cameras, image_keys)
-        self._state_key = self._find_state()
+        self._image_keys = self._match_cameras(cameras, settings.image_keys if cameras else None)
+        self._state_keys = self._find_state(settings.state_keys)
         self._action_key = self._find_feature("action", "actions")
 
         self._episode_metadata: dict[int, dict[str, Any]] | None = None  # only in v3, where a file holds many episodes
@@ -68,16 +69,14 @@ class _LeRobotReader:
         self._instructions = {task["task_index"]: _task_instruction(task) for task in tasks}
 
     def open_dataset(self) -> StoredDataset:
-        episodes = self._open_episodes()
+        dataset = StoredDataset(self._open_episodes(), image_keys=self._image_keys)
         if "vla_rl_robot" in self._info:
-            return StoredDataset(episodes, robot_from_json(self._info["vla_rl_robot"], self._root / INFO_FILE))
+            return dataset._replace(robot=robot_from_json(self._info["vla_rl_robot"], self._root / INFO_FILE))
         fps = self._info.get("fps")
-        return StoredDataset(episodes, is_format_1="vla_rl_format" in self._info, fps=float(fps) if fps else None)
+        return dataset._replace(is_format_1="vla_rl_format" in self._info, fps=float(fps) if fps else None)
 
     def _open_episodes(self) -> list[StoredEpisode]:
-        columns = ["episode_index", "task_index", self._action_key]
-        if self._state_key:
-            columns.append(self._state_key)
+        columns = ["episode_index", "task_index", self._action_key, *self._state_keys]
         if SUCCESS_KEY in self._features:
             columns.append(SUCCESS_KEY)
 
@@ -99,12 +98,21 @@ class _LeRobotReader:
                 return name
         raise UserError(f"{self._root} has no feature '{names[0]}'. It has: {', '.join(self._features)}.")
 
-    def _find_state(self) -> str | None:
-        """A robot may have no state. But numbers that are observed under another name are not dropped in silence."""
-        for key, feature in self._features.items():
-            if feature["dtype"] not in ("image", "video") and re.search(r"^observation\.|state|pos", key):
-                return self._find_feature("observation.state", "state")
-        return None
+    def _find_state(self, named: tuple[str, ...] | None) -> tuple[str, ...]:
+        """A robot may have no state. But numbers under another name are not dropped in silence."""
+        if named is not None:
+            return tuple(self._find_feature(name) for name in named)
+        for name in ("observation.state", "state"):
+            if name in self._features:
+                return (name,)
+        floats = [key for key, feature in self._features.items() if feature["dtype"].startswith("float")]
+        candidates = [key for key in floats if not re.match(r"action|next\.|timestamp$", key)]
+        if candidates:
+            raise UserError(
+                f"{self._root} has no feature 'observation.state'. List those that make the state, as in "
+                f"demos.state_keys=[{','.join(candidates)}], or give [] for none."
+            )
+        return ()
 
     def _match_cameras(self, cameras: tuple[str, ...], image_keys: tuple[str, ...] | None) -> dict[str, str]:
         """Return the image feature for each camera: the one that the user named, or else a guess from its name."""
@@ -120,9 +128,8 @@ class _LeRobotReader:
 
     def _open_episode(self, table: pa.Table, location: _EpisodeLocation) -> StoredEpisode:
         columns = table.slice(location.first_row, location.length).to_pydict()
-        states = np.empty((location.length, 0))
-        if self._state_key:
-            states = np.array(columns[self._state_key], float).reshape(location.length, -1)
+        state_parts = [np.array(columns[key], float).reshape(location.length, -1) for key in self._state_keys]
+        states = np.hstack([np.empty((location.length, 0)), *state_parts])
         labels = np.array(columns[self._action_key], float).reshape(location.length, -1)
         instructions = [str(self._instructions[task_index]) for task_index in columns["task_index"]]
         return StoredEpisode(

@@ -1,5 +1,6 @@
 """Matching a dataset with the environment that it is for, and with the checkpoint that is to imitate it."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from vla_rl.data.dataset import Dataset
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Policy
 from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
+
+_UNIT_RANGE_LIMIT = 1.05
 
 
 def match_environment(dataset: Dataset, env: NamedRobot, allowed: Collection[str]) -> Dataset:
@@ -21,6 +24,13 @@ def match_environment(dataset: Dataset, env: NamedRobot, allowed: Collection[str
             raise UserError(f"{dataset.path} and {env.name} disagree in {field}: {dataset_size} and {env_size}.")
     cameras = tuple(dataset.episodes[0].frame_loaders)
     env.robot.check_cameras(cameras)
+    for camera, key in dataset.guessed_cameras.items():
+        namesake = key.rpartition(".")[2]
+        if namesake in env.robot.cameras:
+            raise UserError(
+                f"{key} of {dataset.path} would stand in for the camera '{camera}', but {env.name} has a camera "
+                f"'{namesake}' too. Name that one in policy.cameras or compact.cameras."
+            )
     check_same_robot(NamedRobot(str(dataset.path), robot), env, cameras, allowed)
     if not robot.bounds_measured:
         return dataset
@@ -43,10 +53,31 @@ def match_policy(dataset: Dataset, policy: Policy, has_own_statistics: bool) -> 
     """
     name = str(dataset.path)
     policy.check_robot(name, dataset.robot)
-    if has_own_statistics:
-        for robot in (dataset.robot, policy.robot):
-            if robot and not robot.bounds_measured and np.isfinite([robot.action_low, robot.action_high]).all():
-                dataset = dataset.in_units(policy.action_units, robot)
-                break
-        policy.check_demonstrations(name, dataset.all_actions())
+    if not has_own_statistics:
+        return dataset
+
+    converted = _in_policy_units(dataset, policy)
+    actions = converted.all_actions()
+    robot = converted.training_data().robot
+    if not robot.bounds_measured:  # the robot would clip them too
+        actions = actions.clip(robot.action_low, robot.action_high)
+    policy.check_demonstrations(name, actions)
+    if converted.action_units != policy.action_units and np.abs(actions).max() > _UNIT_RANGE_LIMIT:
+        warnings.warn(
+            f"This policy's actions ran from -1 to 1, and it is to learn those of {name} as they are, since no "
+            "bounds are known. If it cannot give such values, name an environment with bounds in env.suite.",
+            stacklevel=1,
+        )
+    return converted
+
+
+def _in_policy_units(dataset: Dataset, policy: Policy) -> Dataset:
+    """Return the dataset as it is if no robot's bounds can convert it."""
+    for robot in (dataset.robot, policy.robot):
+        if robot is None or robot.bounds_measured:
+            continue
+        unbounded = ~(np.isfinite(robot.action_low) & np.isfinite(robot.action_high))
+        largest_unbounded = np.abs(dataset.all_actions()[:, unbounded]).max(initial=0)
+        if largest_unbounded <= _UNIT_RANGE_LIMIT:  # the unit range would clip larger values
+            return dataset.in_units(policy.action_units, robot)
     return dataset

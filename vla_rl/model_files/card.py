@@ -50,6 +50,11 @@ class ModelCard(Section):
     action_units: ActionUnits | None = None  # None: its family's
     square_frames: bool = False  # whether it learned from frames that were squeezed into squares, whatever their shape
 
+    @property
+    def has_own_robot(self) -> bool:
+        """Whether it is for a user's robot, which goes by any suite's name."""
+        return self.robot is not None and not self.robot.clips_actions and self.action_units == "robot"
+
     @field_serializer("robot")
     def _dump_robot(self, robot: RobotSpec | None) -> dict[str, Any] | None:
         return robot_to_json(robot) if robot else None

@@ -12,6 +12,8 @@ from vla_rl.errors import UserError
 
 # The two statistics that each mode reads. All modes but `zscore` map them to -1 and 1.
 MODES = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "decile": ("q10", "q90"), "bounds": ("min", "max")}
+_RANGE_MARGIN = 0.1  # of a range's width: a value within this of its ends loses little by being clipped
+_MOST_OUT_OF_RANGE = 0.1  # the share of a column's values that may lie further out
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,16 @@ def compute_statistics(values: np.ndarray) -> dict[str, list[float]]:
         statistics[low] = np.where(has_no_spread, statistics["min"], statistics[low])
         statistics[high] = np.where(has_no_spread, statistics["max"], statistics[high])
     return {name: statistic.tolist() for name, statistic in statistics.items()}
+
+
+def describe_out_of_range(name: str, actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> str | None:
+    """Say where a policy that clips its targets to a range would lose much of the actions of the dataset `name`."""
+    margin = _RANGE_MARGIN * (high - low) + 1e-5  # a constant column may have gone through float32
+    shares = ((actions < low - margin) | (actions > high + margin)).mean(0)
+    column = int(shares.argmax())
+    if shares[column] <= _MOST_OUT_OF_RANGE:
+        return None
+    return (
+        f"In column {column}, this policy's action_range is {low[column]:.4g} to {high[column]:.4g}, and the actions "
+        f"of {name} run from {actions[:, column].min():.4g} to {actions[:, column].max():.4g}."
+    )

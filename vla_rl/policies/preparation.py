@@ -60,11 +60,15 @@ class Preparation:
             raise UserError(f"A new {self.new_parts[0]} needs the dataset's statistics. Unset sft.statistics.")
         if statistics == "dataset" or self.new_parts:
             return True
+        stats_key = given.parse_options(StatisticsOptions, "policy.*").stats_key
+        may_replace = can_prepare and not statistics and not stats_key
+        card = self._base.card
+        if may_replace and card.has_own_robot and card.suite != self._suite:
+            return True
         try:
             self._base.meta_model(given, self._suite)
         except MissingStatistics:
-            stats_key = given.parse_options(StatisticsOptions, "policy.*").stats_key
-            if statistics or stats_key or not can_prepare:
+            if not may_replace:
                 raise
             return True
         return False

@@ -13,6 +13,7 @@ from vla_rl.policies.lora.adapter import Adapter
 from vla_rl.policies.registry import open_weights
 from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.registry import find_robot, imports_code
+from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.units import convert_actions, units_coincide
 
 
@@ -53,18 +54,22 @@ class ServedPolicy:
             if robot and not units_coincide(robot):
                 policy.check_robot(env.suite, robot)
                 policy.robot = robot
-        elif trained_on and imports_code(trained_on):
+        elif policy.action_size != LIBERO_ROBOT.action_size or imports_code(trained_on or ""):
             warnings.warn(
-                f"The checkpoint does not record its robot's bounds, so actions run from -1 to 1. For the robot's "
-                f"units, add env.suite={trained_on}.",
+                "The checkpoint does not record its robot's bounds, so actions run from -1 to 1. For the robot's "
+                f"units, add env.suite={trained_on or 'NAME'}.",
                 stacklevel=1,
             )
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
-        """Apply the transforms that training and evaluation apply."""
+        """Return what the robot would get in training and evaluation."""
         policy = self.policy
+        robot = policy.robot
         actions = policy.to_simulator(actions)
-        return convert_actions(actions, policy.action_units, "robot", policy.robot) if policy.robot else actions
+        if robot is None or robot.bounds_measured:
+            return actions
+        actions = convert_actions(actions, policy.action_units, "robot", robot)
+        return actions if robot.clips_actions else actions.clip(robot.action_low, robot.action_high)
 
     def refresh(self) -> bool:
         """Load the run's newest save, and return whether the weights changed. An unreadable save changes nothing."""

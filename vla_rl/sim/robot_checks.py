@@ -72,7 +72,8 @@ def _compare_bounds(first: RobotSpec, second: RobotSpec) -> Iterator[_Mismatch]:
                 "action_bounds",
                 f"in column {column}, action_low and action_high are "
                 f"{_span(*first_bounds)} and {_span(*second_bounds)}",
-                "Their actions may be in other units. ",
+                "Their actions may be in other units. If a dataset was taken for one of LIBERO's arm, fine-tune with "
+                "demos.gripper=none. ",
             )
 
 

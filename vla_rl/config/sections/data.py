@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from vla_rl.config.fields import Names
 from vla_rl.config.parsing import Section
 
 
@@ -19,6 +20,9 @@ class Demos(Section):
     )
     image_keys: tuple[str, ...] | None = Field(
         None, description="Reading LeRobot: the feature for each of the policy's cameras. Default: by their names."
+    )
+    state_keys: Names | None = Field(
+        None, description="Reading LeRobot: the features that make the state. Default: `observation.state`."
     )
     gripper: Literal["signed", "one_opens", "one_closes", "none"] | None = Field(
         None, description="Reading: -1 opens and +1 closes, or it runs from 0 to 1, or `none`. Default: from the data."

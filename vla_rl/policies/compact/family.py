@@ -77,6 +77,9 @@ def _action_range(robot: RobotSpec, data: TrainingData | None) -> tuple[tuple[fl
     else:
         actions = np.concatenate(data.actions)
         margin = _RANGE_MARGIN * np.ptp(actions, axis=0)
-        low = (actions.min(0) - margin).clip(robot.action_low, robot.action_high)
-        high = (actions.max(0) + margin).clip(robot.action_low, robot.action_high)
+        low = actions.min(0) - margin
+        high = actions.max(0) + margin
+        if not robot.bounds_measured:
+            low = low.clip(robot.action_low, robot.action_high)
+            high = high.clip(robot.action_low, robot.action_high)
     return tuple(zip(low.tolist(), high.tolist(), strict=True))

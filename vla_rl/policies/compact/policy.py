@@ -27,6 +27,7 @@ from vla_rl.policies.compact.network import (
 )
 from vla_rl.policies.distributions import Tokens
 from vla_rl.policies.images import Resize
+from vla_rl.policies.normalizer import describe_out_of_range
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT
 
@@ -35,7 +36,6 @@ _UNKNOWN_WORD_ID = 0
 _PART_OF_MODULE: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
 # The deviation of a soft label, in bins. Neighbouring bins share a label, which teaches that they are neighbours.
 _LABEL_SPREAD = 0.75
-_MOST_OUT_OF_RANGE = 0.1  # the share of a column's demonstrated values that may lie well beyond the bins
 
 
 class CompactConfig(Section):
@@ -139,15 +139,9 @@ class CompactPolicy(Policy):
 
     def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
         low, high = np.transpose(self.settings.action_range or [(-1, 1)] * self.action_size)
-        width = high - low
-        beyond_bins = (actions < low - width / 2) | (actions > high + width / 2)
-        column = int(beyond_bins.mean(0).argmax())
-        if beyond_bins[:, column].mean() > _MOST_OUT_OF_RANGE:
-            raise UserError(
-                f"In column {column}, this policy's action_range is {low[column]:.4g} to {high[column]:.4g}, and the "
-                f"actions of {name} run from {actions[:, column].min():.4g} to {actions[:, column].max():.4g}. "
-                "Check their units, or unset policy.path to train a new policy."
-            )
+        problem = describe_out_of_range(name, actions, low, high)
+        if problem:
+            raise UserError(f"{problem} Check their units, or unset policy.path to train a new policy.")
 
     def _normalize(self, actions: np.ndarray) -> np.ndarray:
         """Map the outermost bins onto -1 and 1."""

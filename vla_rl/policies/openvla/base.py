@@ -4,6 +4,7 @@ B is the batch, and the width is that of the language model.
 """
 
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from transformers import DynamicCache
 
 from vla_rl.errors import UserError
 from vla_rl.policies.base import PAD, Inputs, Part, Policy, is_image_features
-from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.normalizer import Normalizer, describe_out_of_range
 from vla_rl.policies.openvla.gripper import gripper_from_simulator, gripper_to_simulator, is_gripper_command
 from vla_rl.policies.openvla.network import Projector, TailMlp, VisionBackbone, build_proprio_projector, language_model
 from vla_rl.sim.protocol import View
@@ -192,6 +193,16 @@ class OpenVlaPolicy(Policy):
                 f"This checkpoint's last action value opens or closes a gripper fully, and that of {name} is not -1 or "
                 "1 (gripper_columns). Set sft.statistics=dataset."
             )
+        if self.settings.converts_gripper:
+            actions = gripper_from_simulator(actions)
+        normalizer = self.settings.action_normalizer
+        low = normalizer.centre - normalizer.scale
+        high = normalizer.centre + normalizer.scale
+        problem = describe_out_of_range(name, actions, low, high)
+        if problem and self.robot and not self.robot.clips_actions:
+            raise UserError(f"{problem} Set sft.statistics=dataset.")
+        if problem:  # published checkpoints may imitate any dataset of their kind of arm
+            warnings.warn(f"{problem} They are clipped, unless you set sft.statistics=dataset.", stacklevel=1)
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
         return gripper_to_simulator(actions) if self.settings.converts_gripper else actions

@@ -9,7 +9,7 @@ import numpy as np
 from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader
 from vla_rl.sim.gymnasium.options import RobotOptions
 from vla_rl.sim.protocol import Ending
-from vla_rl.sim.robot import RobotSpec, assumed_robot
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec, assumed_robot
 from vla_rl.sim.units import convert_actions, scaling_bounds
 
 
@@ -25,7 +25,8 @@ def describe_robot(
     cameras = list(reader.image_keys)
     if renders and RENDERED_CAMERA not in cameras:
         cameras.append(RENDERED_CAMERA)
-    cameras.sort(key=lambda camera: camera != RENDERED_CAMERA)  # videos show the first
+    if set(cameras) <= set(LIBERO_ROBOT.cameras):  # videos show the first, and the scene says more than the wrist
+        cameras.sort(key=LIBERO_ROBOT.cameras.index)
 
     defaults = assumed_robot(len(low), reader.state_size)
     robot = replace(

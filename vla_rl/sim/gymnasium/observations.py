@@ -14,12 +14,14 @@ import numpy as np
 
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.gymnasium.options import RobotOptions
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 RENDERED_CAMERA = "scene"  # what `render()` shows, and an observation that is nothing but an image
 _WHOLE_OBSERVATION = "observation"  # the key of an observation that is a single array
 _CHANNEL_COUNTS = (1, 3, 4)
 _GENERIC_IMAGE_NAMES = ("pixels", "image", "rgb", _WHOLE_OBSERVATION)
-_INSTRUCTION_NAMES = ("instruction", "language_instruction", "prompt", "task", "mission")
+_INFO_INSTRUCTION_NAMES = ("instruction", "language_instruction", "prompt")
+_INSTRUCTION_NAMES = (*_INFO_INSTRUCTION_NAMES, "task", "mission")  # of the observation's entries
 # The entries that make the state by some convention: ours, LeRobot's two, and that of goal environments.
 _STATE_CONVENTIONS = (("state",), ("observation.state",), ("agent_pos",), ("observation", "desired_goal"))
 
@@ -43,7 +45,8 @@ class ObservationReader:
         for camera, key in image_keys.items():
             height, width, _ = _channels_last(entries[key], key).shape
             camera_sizes[camera] = (height, width)
-        state_keys = _choose_state(observation, options.state_keys)
+        has_libero_cameras = (renders or bool(image_keys)) and set(image_keys) <= set(LIBERO_ROBOT.cameras)
+        state_keys = _choose_state(observation, options.state_keys, may_be_stateless=has_libero_cameras)
         state_size = sum(np.size(entries[key]) for key in state_keys)
         instruction_key = _choose_instruction(entries, info, options.instruction_key)
         return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
@@ -98,19 +101,22 @@ def to_rgb(image: Any, name: str) -> np.ndarray:
 
 
 def plain_info(info: Mapping[Any, Any]) -> dict[str, Any]:
-    """Copy the numbers, texts and arrays of an `info`. Other objects may not survive the trip to another process."""
-    copied: dict[str, Any] = {}
-    for key, value in info.items():
-        if isinstance(value, Mapping):
-            copied[str(key)] = plain_info(value)
-        elif isinstance(value, np.ndarray) and value.dtype != object:
-            copied[str(key)] = value.copy()
-        elif isinstance(value, list | tuple):
-            items = plain_info(dict(enumerate(value)))
-            copied[str(key)] = list(items.values())
-        elif value is None or isinstance(value, np.generic) or type(value) in (bool, int, float, str):
-            copied[str(key)] = value
-    return copied
+    """Copy the numbers, texts and arrays of an `info`. Other objects may not reach another process, and become None."""
+    return {str(key): _plain_value(value) for key, value in info.items()}
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return plain_info(value)
+    if isinstance(value, list | tuple):
+        return [_plain_value(item) for item in value]
+    if isinstance(value, np.generic) or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.ndarray):
+        return None if value.dtype == object else value.copy()
+    if hasattr(value, "tolist") and hasattr(value, "shape"):  # another library's tensor, on any device
+        return np.array(value.tolist())
+    return None
 
 
 def _channels_last(image: Any, name: str) -> np.ndarray:
@@ -134,16 +140,20 @@ def _is_numeric(value: Any) -> bool:
     return np.asarray(value).dtype.kind in "biuf"
 
 
-def _looks_like_picture(value: Any) -> bool:
+def _looks_like_picture(key: str, value: Any) -> bool:
     """Whether an entry is an image of any kind, such as a depth map or a stack of frames, and so is not state."""
     array = np.asarray(value)
-    return array.ndim >= 3 or (array.ndim == 2 and array.dtype == np.uint8)
+    return array.ndim >= 3 or (array.ndim == 2 and (array.dtype == np.uint8 or _is_map(key)))
+
+
+def _is_map(key: str) -> bool:
+    return bool(re.search("depth|segmentation", key))
 
 
 def _is_camera(key: str, value: Any) -> bool:
     shape = np.shape(value)
     has_channels = len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNEL_COUNTS or shape[2] in _CHANNEL_COUNTS))
-    return _looks_like_picture(value) and has_channels and not re.search("depth|segmentation", key)
+    return _looks_like_picture(key, value) and has_channels and not _is_map(key)
 
 
 def _choose_images(entries: dict[str, Any], named: dict[str, str], renders: bool) -> dict[str, str]:
@@ -176,10 +186,10 @@ def _camera_name(key: str) -> str:
     return (telling_parts or parts)[-1]
 
 
-def _choose_state(observation: Any, named: tuple[str, ...] | None) -> tuple[str, ...]:
+def _choose_state(observation: Any, named: tuple[str, ...] | None, may_be_stateless: bool) -> tuple[str, ...]:
     """Return the keys of the entries that are joined into the state. A key may also name a whole dict of them."""
     entries = flatten(observation)
-    vectors = [key for key, value in entries.items() if _is_numeric(value) and not _looks_like_picture(value)]
+    vectors = [key for key, value in entries.items() if _is_numeric(value) and not _looks_like_picture(key, value)]
 
     def under(name: str) -> list[str]:
         return [key for key in vectors if key == name or key.startswith(f"{name}.")]
@@ -196,7 +206,7 @@ def _choose_state(observation: Any, named: tuple[str, ...] | None) -> tuple[str,
         return tuple(vectors)
 
     advice = f"List those that it may, as in env.state_keys=[{','.join(vectors)}], or give [] for none."
-    if "images" in observation:  # our own layout, in which only `state` is the state
+    if may_be_stateless:  # policies of release 0.1.0 ran on such environments, from the images alone
         warnings.warn(f"The observation has no 'state', so the policy reads no numbers. {advice}", stacklevel=1)
         return ()
     raise UserError(f"It is unclear which of the observation's numbers the policy may read. {advice}")
@@ -208,11 +218,15 @@ def _choose_instruction(entries: dict[str, Any], info: Mapping[str, Any], named:
             choices = suggest(named, [*entries, *info])
             raise UserError(f"env.instruction_key: neither the observation nor `info` has '{named}'. {choices}")
         return named
-    if "instruction" in info:
-        return "instruction"
+    for name in _INFO_INSTRUCTION_NAMES:
+        if isinstance(info.get(name), str):
+            return name
 
     texts = [key for key, value in entries.items() if isinstance(value, str)]
-    candidates = [key for key in texts if key.rpartition(".")[2] in _INSTRUCTION_NAMES] or texts
+    candidates = [key for key in texts if key.rpartition(".")[2] in _INSTRUCTION_NAMES]
+    if texts and not candidates:
+        advice = "If one of them is the instruction, name it in env.instruction_key."
+        warnings.warn(f"The policy does not read the observation's texts: {', '.join(texts)}. {advice}", stacklevel=1)
     if len(candidates) > 1:
         raise UserError(f"The observation has the texts {', '.join(candidates)}. Name one in env.instruction_key.")
     return candidates[0] if candidates else None

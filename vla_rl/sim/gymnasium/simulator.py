@@ -25,13 +25,22 @@ def reset_env(env: GymEnv, seed: int) -> tuple[Any, dict[str, Any]]:
     return result
 
 
+def takes_large_seeds(env: GymEnv) -> bool:
+    """Whether it can be reset with more than 32 bits, which is all that NumPy's `RandomState` takes."""
+    try:
+        env.reset(seed=_SEED_LIMIT)
+    except (ValueError, OverflowError, TypeError):
+        return False
+    return True
+
+
 class GymWorld(World):
     """One episode. Actions are clipped to the environment's bounds."""
 
-    def __init__(self, env: GymEnv, episode: Episode, reader: ObservationReader) -> None:
+    def __init__(self, env: GymEnv, seed: int, reader: ObservationReader) -> None:
         self.env = env
         self._reader = reader
-        self._observation, self._info = _start(env, episode)
+        self._observation, self._info = reset_env(env, seed)
         self._reward = 0.0
 
     def step(self, action: np.ndarray) -> Ending | None:
@@ -40,7 +49,7 @@ class GymWorld(World):
         if len(result) != 5:
             raise UserError("The environment's step should return (observation, reward, terminated, truncated, info).")
         self._observation, reward, terminated, truncated, self._info = result
-        self._reward = float(np.asarray(reward).item())
+        self._reward = 0.0 if reward is None else float(np.asarray(reward).item())
         return read_ending(self._reward, terminated, truncated, self._info)
 
     def state(self) -> np.ndarray:
@@ -52,7 +61,8 @@ class GymWorld(World):
         frame: Any = self.env.render()
         if frame is None:
             raise UserError(
-                f"The camera '{camera}' is the environment's render(), which needs render_mode='rgb_array'."
+                f"The camera '{camera}' is the environment's render(), which gave nothing. "
+                "Choose other cameras, or add env.arguments.render_mode=rgb_array."
             )
         return to_rgb(frame, "render()")
 
@@ -66,24 +76,23 @@ class GymWorld(World):
         return np.array(env_expert(), np.float64)
 
 
-def _start(env: GymEnv, episode: Episode) -> tuple[Any, dict[str, Any]]:
-    """Reset the environment. Evaluation starts have seeds above all of training's."""
+def _seed_of(episode: Episode, large_seeds: bool) -> int:
+    """Evaluation starts have seeds above all of training's, where the environment takes those."""
     if episode.init_state is None:
-        return reset_env(env, episode.seed)
-    try:
-        return reset_env(env, _SEED_LIMIT + episode.init_state)
-    except (ValueError, OverflowError):
-        # NumPy's RandomState takes 32 bits. Training draws a given one of those seeds once in four billion episodes.
-        return reset_env(env, _SEED_LIMIT - 1 - episode.init_state)
+        return episode.seed
+    if large_seeds:
+        return _SEED_LIMIT + episode.init_state
+    return _SEED_LIMIT - 1 - episode.init_state  # training draws a given one of these once in four billion episodes
 
 
 class GymSimulator:
     """Each running episode has an environment of its own, which is reused once the episode is dropped."""
 
-    def __init__(self, create_env: Callable[[int], GymEnv], reader: ObservationReader) -> None:
+    def __init__(self, create_env: Callable[[int], GymEnv], reader: ObservationReader, large_seeds: bool) -> None:
         """`create_env` takes the number of a task."""
         self._create_env = create_env
         self._reader = reader
+        self._large_seeds = large_seeds
         self._all_envs: list[GymEnv] = []
         self._idle_envs: defaultdict[int, list[GymEnv]] = defaultdict(list)  # by task
 
@@ -94,7 +103,7 @@ class GymSimulator:
         else:
             env = self._create_env(episode.task)
             self._all_envs.append(env)
-        world = GymWorld(env, episode, self._reader)
+        world = GymWorld(env, _seed_of(episode, self._large_seeds), self._reader)
         weakref.finalize(world, idle_envs.append, env)
         return world
 

@@ -17,7 +17,7 @@ from vla_rl.plugins import describe_failure, import_user_module, load_plugin, pa
 from vla_rl.sim.gymnasium.conventions import describe_robot
 from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.gymnasium.options import GymOptions
-from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, reset_env
+from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, reset_env, takes_large_seeds
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec
@@ -34,6 +34,7 @@ class GymSuite(Suite):
     robot: RobotSpec
     reader: ObservationReader
     options: GymOptions
+    large_seeds: bool
 
     public_units = "unit_range"
     square_env_images = True
@@ -43,7 +44,10 @@ class GymSuite(Suite):
         return Capabilities(snapshot=False, expert=self.has_expert)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        return GymSimulator(lambda task: _create_env(self.name, self.tasks[task].name, self.options), self.reader)
+        def create_env(task: int) -> GymEnv:
+            return _create_env(self.name, self.tasks[task].name, self.options)
+
+        return GymSimulator(create_env, self.reader, self.large_seeds)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -65,7 +69,7 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
         instructions: dict[str, str] | None = getattr(_find_factory(name), "tasks", None)  # by task
         first_task = next(iter(instructions)) if instructions else ""
         env = _create_env(name, first_task, options)
-    except (ImportError, OSError, gym.error.Error) as error:
+    except (ImportError, OSError, SyntaxError, gym.error.Error) as error:
         raise UserError(f"{name} cannot be made: {error}. Write gym:Id, gym:module:name or gym:file.py:name.") from None
 
     with closing(env):
@@ -82,7 +86,9 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
         tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
         space = env.action_space
         robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
-        return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot, reader, options)
+        return GymSuite(
+            name, tasks, env.has_wrapper_attr("expert_action"), robot, reader, options, takes_large_seeds(env)
+        )
 
 
 def _first_reset(name: str, env: GymEnv) -> tuple[Any, dict[str, Any]]:
