@@ -1,17 +1,14 @@
 """The server, against openpi's own client."""
 
-import asyncio
 import http.client
 import os
-import queue
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,45 +17,11 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support import tiny
+from tests.support.serving import announced_port, serving
 from tests.support.training import graded_reward, quiz_config, run_quiz
 from vla_rl import load_policy
-from vla_rl.display import Silent
 from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack
-from vla_rl.serving.server import Server, ServerSettings
-
-
-@pytest.fixture(scope="module")
-def client():
-    """Return a function that connects openpi's client. It pins NumPy below 2, so `make assets` installs it apart."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(sys.prefix, "var", "openpi-client"))
-        patch.setenv("no_proxy", "127.0.0.1")
-        module = pytest.importorskip("openpi_client.websocket_client_policy", reason="run `make assets`")
-        yield lambda port, **options: module.WebsocketClientPolicy("127.0.0.1", port, **options)
-
-
-@contextmanager
-def serving(model, **settings):
-    """Run a server in a thread, and yield the free port that it chose."""
-    messages = queue.Queue()
-    display = Silent()
-    display.say = messages.put
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(Server(model, ServerSettings(port=0, **settings), display).run())
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield announced_port(messages.get(timeout=120))
-    finally:
-        loop.call_soon_threadsafe(task.cancel)
-        loop.call_soon_threadsafe(loop.call_later, 0.1, loop.stop)
-        thread.join()
-
-
-def announced_port(message):
-    _, _, port = message.rpartition(":")
-    return int(port)
 
 
 def served_policy(checkpoints, kind="compact"):

@@ -1,7 +1,9 @@
 """The interface of every policy family. B is the batch, K the actions of a chunk and D the values of an action."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from vla_rl.errors import UserError
 from vla_rl.model_files.tensor_files import Box
 from vla_rl.model_files.weights import Weights
+from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.distributions import Distribution, Truncation
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
@@ -25,7 +28,7 @@ PAD = -1  # fills prompts on the right, whatever the family's own padding token 
 class Query(NamedTuple):
     """One validated and preprocessed observation, for `Policy.predict_batch`."""
 
-    images: np.ndarray  # uint8 [cameras, height, width, 3], after the policy's view
+    images: np.ndarray  # uint8 [cameras, height, width, 3], after the policy's view; absent cameras are left out
     state: np.ndarray  # [state size]
     prompt: Tensor  # int64 [length]
     noise: np.ndarray  # a flow policy's starting noise; empty for other policies
@@ -96,6 +99,8 @@ class Policy(nn.Module, ABC):
     action_units: ActionUnits = "unit_range"
     robot: RobotSpec | None = None  # the one that it was trained for, if its card says
     allowed_mismatches: tuple[str, ...] = ()  # `policy.allow_mismatch`
+    optional_cameras: tuple[str, ...] = ()  # those that `predict` can do without; the network then gets fewer images
+    clients: ClientConventions = ClientConventions()  # for the server
 
     def __init__(self) -> None:
         super().__init__()
@@ -221,15 +226,15 @@ class Policy(nn.Module, ABC):
     @torch.no_grad()
     def predict(
         self,
-        images: Sequence[np.ndarray],
+        images: Sequence[np.ndarray | None],
         instruction: str,
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the greedy actions [horizon, D], un-normalised and before any gripper conversion.
 
-        `images` are upright and uint8, in the order of `view.cameras`. Images and state that the checkpoint does not
-        read are ignored. `noise` is for flow policies.
+        `images` are upright and uint8, in the order of `view.cameras`. Those of `optional_cameras` may be None. Images
+        and state that the checkpoint does not read are ignored. `noise` is for flow policies.
         """
         query = self.query(images, instruction, state, noise)
         return self.predict_batch([query])[0]
@@ -237,6 +242,17 @@ class Policy(nn.Module, ABC):
     @torch.no_grad()
     def predict_batch(self, queries: Sequence[Query]) -> np.ndarray:
         """Return what `predict` would for each query, as [B, horizon, D]."""
+        rows_by_shape = defaultdict(list)  # queries with different numbers of cameras cannot be stacked
+        for row, query in enumerate(queries):
+            rows_by_shape[query.images.shape].append(row)
+
+        chunks: dict[int, np.ndarray] = {}
+        for rows in rows_by_shape.values():
+            actions = self._predict_stacked([queries[row] for row in rows])
+            chunks.update(zip(rows, actions, strict=True))
+        return np.stack([chunks[row] for row in range(len(queries))])
+
+    def _predict_stacked(self, queries: Sequence[Query]) -> np.ndarray:
         inputs = Inputs.of(queries).to(self.device)
         noise = np.stack([query.noise for query in queries])
         states = np.stack([query.state for query in queries])
@@ -257,16 +273,13 @@ class Policy(nn.Module, ABC):
 
     def query(
         self,
-        images: Sequence[np.ndarray],
+        images: Sequence[np.ndarray | None],
         instruction: str,
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> Query:
         """Validate and preprocess a raw observation, given as for `predict`."""
-        cameras = self.view.cameras
-        arrays = [np.asarray(image) for image in images]
-        if len(arrays) < len(cameras) or not all(_is_rgb_image(array) for array in arrays):
-            raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
+        arrays = self._present_images(images)
         if self.state_size and (state is None or np.shape(state) != (self.state_size,)):
             raise UserError(f"This policy reads the robot's state. Pass state= with {self.state_size} values.")
 
@@ -275,9 +288,23 @@ class Policy(nn.Module, ABC):
         if not (np.isfinite(state).all() and np.isfinite(noise).all()):
             raise UserError("The state or the noise is not finite.")
 
-        frames = np.stack([self.view.apply(image) for image in arrays[: len(cameras)]])
+        frames = np.stack([self.view.apply(image) for image in arrays])
         prompt = self.prompts([instruction])[0]
         return Query(frames, state, prompt, noise)
+
+    def _present_images(self, images: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        """Return the images of the cameras that it reads, without the optional ones that are absent."""
+        cameras = self.view.cameras
+        arrays = []
+        for camera, image in zip_longest(cameras, images):
+            if image is None and (camera is None or camera in self.optional_cameras):
+                continue
+            array = np.asarray(image)
+            if not _is_rgb_image(array):
+                raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
+            if camera is not None:
+                arrays.append(array)
+        return arrays
 
 
 def _pad_prompts(prompts: list[Tensor]) -> Tensor:

@@ -37,6 +37,14 @@ def sde_step(x: Tensor, velocity: Tensor, step: Tensor, steps: int, noise_level:
     return Gaussian(mean, (variance * step_size).sqrt())
 
 
+def check_action_width(action_size: int, width: int) -> None:
+    if action_size > width:
+        raise UserError(
+            f"The robot has {action_size} action values (action_size), and this network predicts at most {width}. "
+            "Use a family whose head fits any size, such as compact or openvla-oft."
+        )
+
+
 class NoiseHead(nn.Sequential):
     """Predicts each value's deviation for flow-noise, from the hidden state that its velocity was read from."""
 
@@ -79,6 +87,7 @@ class FlowPolicy(Policy, Generic[ContextT]):
         self.noise_level = noise_level
         self.action_normalizer = action_normalizer
         self.action_size = len(action_normalizer)
+        check_action_width(self.action_size, width)
 
     @abstractmethod
     def context(self, inputs: Inputs) -> ContextT:
@@ -88,9 +97,13 @@ class FlowPolicy(Policy, Generic[ContextT]):
     def velocity(self, context: ContextT, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         """Return the velocity at x [B, horizon, width] and time [B], and the hidden states that it was read from."""
 
-    def action_offset(self, state: np.ndarray) -> np.ndarray:
-        """Return what the network's actions are measured from, as [B, 1, action size]."""
-        return np.zeros((len(state), 1, self.action_size))
+    def actions_to_model(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Turn the robot's actions [B, horizon, action size] into those that the statistics describe."""
+        return actions
+
+    def actions_to_robot(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Undo `actions_to_model`."""
+        return actions
 
     def features(self, inputs: Inputs) -> Tensor:
         return self.context(inputs).features
@@ -129,11 +142,11 @@ class FlowPolicy(Policy, Generic[ContextT]):
     def decode(self, choice: Tensor, state: np.ndarray) -> np.ndarray:
         chain, _ = self.unpack(choice)
         normalized = chain[:, -1, :, : self.action_size]
-        return self.action_normalizer.unnormalize(normalized.numpy()) + self.action_offset(state)
+        return self.actions_to_robot(self.action_normalizer.unnormalize(normalized.numpy()), state)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        relative = actions - self.action_offset(inputs.state.cpu().numpy())
-        normalized = self.action_normalizer.normalize(torch.from_numpy(relative).to(self.device))
+        model_actions = self.actions_to_model(actions, inputs.state.cpu().numpy())
+        normalized = self.action_normalizer.normalize(torch.from_numpy(model_actions).to(self.device))
         target = pad(normalized, (0, self.width - self.action_size))
         time = 0.001 + 0.999 * torch.rand(len(target), device=self.device) ** (1 / 1.5)  # Beta(1.5, 1)
         noise = torch.randn_like(target)

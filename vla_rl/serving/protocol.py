@@ -13,7 +13,8 @@ _MAX_IMAGE_SIDE = 4096  # in pixels
 _MAX_ITEMS = 2**16  # in one list or map: each becomes a Python object, many times the size of its bytes
 _ACCEPTED_DTYPE_KINDS = "biufSU"  # booleans, integers, floats, bytes and text
 _MAX_ITEM_BYTES = 4 * _MAX_PROMPT_CHARACTERS  # NumPy stores a character in four bytes
-_IMAGE_KEYS = {"scene": "observation/image", "wrist": "observation/wrist_image"}
+_LIBERO_CLIENT_NAMES = {"scene": "image", "wrist": "wrist_image"}
+_STATE_KEYS = ("observation/state", "state")
 
 
 def pack(message: dict[str, Any]) -> bytes:
@@ -49,9 +50,9 @@ def read_query(message: bytes | str, policy: Policy, default_prompt: str | None)
     """Parse a request. Anything wrong with it is found here, before it can share a batch with others."""
     try:
         request = _unpack(message)
-        images = [_read_image(request, camera) for camera in policy.view.cameras]
-        state = _read_array(request, "observation/state") if policy.state_size else None
-        prompt = _read_prompt(request, default_prompt)
+        images = _read_images(request, policy)
+        state = _read_state(request, policy.clients.state_parts) if policy.state_size else None
+        prompt = _read_prompt(request, policy.clients.default_prompt if default_prompt is None else default_prompt)
         return policy.query(images, prompt, state, request.get("noise"))
     except UserError:
         raise
@@ -59,16 +60,71 @@ def read_query(message: bytes | str, policy: Policy, default_prompt: str | None)
         raise UserError(f"The request is not an observation in openpi's format: {error!s:.200}") from None
 
 
-def _read_array(request: dict[str, Any], key: str) -> np.ndarray:
-    if key not in request:
-        raise UserError(f"The request lacks '{key}'.")
-    return np.asarray(request[key])
+def _read_state(request: dict[str, Any], parts: dict[str, int]) -> np.ndarray:
+    """Read the whole state, or else join the `parts` in which the policy's usual clients send it."""
+    whole_keys = [key for key in _STATE_KEYS if key in request]
+    has_all_parts = bool(parts) and all(key in request for key in parts)
+    if whole_keys and not has_all_parts:
+        return np.asarray(request[whole_keys[0]])
+    if not parts:
+        raise UserError(f"The request lacks '{_STATE_KEYS[0]}'.")
+
+    arrays = []
+    for key, size in parts.items():
+        if key not in request:
+            raise UserError(f"The request lacks '{key}'.")
+        array = np.atleast_1d(request[key])
+        if array.shape != (size,):
+            raise UserError(f"'{key}' has the shape {array.shape}. Send ({size},).")
+        arrays.append(array)
+    return np.concatenate(arrays)
 
 
-def _read_image(request: dict[str, Any], camera: str) -> np.ndarray:
-    """Return a camera's image as [height, width, 3]. As in openpi, floats run from 0 to 1 and channels may be first."""
-    key = _IMAGE_KEYS.get(camera, f"observation/{camera}")
-    image = _read_array(request, key)
+def _read_images(request: dict[str, Any], policy: Policy) -> list[np.ndarray | None]:
+    """Return an image for each of the policy's cameras, or None for an optional one that is absent."""
+    entries = dict(request)
+    nested_images = request.get("images")
+    if isinstance(nested_images, dict):
+        _check_camera_names(nested_images, policy)
+        entries |= {f"images/{name}": image for name, image in nested_images.items()}
+
+    images: list[np.ndarray | None] = []
+    for camera in policy.view.cameras:
+        names = _camera_names(camera, policy)
+        keys = [f"{group}/{name}" for group in ("observation", "images") for name in names]
+        present_keys = [key for key in keys if key in entries]
+        if present_keys:
+            images.append(_read_image(entries, present_keys[0]))
+        elif camera in policy.optional_cameras:
+            images.append(None)
+        else:
+            quoted_names = " or ".join(f"'{name}'" for name in names)
+            raise UserError(f"The request lacks '{keys[0]}', and has no {quoted_names} in a map 'images'.")
+    return images
+
+
+def _camera_names(camera: str, policy: Policy) -> list[str]:
+    """Return what a request may call a camera."""
+    names = [_LIBERO_CLIENT_NAMES.get(camera, camera), camera, policy.clients.camera_names.get(camera, camera)]
+    return list(dict.fromkeys(names))
+
+
+def _check_camera_names(images: dict[str, Any], policy: Policy) -> None:
+    if policy.clients.known_cameras is None:
+        return
+    known = list(policy.clients.known_cameras)
+    for camera in policy.view.cameras:
+        known += _camera_names(camera, policy)
+    if policy.robot:
+        known += policy.robot.cameras
+    for name in images:
+        if name not in known:
+            raise UserError(f"'images' holds {name!r:.60}, which is none of: {', '.join(dict.fromkeys(known))}.")
+
+
+def _read_image(entries: dict[str, Any], key: str) -> np.ndarray:
+    """Return an image as [height, width, 3]. As in openpi, floats run from 0 to 1 and channels may be first."""
+    image = np.asarray(entries[key])
     if image.dtype.kind == "f":
         in_range = (image >= 0) & (image <= 1)
         if not in_range.all():

@@ -20,6 +20,7 @@ from websockets.http11 import Request, Response
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.serving.batcher import Batcher, Reply, milliseconds_since
+from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack, read_query
 
@@ -133,15 +134,8 @@ class Server:
                 timing["prev_total_ms"] = milliseconds_since(started)
 
     def _metadata(self) -> dict[str, Any]:
-        policy = self._model.policy
-        return {
-            "family": policy.family,
-            "cameras": policy.view.cameras,
-            "state_size": policy.state_size,
-            "horizon": policy.horizon,
-            "chunk": policy.chunk,
-            "max_message_mib": self._settings.max_message_mib,
-        }
+        description = describe_policy(self._model.policy, self._settings.simulator_actions)
+        return description | {"max_message_mib": self._settings.max_message_mib}
 
     async def _reply_to(self, message: bytes | str) -> Reply:
         try:

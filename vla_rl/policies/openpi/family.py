@@ -43,7 +43,7 @@ class Pi0(PretrainedFamily):
         return published_model(options, self.name, dtype, depths)
 
     def prepare(self, source: Source, options: Pi0Options, out: Path, data: TrainingData) -> Prepared:
-        return Prepared({"stats_key": prepare(source, options, self.name, out, data.states, data.actions)})
+        return prepare(source, options, self.name, out, data)
 
     def companion_patterns(self, folder: Path) -> list[str]:
         return [TOKENIZER_FILE, STATISTICS_FILE]

@@ -21,8 +21,8 @@ class ResizeWithPad:
             return image
 
         ratio = max(old_height, old_width) / self.size
-        height = int(old_height / ratio)
-        width = int(old_width / ratio)
+        height = max(1, int(old_height / ratio))
+        width = max(1, int(old_width / ratio))
         if self.antialias:
             resized = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
         else:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
@@ -17,7 +17,16 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     )
     horizon: int | None = Field(None, ge=1, description="pi0: actions predicted. Default: from the files or preset.")
     action_size: int | None = Field(None, ge=1, description="pi0: values per action. Default: the preset's.")
-    delta_actions: bool | None = Field(None, description="pi0: add the state's first 6 values to each action.")
+    state_size: int | None = Field(None, ge=0, description="pi0: values per state. Default: the preset's.")
+    delta_actions: bool | None = Field(
+        None, description="pi0: predict `policy.delta_columns` relative to the state. Default: the preset's."
+    )
+    delta_columns: tuple[NonNegativeInt, ...] | None = Field(
+        None, description="pi0: turns deltas on for these. Default: the preset's, the dataset's, or the first 6."
+    )
+    adapt_to_pi: bool | None = Field(
+        None, description="pi0: convert ALOHA's joints and grippers as openpi does. Default: the preset's."
+    )
     max_tokens: int | None = Field(None, ge=2, description="pi0: prompts are cut here. Default: the preset's.")
     bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
 

@@ -12,11 +12,15 @@ from vla_rl.policies.base import Inputs, Part
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.policies.openpi.forward import Prefix, run_action_expert, run_prefix, run_vision_tower
 from vla_rl.policies.openpi.norm_stats import NormStats
-from vla_rl.policies.openpi.settings import Pi0Settings
+from vla_rl.policies.openpi.presets import Pi0Settings
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer
+from vla_rl.policies.openpi.transforms import Transforms
 from vla_rl.sim.protocol import View
-from vla_rl.sim.robot import RobotSpec, assumed_robot
+from vla_rl.sim.robot import RobotSpec
+
+_MAX_NORMALIZED_ACTION = 100  # the network learned values of about 1
+_NEW_STATISTICS_ADVICE = "To fine-tune it for this one, set sft.statistics=dataset."
 
 
 class Pi0Context(NamedTuple):
@@ -59,10 +63,12 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
         self._tensor_names = tensor_names
         self._state_normalizer = norm_stats.state
 
-        robot = assumed_robot(self.action_size, len(norm_stats.state))
-        self._delta_columns = list(robot.delta_columns) if settings.delta_actions else []
-        reads_state = self.has_state_token or prompt_tokenizer.state_in_prompt or settings.delta_actions
-        self.state_size = robot.state_size if reads_state else 0
+        self.clients = settings.clients
+        self.optional_cameras = () if settings.needs_all_cameras else view.cameras[1:]
+        self.transforms = Transforms.of(settings, self.action_size, len(norm_stats.state))
+        self._assumes_delta_columns = settings.delta_actions and settings.delta_columns is None
+        reads_state = self.has_state_token or prompt_tokenizer.state_in_prompt or self.transforms.delta_columns
+        self.state_size = len(norm_stats.state) if reads_state else 0
 
     def tokenize(self, instruction: str) -> list[int]:
         return self.prompt_tokenizer.encode_instruction(instruction)
@@ -72,8 +78,9 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
             return run_vision_tower(self.network, images).to(self.dtype)
 
     def context(self, inputs: Inputs) -> Pi0Context:
-        # For a policy that does not read it, the state has no columns, and is all zeros once it is padded.
-        state = self._state_normalizer.normalize(inputs.state) if self.state_size else inputs.state[:, :0]
+        state = inputs.state[:, :0]  # for a policy that does not read it, which is all zeros once it is padded
+        if self.state_size:
+            state = self._state_normalizer.normalize(self.transforms.state_to_model(inputs.state))
         prompt = self.prompt_tokenizer.finish(inputs.prompt, state)
         with self.autocast():
             prefix = run_prefix(self.network, inputs.images, prompt)
@@ -85,20 +92,38 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
         with self.autocast():
             return run_action_expert(self.network, context.prefix, state, x, time)
 
-    def action_offset(self, state: np.ndarray) -> np.ndarray:
-        """With delta actions, the network predicts their columns relative to the same columns of the state."""
-        offset = super().action_offset(state)
-        if self._delta_columns:
-            offset[:, 0, self._delta_columns] = state[:, self._delta_columns]
-        return offset
+    def actions_to_model(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        return self.transforms.actions_to_model(actions, state)
+
+    def actions_to_robot(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        return self.transforms.actions_to_robot(actions, state)
 
     def check_robot(self, name: str, robot: RobotSpec) -> None:
         super().check_robot(name, robot)
-        if self._delta_columns and robot.delta_columns and self._delta_columns != list(robot.delta_columns):
+        columns = self.transforms.delta_columns
+        if self._assumes_delta_columns and robot.delta_columns and columns != robot.delta_columns:
             raise UserError(
-                f"policy.delta_actions adds the state to the action columns {self._delta_columns}, "
-                f"and those of {name} are {list(robot.delta_columns)}."
+                f"policy.delta_actions adds the state to the action columns {list(columns)}, and those of {name} are "
+                f"{list(robot.delta_columns)}. Set policy.delta_columns to those that it was trained with."
             )
+
+    def check_fits(self, name: str, action_size: int, state_size: int) -> None:
+        try:
+            super().check_fits(name, action_size, state_size)
+        except UserError as error:
+            raise UserError(f"{error} {_NEW_STATISTICS_ADVICE}") from None
+
+    def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
+        """Nothing is clipped, but a column that hardly moved for the checkpoint cannot learn to. Deltas are skipped."""
+        targets = Transforms(self.transforms.adapt_to_pi).actions_to_model(actions[:, None], actions[:, :0])
+        normalized = self.action_normalizer.normalize(torch.from_numpy(targets[:, 0])).numpy()
+        magnitudes = np.percentile(np.abs(normalized), 99, axis=0)
+        for column, magnitude in enumerate(magnitudes):
+            if magnitude > _MAX_NORMALIZED_ACTION and column not in self.transforms.delta_columns:
+                raise UserError(
+                    f"The actions of {name} in column {column} are far outside the checkpoint's statistics, which may "
+                    f"be another robot's. {_NEW_STATISTICS_ADVICE}"
+                )
 
     def part(self, name: str) -> Part | None:
         if not name.startswith("network."):

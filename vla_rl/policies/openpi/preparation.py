@@ -1,103 +1,100 @@
 """Writing the statistics that a pi0 checkpoint needs before it can imitate a new dataset, in its own layout."""
 
+import warnings
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-import torch
-from safetensors.torch import save_file
+from typing import Any
 
 from vla_rl.errors import UserError
-from vla_rl.files import read_json, safe_name, write_json
-from vla_rl.policies.normalizer import compute_statistics
-from vla_rl.policies.openpi.norm_stats import LIBERO_ASSET_ID
+from vla_rl.files import safe_name, write_json
+from vla_rl.policies.family import Prepared, TrainingData
+from vla_rl.policies.flow import check_action_width
+from vla_rl.policies.openpi.dataset_statistics import Statistics, action_statistics, state_statistics
+from vla_rl.policies.openpi.lerobot_writer import write_lerobot_files
 from vla_rl.policies.openpi.options import Pi0Options
+from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
 from vla_rl.policies.openpi.settings import is_lerobot, read_settings, uses_libero_preset
+from vla_rl.policies.openpi.tensor_names import TensorNames
+from vla_rl.policies.openpi.tokenizer import max_state_tokens
+from vla_rl.policies.openpi.transforms import Transforms
 from vla_rl.policies.source import STATISTICS_FILE, Source
-from vla_rl.sim.robot import assumed_robot
+from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
-_MAX_CHUNKS = 20_000  # the statistics of delta actions are taken over about this many chunks at most
 _OPENPI_STATISTICS = ("mean", "std", "q01", "q99", "min", "max")
 
-_Statistics = dict[str, list[float]]  # by name, such as `mean`, with a value for each column
 
-
-def prepare(
-    source: Source, options: Pi0Options, family: str, out: Path, states: list[np.ndarray], actions: list[np.ndarray]
-) -> str | None:
-    """Write the dataset's statistics into `out`. Return their asset id, or None in LeRobot's layout, which has none.
-
-    `states` and `actions` hold one array [steps, size] for each episode.
-    """
+def prepare(source: Source, options: Pi0Options, family: str, out: Path, data: TrainingData) -> Prepared:
+    """Write the dataset's statistics into `out`, and return the keys that describe its robot."""
     if options.stats_path:
         raise UserError("policy.stats_path and sft.statistics=dataset both give statistics. Remove one.")
+    robot = data.robot
     settings = read_settings(source, options, family)
+    _check_sizes(source, settings, family, robot)
+    transforms = _choose_transforms(settings, robot)
+    states = state_statistics(data, transforms)
+    actions = action_statistics(data, transforms, settings.horizon)
+
+    recorded: dict[str, Any] = {"stats_key": None, "action_size": robot.action_size, "state_size": robot.state_size}
     if settings.delta_actions:
-        actions = _sample_delta_actions(states, actions, settings.horizon)
-    state_statistics = compute_statistics(np.concatenate(states))
-    action_statistics = compute_statistics(np.concatenate(actions))
-
+        recorded["delta_columns"] = list(transforms.delta_columns)
     if is_lerobot(source):
-        _write_lerobot_processors(source.folder, out, state_statistics, action_statistics)
-        _write_lerobot_config(source.folder, out, len(state_statistics["mean"]), len(action_statistics["mean"]))
-        return None
-    asset_id = _asset_id(source.suite, options)
-    _write_openpi_asset(out / "assets" / asset_id, state_statistics, action_statistics)
-    return asset_id
+        write_lerobot_files(source.folder, out, robot, options.cameras, states, actions)
+    else:
+        recorded["stats_key"] = _asset_id(source.suite, options, settings)
+        _write_openpi_asset(out / "assets" / recorded["stats_key"], states, actions)
+    return Prepared(recorded)
 
 
-def _sample_delta_actions(states: list[np.ndarray], actions: list[np.ndarray], horizon: int) -> list[np.ndarray]:
-    """Return, for each episode, the actions of evenly spaced chunks, relative to the state at their chunk's start."""
-    num_steps = sum(map(len, states))
-    stride = 1 + num_steps // _MAX_CHUNKS
-    delta_actions = []
-    for episode_states, episode_actions in zip(states, actions, strict=True):
-        length, action_size = episode_actions.shape
-        starts = np.arange(0, length, stride)
-        chunk_steps = starts[:, None] + np.arange(horizon)
-        chunks = episode_actions.take(chunk_steps, axis=0, mode="clip")  # the last action repeats past the end
+def _check_sizes(source: Source, settings: Pi0Settings, family: str, robot: RobotSpec) -> None:
+    """Refuse a robot of which the network would drop some values."""
+    specs = source.weights.specs
+    output_layer = specs.get(TensorNames(specs)("action_out_proj.weight"))
+    if output_layer is None:  # loading reports which tensors are missing
+        return
+    width = output_layer.shape[0]
+    check_action_width(robot.action_size, width)
+    if robot.state_size <= width:
+        return
+    if family == "pi0":
+        raise UserError(
+            f"The dataset's state has {robot.state_size} values (state_size), and pi0 reads at most {width}. "
+            "Record fewer, or use pi0.5, which reads the state in its prompt."
+        )
+    state_tokens = max_state_tokens(robot.state_size)
+    if settings.state_in_prompt and state_tokens >= settings.max_tokens:
+        raise UserError(
+            f"The dataset's state has {robot.state_size} values (state_size), which can take {state_tokens} tokens of "
+            f"a prompt that is cut at {settings.max_tokens}. Raise policy.max_tokens to hold them and the instruction."
+        )
 
-        columns = list(assumed_robot(action_size, episode_states.shape[1]).delta_columns)
-        start_states = episode_states[starts, None]
-        chunks[..., columns] -= start_states[..., columns]
-        delta_actions.append(chunks.reshape(-1, action_size))
-    return delta_actions
+
+def _choose_transforms(settings: Pi0Settings, robot: RobotSpec) -> Transforms:
+    """Delta columns that neither the user nor the preset names are the robot's."""
+    if settings.delta_columns is None and robot.delta_columns:
+        settings = replace(settings, delta_columns=robot.delta_columns)
+    transforms = Transforms.of(settings, robot.action_size, robot.state_size)
+    if settings.delta_actions and settings.delta_columns is None and robot.action_size != LIBERO_ROBOT.action_size:
+        warnings.warn(
+            f"The dataset does not say which of its {robot.action_size} action columns are deltas, so "
+            f"policy.delta_actions applies to {list(transforms.delta_columns)}. policy.delta_columns names others.",
+            stacklevel=1,
+        )
+    return transforms
 
 
-def _asset_id(suite: str | None, options: Pi0Options) -> str:
+def _asset_id(suite: str | None, options: Pi0Options, settings: Pi0Settings) -> str:
+    """Where openpi has a config for the robot, return the id under which that config looks for the statistics."""
+    if settings.asset_id:
+        return settings.asset_id
     if suite and suite.startswith("libero") and uses_libero_preset(options):
         return LIBERO_ASSET_ID
     return safe_name(Path(suite or "dataset").name)
 
 
-def _write_openpi_asset(folder: Path, state_statistics: _Statistics, action_statistics: _Statistics) -> None:
+def _write_openpi_asset(folder: Path, states: Statistics, actions: Statistics) -> None:
     norm_stats = {
-        "state": {name: state_statistics[name] for name in _OPENPI_STATISTICS},
-        "actions": {name: action_statistics[name] for name in _OPENPI_STATISTICS},
+        "state": {name: states[name] for name in _OPENPI_STATISTICS},
+        "actions": {name: actions[name] for name in _OPENPI_STATISTICS},
     }
     folder.mkdir(parents=True)
     write_json(folder / STATISTICS_FILE, {"norm_stats": norm_stats})
-
-
-def _write_lerobot_processors(
-    base: Path, out: Path, state_statistics: _Statistics, action_statistics: _Statistics
-) -> None:
-    """Copy the base's two processors, and give each of their normalising steps a file with the new statistics."""
-    tensors = {f"observation.state.{name}": torch.tensor(values) for name, values in state_statistics.items()}
-    tensors |= {f"action.{name}": torch.tensor(values) for name, values in action_statistics.items()}
-
-    for processor in ("policy_preprocessor", "policy_postprocessor"):
-        processor_config = read_json(base / f"{processor}.json")
-        for index, step in enumerate(processor_config["steps"]):
-            state_file = step.get("state_file") or ""
-            if "normalizer" in step.get("registry_name", "") or "normalizer" in state_file:
-                step["state_file"] = Path(state_file or f"{processor}_step_{index}.safetensors").name
-                save_file(tensors, out / step["state_file"])
-        write_json(out / f"{processor}.json", processor_config)
-
-
-def _write_lerobot_config(base: Path, out: Path, state_size: int, action_size: int) -> None:
-    """Copy the base's config.json, with the dataset's sizes."""
-    config = read_json(base / "config.json")
-    config["input_features"]["observation.state"]["shape"] = [state_size]
-    config["output_features"]["action"]["shape"] = [action_size]
-    write_json(out / "config.json", config)

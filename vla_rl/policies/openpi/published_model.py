@@ -11,7 +11,8 @@ from vla_rl.policies.openpi.network import ACTION_EXPERT, LANGUAGE_MODEL, VISION
 from vla_rl.policies.openpi.norm_stats import NormStats
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import POLICY_CLASSES
-from vla_rl.policies.openpi.settings import PRESETS, apply_overrides
+from vla_rl.policies.openpi.presets import PRESETS
+from vla_rl.policies.openpi.settings import apply_overrides
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer
 from vla_rl.policies.source import leave_unread
@@ -43,9 +44,11 @@ def published_model(options: Pi0Options, family: str, dtype: str, depths: tuple[
     with init_empty_weights(include_buffers=False):
         network = build(shapes, tensor_names, pi05, settings.horizon, options.attention)
 
+    state_size = LIBERO_ROBOT.state_size if settings.state_size is None else settings.state_size
+    action_size = settings.action_size or LIBERO_ROBOT.action_size
     norm_stats = NormStats(
-        state=Normalizer(np.zeros(LIBERO_ROBOT.state_size), np.ones(LIBERO_ROBOT.state_size)),
-        actions=Normalizer(np.zeros(LIBERO_ROBOT.action_size), np.ones(LIBERO_ROBOT.action_size)),
+        state=Normalizer(np.zeros(state_size), np.ones(state_size)),
+        actions=Normalizer(np.zeros(action_size), np.ones(action_size)),
     )
     view = View(settings.cameras, 256, ResizeWithPad(224, antialias=True))
     prompt_tokenizer = PromptTokenizer(None, settings.max_tokens, state_in_prompt=False, lerobot=False)

@@ -4,52 +4,16 @@ openpi's files do not record them, so they come from a preset. LeRobot's config.
 """
 
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.openpi.options import Pi0Options
+from vla_rl.policies.openpi.presets import PRESETS, Pi0Settings
 from vla_rl.policies.source import Source
-from vla_rl.sim.robot import LIBERO_ROBOT
 
 _UNSUPPORTED_LEROBOT_KEYS = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
-
-
-@dataclass(frozen=True)
-class Pi0Settings:
-    """Each field has the name of the `policy.*` key that overrides it."""
-
-    horizon: int
-    max_tokens: int
-    normalization: str
-    chunk: int = 5
-    cameras: tuple[str, ...] = LIBERO_ROBOT.cameras
-    action_size: int | None = None  # None takes it from the length of the statistics
-    delta_actions: bool = False
-    state_in_prompt: bool = False
-    flow_steps: int = 10
-
-
-# The presets of each family, by name.
-PRESETS = {
-    "pi0": {
-        "pi0_libero": Pi0Settings(
-            horizon=50,
-            max_tokens=48,
-            normalization="zscore",
-            action_size=LIBERO_ROBOT.action_size,
-            # LIBERO's actions are deltas already, but these checkpoints were trained with the state subtracted again.
-            delta_actions=True,
-        ),
-        "pi0_default": Pi0Settings(horizon=50, max_tokens=48, normalization="zscore"),
-    },
-    "pi05": {
-        "pi05_libero": Pi0Settings(
-            horizon=10, max_tokens=200, normalization="quantile", action_size=LIBERO_ROBOT.action_size
-        ),
-        "pi05_default": Pi0Settings(horizon=50, max_tokens=200, normalization="quantile", state_in_prompt=True),
-    },
-}
 
 
 def is_lerobot(source: Source) -> bool:
@@ -77,11 +41,25 @@ def apply_overrides(settings: Pi0Settings, options: Pi0Options) -> Pi0Settings:
         value = getattr(options, field.name, None)  # only pi0.5's options have `state_in_prompt`
         if value is not None:
             overrides[field.name] = value
+    if options.delta_columns is not None:
+        overrides.setdefault("delta_actions", True)
+    if options.cameras and settings.asset_id:
+        overrides["clients"] = replace(settings.clients, camera_names=_match_slots(options.cameras, settings))
     settings = replace(settings, **overrides)
 
     if options.chunk and settings.chunk > settings.horizon:
         raise UserError(f"policy.chunk is {settings.chunk}, but the policy predicts only {settings.horizon} actions.")
     return replace(settings, chunk=min(settings.chunk, settings.horizon))
+
+
+def _match_slots(cameras: tuple[str, ...], preset: Pi0Settings) -> dict[str, str]:
+    """Return what the preset's clients call each of the user's cameras, which fill its slots in order."""
+    client_cameras = preset.clients.known_cameras or preset.cameras
+    names = {}
+    for camera, slot in zip(cameras, preset.cameras, strict=False):
+        if camera not in client_cameras and slot not in cameras:
+            names[camera] = slot
+    return names
 
 
 def _read_preset(source: Source, options: Pi0Options, family: str) -> Pi0Settings:
@@ -113,27 +91,34 @@ def _read_lerobot_settings(source: Source, options: Pi0Options, family: str) -> 
     if unsupported:
         raise UserError(f"{source.folder} sets {', '.join(unsupported)}, which is not supported.")
 
+    cameras = lerobot_cameras(config["input_features"])
     return Pi0Settings(
-        cameras=_lerobot_cameras(config["input_features"]),
+        cameras=tuple(cameras),
         horizon=config["chunk_size"],
         max_tokens=config["tokenizer_max_length"],
         normalization="",  # LeRobot gives each feature its own
         chunk=config["n_action_steps"],
         action_size=config["output_features"]["action"]["shape"][0],
+        state_size=config["input_features"]["observation.state"]["shape"][0],
         state_in_prompt=family == "pi05",
         flow_steps=config.get("num_inference_steps", 10),
+        clients=ClientConventions(camera_names=cameras),
     )
 
 
-def _lerobot_cameras(input_features: dict[str, Any]) -> tuple[str, ...]:
-    """Return the cameras of LeRobot's image features in order, as `scene` and `wrist` where that is possible."""
-    names = []
-    for key, feature in input_features.items():
-        if feature["type"] == "VISUAL" and "empty_camera" not in key:
-            names.append(key.rpartition(".")[2])
+def is_lerobot_camera(key: str, feature: dict[str, Any]) -> bool:
+    return feature["type"] == "VISUAL" and "empty_camera" not in key
+
+
+def lerobot_cameras(input_features: dict[str, Any]) -> dict[str, str]:
+    """Return LeRobot's name for each camera, in order. The cameras are `scene` and `wrist` where that is possible."""
+    keys = [key for key, feature in input_features.items() if is_lerobot_camera(key, feature)]
+    names = [key.rpartition(".")[2] for key in keys]
+    if len(set(names)) < len(names):  # as in `observation.images.left.rgb`
+        names = [key.removeprefix("observation.images.") for key in keys]
 
     cameras = tuple("wrist" if re.search("wrist|hand|image2", name) else "scene" for name in names)
     if len(set(cameras)) < len(cameras):
         # These are not LIBERO's pair of cameras. They keep their names, and a simulator will ask for policy.cameras.
-        return tuple(names)
-    return cameras
+        cameras = tuple(names)
+    return dict(zip(cameras, names, strict=True))

@@ -55,9 +55,7 @@ class PromptTokenizer:
             rows.append(self._encode(_STATE_PROMPT.format(instruction=instruction, state=state_text)))
 
         # BOS and a token for every byte is long enough, and unlike the longest row does not vary from batch to batch.
-        template_bytes = len(_STATE_PROMPT.format(instruction="", state=""))
-        max_bytes = template_bytes + prompt.shape[1] + _MAX_BYTES_PER_STATE_VALUE * state.shape[1]
-        fixed_length = min(self.max_tokens, 1 + max_bytes)
+        fixed_length = min(self.max_tokens, max_state_tokens(state.shape[1]) + prompt.shape[1])
         length = max(fixed_length, *map(len, rows))
         padded_rows = [row + [PAD] * (length - len(row)) for row in rows]
         return torch.tensor(padded_rows, device=prompt.device)
@@ -68,6 +66,12 @@ class PromptTokenizer:
         for piece in pieces:
             token_ids += self.tokenizer.encode(piece)
         return token_ids[: self.max_tokens]
+
+
+def max_state_tokens(state_size: int) -> int:
+    """Return how long a prompt with the state in it can be, apart from its instruction."""
+    template_bytes = len(_STATE_PROMPT.format(instruction="", state=""))
+    return 1 + template_bytes + _MAX_BYTES_PER_STATE_VALUE * state_size
 
 
 def find_tokenizer_file(source: Source, given_path: str | None) -> Path:
