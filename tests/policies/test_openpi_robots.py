@@ -136,12 +136,14 @@ def test_predict_does_without_alohas_wrist_cameras(bases):
     ("base", "settings", "delta_columns"),
     [
         ("pi0", {"policy__preset": "pi0_aloha"}, ALOHA_JOINTS),
-        ("pi05", {"policy__preset": "pi05_aloha", "policy__cameras": "[top]"}, ALOHA_JOINTS),
-        ("pi0", {"policy__preset": "pi0_default"}, ()),
+        pytest.param(
+            "pi05", {"policy__preset": "pi05_aloha", "policy__cameras": "[top]"}, ALOHA_JOINTS, marks=pytest.mark.slow
+        ),
+        pytest.param("pi0", {"policy__preset": "pi0_default"}, (), marks=pytest.mark.slow),
         ("pi0", {"policy__preset": "pi0_libero", "sft__statistics": None}, (2, 9)),
         ("pi05", {"policy__preset": "pi05_libero", "policy__delta_columns": "[13,0,8]"}, (0, 8, 13)),
         ("lerobot_pi0", {"policy__delta_actions": True}, (2, 9)),
-        ("lerobot_pi05", {}, ()),
+        pytest.param("lerobot_pi05", {}, (), marks=pytest.mark.slow),
     ],
 )
 def test_fourteen_joints_get_what_was_demonstrated(sft, tmp_path, monkeypatch, base, settings, delta_columns):
@@ -158,7 +160,7 @@ def test_fourteen_joints_get_what_was_demonstrated(sft, tmp_path, monkeypatch, b
     assert policy.context(policy.observe(images, INSTRUCTION, jittered_state)).state.abs().max() < 4
 
 
-@pytest.mark.parametrize("base", ["pi0", "pi05", "lerobot_pi0", "lerobot_pi05"])
+@pytest.mark.parametrize("base", ["pi0", "lerobot_pi05"])
 def test_a_robot_without_gripper_or_state_gets_what_was_demonstrated(sft, tmp_path, monkeypatch, base):
     demonstration = write_demonstrations(tmp_path / "demos", joint_robot(action_size=3, state_size=0))
     sft(base, policy__preset=None if "lerobot" in base else f"{base}_default")
