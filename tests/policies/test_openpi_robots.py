@@ -15,8 +15,10 @@ from tests.support.joint_robots import (
     with_assets,
     write_demonstrations,
 )
+from tests.support.training import quiz_config, quiz_spec
 from vla_rl import UserError, api, load_policy
 from vla_rl.config import schema
+from vla_rl.doctor.footprint import estimate_memory
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.openpi import aloha
 from vla_rl.policies.registry import published_model
@@ -118,6 +120,15 @@ def test_a_preset_finds_its_robots_statistics(bases, preset, asset_id, size, hor
 def test_another_robots_statistics_are_refused(checkpoints):
     with pytest.raises(UserError, match="7 action and 8 state values, but pi0_droid has 8 and 8"):
         load_policy(checkpoints / "pi0", preset="pi0_droid")
+
+
+def test_memory_is_estimated_with_the_state_in_the_prompt(bases):
+    estimates = []
+    for state_in_prompt in (False, True):
+        settings = {"policy__preset": "pi05_aloha", "policy__stats_key": "trossen", "policy__flow_steps": 1}
+        config = quiz_config(bases, "pi05", policy__state_in_prompt=state_in_prompt, **settings)
+        estimates.append(estimate_memory(quiz_spec(config).build_agent(), config, prompt_tokens=8).acting)
+    assert estimates[0] < estimates[1]
 
 
 def test_predict_does_without_alohas_wrist_cameras(bases):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from sentencepiece import SentencePieceProcessor
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from vla_rl.errors import UserError
 from vla_rl.model_files.tensor_files import check_present
@@ -46,6 +47,11 @@ class PromptTokenizer:
         if not self.state_in_prompt:
             return prompt
 
+        # BOS and a token for every byte is long enough, and unlike the longest row does not vary from batch to batch.
+        fixed_length = min(self.max_tokens, max_state_tokens(state.shape[1]) + prompt.shape[1])
+        if is_fake(state):  # memory is being estimated, on tensors that have no values
+            return prompt.new_ones(len(prompt), fixed_length)
+
         # There are 256 bins over [-1, 1]. As in openpi, a value below that range gets the bin -1.
         discretized_states = (128 * (state.double() + 1)).floor().clamp(-1, 255).long().tolist()
         rows = []
@@ -54,8 +60,6 @@ class PromptTokenizer:
             state_text = " ".join(map(str, state_bins))
             rows.append(self._encode(_STATE_PROMPT.format(instruction=instruction, state=state_text)))
 
-        # BOS and a token for every byte is long enough, and unlike the longest row does not vary from batch to batch.
-        fixed_length = min(self.max_tokens, max_state_tokens(state.shape[1]) + prompt.shape[1])
         length = max(fixed_length, *map(len, rows))
         padded_rows = [row + [PAD] * (length - len(row)) for row in rows]
         return torch.tensor(padded_rows, device=prompt.device)
