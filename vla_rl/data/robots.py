@@ -40,8 +40,9 @@ def identify_robot(
     else:
         units = settings.action_units or "robot"
         robot = _with_measured_bounds(sized_robot, actions, units)
-        gripper_columns = env_robot.gripper_columns if env_robot and env_robot.action_size == robot.action_size else ()
-        robot = replace(robot, control_hz=stored.fps, gripper_columns=gripper_columns, delta_columns=())
+        robot = replace(robot, control_hz=stored.fps, gripper_columns=(), delta_columns=())
+        if env_robot and env_robot.action_size == robot.action_size:
+            robot = replace(robot, gripper_columns=env_robot.gripper_columns, delta_columns=env_robot.delta_columns)
 
     if settings.gripper == "none":
         robot = replace(robot, gripper_columns=())
