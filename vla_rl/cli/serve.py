@@ -28,8 +28,9 @@ def run(arguments: Namespace) -> None:
     import asyncio
 
     from vla_rl.display import Terminal
+    from vla_rl.network.admission import API_KEY_VARIABLE
     from vla_rl.serving.model import ServedPolicy
-    from vla_rl.serving.server import API_KEY_VARIABLE, Server, ServerSettings
+    from vla_rl.serving.server import Server, ServerSettings
 
     settings = ServerSettings(
         host=arguments.host,

@@ -2,60 +2,28 @@
 
 from typing import Any
 
-import msgpack
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, pack, unpack
 from vla_rl.policies.base import Policy, Query
 
-_MAX_PROMPT_CHARACTERS = 1000
-_MAX_IMAGE_SIDE = 4096  # in pixels
-_MAX_ITEMS = 2**16  # in one list or map: each becomes a Python object, many times the size of its bytes
-_ACCEPTED_DTYPE_KINDS = "biufSU"  # booleans, integers, floats, bytes and text
-_MAX_ITEM_BYTES = 4 * _MAX_PROMPT_CHARACTERS  # NumPy stores a character in four bytes
+__all__ = ["pack", "read_query"]
+
 _IMAGE_KEYS = {"scene": "observation/image", "wrist": "observation/wrist_image"}
-
-
-def pack(message: dict[str, Any]) -> bytes:
-    return bytes(msgpack.packb(message, default=_pack_array))
-
-
-def _pack_array(array: np.ndarray) -> dict[bytes, Any]:
-    return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
-
-
-def _unpack(message: bytes | str) -> dict[str, Any]:
-    request = msgpack.unpackb(message, object_hook=_unpack_array, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS)
-    if not isinstance(request, dict):
-        raise ValueError("it is not a map")
-    return request
-
-
-def _unpack_array(fields: dict[Any, Any]) -> Any:
-    """Return the NumPy array or scalar that a map stands for. Any other map is returned as it is."""
-    is_array = b"__ndarray__" in fields
-    is_scalar = b"__npgeneric__" in fields
-    if not (is_array or is_scalar):
-        return fields
-    dtype = np.dtype(fields[b"dtype"])
-    if dtype.kind not in _ACCEPTED_DTYPE_KINDS or dtype.itemsize > _MAX_ITEM_BYTES:
-        raise ValueError(f"arrays of {dtype} are not accepted")
-    if is_scalar:
-        return np.array(fields[b"data"], dtype)
-    return np.frombuffer(fields[b"data"], dtype).reshape(fields[b"shape"])
 
 
 def read_query(message: bytes | str, policy: Policy, default_prompt: str | None) -> Query:
     """Parse a request. Anything wrong with it is found here, before it can share a batch with others."""
     try:
-        request = _unpack(message)
+        request = unpack(message)
         images = [_read_image(request, camera) for camera in policy.view.cameras]
         state = _read_array(request, "observation/state") if policy.state_size else None
         prompt = _read_prompt(request, default_prompt)
         return policy.query(images, prompt, state, request.get("noise"))
     except UserError:
         raise
-    except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
+    except MALFORMED as error:
         raise UserError(f"The request is not an observation in openpi's format: {error!s:.200}") from None
 
 
@@ -74,10 +42,8 @@ def _read_image(request: dict[str, Any], camera: str) -> np.ndarray:
         if not in_range.all():
             raise UserError(f"'{key}' holds floats outside [0, 1]. Send uint8.")
         image = (255 * image).astype(np.uint8)
-    if image.ndim != 3 or max(image.shape) > _MAX_IMAGE_SIDE:
-        raise UserError(
-            f"'{key}' has the shape {image.shape}. Send [height, width, 3], up to {_MAX_IMAGE_SIDE} a side."
-        )
+    if image.ndim != 3 or max(image.shape) > MAX_IMAGE_SIDE:
+        raise UserError(f"'{key}' has the shape {image.shape}. Send [height, width, 3], up to {MAX_IMAGE_SIDE} a side.")
     channels_first = image.shape[0] == 3
     return image.transpose(1, 2, 0) if channels_first else image
 
@@ -88,6 +54,6 @@ def _read_prompt(request: dict[str, Any], default: str | None) -> str:
         prompt = prompt.item()
     if isinstance(prompt, bytes):
         prompt = prompt.decode()
-    if not isinstance(prompt, str) or len(prompt) > _MAX_PROMPT_CHARACTERS:
-        raise UserError(f"The request needs a 'prompt': text of up to {_MAX_PROMPT_CHARACTERS} characters.")
+    if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise UserError(f"The request needs a 'prompt': text of up to {MAX_PROMPT_CHARACTERS} characters.")
     return prompt
