@@ -13,9 +13,12 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import shipped_recipes
     from vla_rl.display import Terminal
-    from vla_rl.sim.registry import find_suite, suite_names
+    from vla_rl.sim.registry import find_suite, is_real_robot, suite_names
 
     display = Terminal()
+    if arguments.suite and is_real_robot(arguments.suite):
+        display.say("Its tasks are those of the robot that connects. `vla-rl doctor` waits for one, and checks them.")
+        return
     if arguments.suite:
         suite = find_suite(arguments.suite)
         for index, task in enumerate(suite.tasks):

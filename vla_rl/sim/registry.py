@@ -32,6 +32,11 @@ def imports_code(name: str) -> bool:
     return any(backend.imports_code(name) for backend in _backends())
 
 
+def is_real_robot(typed: str) -> bool:
+    """Tell without loading the suite, which would wait for the robot."""
+    return any(backend.real_robot and backend.canonical_name(typed) for backend in _backends())
+
+
 def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
     """Load a suite, with its simulator's own keys taken from `env`."""
     env = env or schema.Env()
