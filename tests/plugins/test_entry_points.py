@@ -47,11 +47,12 @@ def test_all_four_seams_train_together(installed, cli, tmp_path):
     assert (merged.family, merged.steps, merged.action_size) == ("flow_mlp", 4, 6)
     assert not torch.equal(merged.head.weight, vla_rl.load_policy(run / "base").head.weight)
 
-    # The package's own pool plays the same episodes as the workers. It cannot replay them, so there are no videos.
+    # The package's own pool plays the same episodes as the workers. Its videos are made of stored frames.
     pooled_run = tmp_path / "pooled"
     cli("train", installed, run__dir=pooled_run, policy__path=run / "base", env__suite="two_arms_in_process", **SHORT)
     torch.testing.assert_close(trained_weights(pooled_run), trained_weights(run), rtol=0, atol=0)
-    assert read_json(pooled_run / "eval/after/results.json")["videos"] == []
+    (video,) = read_json(pooled_run / "eval/after/results.json")["videos"]
+    assert (pooled_run / "eval/after" / video["file"]).exists()
 
 
 def test_a_built_in_algorithm_trains_the_installed_family_and_robot(installed, cli, tmp_path):

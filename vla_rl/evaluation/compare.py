@@ -7,16 +7,19 @@ from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
-from vla_rl.evaluation.results import read_results
+from vla_rl.evaluation.frames import FRAMES_FOLDER, frames_path
+from vla_rl.evaluation.results import RESULTS_FILE, read_results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import PairedOutcome, paired
-from vla_rl.evaluation.video import Clip, Video, failures_first, render_videos
+from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.files import new_folder, write_json
 from vla_rl.rollout.trajectory import Trajectory
-from vla_rl.sim.protocol import Ending
-from vla_rl.sim.registry import episode_options, find_suite, imports_code, suite_name
+from vla_rl.sim.protocol import Ending, Task
+from vla_rl.sim.registry import episode_options, find_suite, imports_code, is_real_robot, suite_name
+from vla_rl.sim.robot_record import robot_from_json
 
 FORMAT = 1
+_NO_FRAMES = "No videos: {} cannot replay episodes, and their frames were not kept, as with eval.videos=0."
 
 
 class _EpisodeKey(NamedTuple):
@@ -34,6 +37,10 @@ class _Change(NamedTuple):
 
     before: Trajectory
     after: Trajectory
+
+    @property
+    def outcome(self) -> str:
+        return "gained" if self.after.success else "lost"
 
 
 def compare(first: Path, second: Path, out: Path, settings: EvalSettings, display: Display) -> dict[str, Any]:
@@ -54,9 +61,15 @@ def compare(first: Path, second: Path, out: Path, settings: EvalSettings, displa
         second_folders = _suite_folders(second, second_results)
         videos = []
         for suite in dict.fromkeys(task["suite"] for task in task_comparisons):
-            changes = _changed_episodes(first_folders[suite], second_folders[suite])
+            sources = (first_folders[suite], second_folders[suite])
+            changes = _changed_episodes(*sources)
             filmed = changes[: settings.eval.videos]
-            if filmed and _may_replay(suite, first_results, settings.env, display):
+            if not filmed:
+                continue
+            if is_real_robot(suite) or any((source / FRAMES_FOLDER).is_dir() for source in sources):
+                stored = _stored_videos(suite, changes, sources, second_results, folder / "videos")
+                videos += _render_stored(suite, stored[: settings.eval.videos], second_results, display)
+            elif _may_replay(suite, first_results, settings.env, display):
                 videos += _render_changes(suite, filmed, folder / "videos", settings, display)
 
         comparison = {
@@ -90,6 +103,8 @@ def _rules(results: dict[str, Any]) -> dict[str, Any]:
         for suite in results["suites"]:
             rules[f"the {key} on {suite['suite']}"] = suite["settings"].get(key)
     for task in results["tasks"]:
+        if is_real_robot(task["suite"]):  # its tasks are whatever the robot said
+            rules[f"the name of {task['suite']} task {task['task']}"] = task["name"]
         rules[f"the step limit of {task['suite']} task {task['task']}"] = task["max_steps"]
     return rules
 
@@ -162,13 +177,42 @@ def _render_changes(
     """Render both attempts at each episode side by side, if the suite of that name can replay them."""
     suite = find_suite(name, settings.env)
     if not suite.capabilities.replay:
+        display.say(_NO_FRAMES.format(name))
         return []
 
     videos = []
-    for before, after in changes:
-        outcome = "gained" if after.success else "lost"
-        left = Clip.of(before, suite, "A: ")
-        right = Clip.of(after, suite, "B: ")
-        videos.append(Video.of(folder, suite, after.episode, outcome, left, right))
+    for change in changes:
+        left = Clip.of(change.before, suite, "A: ")
+        right = Clip.of(change.after, suite, "B: ")
+        videos.append(Video.of(folder, suite, change.after.episode, change.outcome, left, right))
     render_videos(suite, videos, settings.pool, display)
+    return videos
+
+
+def _stored_videos(
+    name: str, changes: list[_Change], sources: tuple[Path, Path], results: dict[str, Any], folder: Path
+) -> list[Video]:
+    """Describe a video of each episode whose frames both evaluations kept. The suite is not loaded."""
+    tasks = {}
+    for task in results["tasks"]:
+        if task["suite"] == name:
+            tasks[task["task"]] = Task(task["name"], task["instruction"], task["max_steps"])
+
+    videos = []
+    for change in changes:
+        episode = change.after.episode
+        before_frames, after_frames = (frames_path(source, episode) for source in sources)
+        if before_frames.exists() and after_frames.exists():
+            left = Clip.stored(change.before, before_frames, "A: ")
+            right = Clip.stored(change.after, after_frames, "B: ")
+            videos.append(Video.of_task(folder, name, tasks[episode.task], episode, change.outcome, left, right))
+    return videos
+
+
+def _render_stored(name: str, videos: list[Video], results: dict[str, Any], display: Display) -> list[Video]:
+    if not videos:
+        display.say(_NO_FRAMES.format(name))
+        return []
+    robot = next(suite["robot"] for suite in results["suites"] if suite["suite"] == name)
+    render_stored_videos(videos, robot_from_json(robot, RESULTS_FILE).fps, display)
     return videos

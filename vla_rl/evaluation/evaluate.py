@@ -14,20 +14,22 @@ from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
+from vla_rl.evaluation.frames import FrameWriter, frames_path
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, build_results
 from vla_rl.evaluation.settings import EvalSettings
-from vla_rl.evaluation.video import Clip, Video, failures_first, render_videos
+from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.files import make_folder, read_json, require_new, write_json
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.collector import Collector, OnResult
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
+from vla_rl.sim.pool.base import EnvPool, StepResult
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite
-from vla_rl.sim.registry import episode_options, select_tasks
+from vla_rl.sim.registry import episode_options, is_real_robot, select_tasks
 from vla_rl.sim.units import units_coincide
 
 
@@ -77,8 +79,9 @@ class Evaluation:
         counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
         faults = len(trajectories) - len(counted)
         if faults:
-            display.say(f"The simulator broke down in {faults} episodes. They are not counted.")
-        videos = self._render_videos(counted, out / "videos", display)
+            cause = "The robot was lost or stopped" if is_real_robot(self.suite.name) else "The simulator broke down"
+            display.say(f"{cause} in {faults} episodes. They are not counted.")
+        videos = self._render_videos(counted, out, display)
 
         adapter = self._checkpoint.adapter
         name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
@@ -137,12 +140,30 @@ class Evaluation:
         pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
         instructions = [self.suite.tasks[task].instruction for task in self._tasks]
         with open_pool(self.suite, policy.view, pool_settings) as pool:
-            if ranks.is_main:
-                camera_images = list(pool.first_images(self.episodes[0]))
-                Image.fromarray(np.hstack(camera_images)).save(out / MODEL_VIEW_FILE)
+            if ranks.is_main and pool.capabilities.replay:
+                _save_model_view(pool.first_images(self.episodes[0]), out)
             collector = Collector(pool, Agent(policy), instructions, batch_size)
-            progress = partial(display.progress, "Evaluating")
-            collector.collect(episodes, self._temperature, progress=progress, on_finished=episode_log.append)
+            collector.collect(
+                episodes,
+                self._temperature,
+                progress=partial(display.progress, "Evaluating"),
+                on_finished=episode_log.append,
+                on_result=self._picture_keeper(pool, out),
+            )
+
+    def _picture_keeper(self, pool: EnvPool, out: Path) -> OnResult:
+        """Return a function that keeps what videos and the model's view need of episodes that cannot be replayed."""
+        if pool.capabilities.replay:
+            return lambda episode, result: None
+        frame_writer = FrameWriter(out, pool.view.cameras[0])
+
+        def keep_pictures(episode: Episode, result: StepResult) -> None:
+            if episode == self.episodes[0] and result.steps == 0:
+                _save_model_view(result.images, out)
+            if self.settings.eval.videos:
+                frame_writer.add(episode, result)
+
+        return keep_pictures
 
     def _unfinished_episodes(self, episode_log: EpisodeLog, ranks: Ranks) -> list[Episode]:
         """Return the episodes that this rank has left. The barriers keep any rank from reading while another writes."""
@@ -153,20 +174,35 @@ class Evaluation:
         ranks.barrier()
         return [episode for episode in ranks.shard(self.episodes) if episode not in finished]
 
-    def _render_videos(self, trajectories: list[Trajectory], folder: Path, display: Display) -> list[Video]:
-        """Replace the folder's videos by those of up to `eval.videos` episodes."""
+    def _render_videos(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Video]:
+        """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
+        folder = out / "videos"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        if not self.suite.capabilities.replay:
-            return []
+        can_replay = self.suite.capabilities.replay
+        if not can_replay:
+            trajectories = self._with_stored_frames(trajectories, out, display)
 
         videos = []
         for trajectory in failures_first(trajectories)[: self.settings.eval.videos]:
             outcome = "success" if trajectory.success else "failure"
-            clip = Clip.of(trajectory, self.suite)
+            if can_replay:
+                clip = Clip.of(trajectory, self.suite)
+            else:
+                clip = Clip.stored(trajectory, frames_path(out, trajectory.episode))
             videos.append(Video.of(folder, self.suite, trajectory.episode, outcome, clip))
-        render_videos(self.suite, videos, self.settings.pool, display)
+        if can_replay:
+            render_videos(self.suite, videos, self.settings.pool, display)
+        else:
+            render_stored_videos(videos, self.suite.robot.fps, display)
         return videos
+
+    def _with_stored_frames(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Trajectory]:
+        stored = [trajectory for trajectory in trajectories if frames_path(out, trajectory.episode).exists()]
+        missing = len(trajectories) - len(stored)
+        if missing and self.settings.eval.videos:
+            display.say(f"{missing} episodes can have no video: their frames were not kept, as with eval.videos=0.")
+        return stored
 
     def _claim_folder(self, out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
         """Make sure that `out` holds either nothing, or an evaluation with these settings."""
@@ -187,6 +223,10 @@ class Evaluation:
             if not replace:
                 raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
             shutil.rmtree(out)
+
+
+def _save_model_view(images: np.ndarray, out: Path) -> None:
+    Image.fromarray(np.hstack(list(images))).save(out / MODEL_VIEW_FILE)
 
 
 def _with_policy_defaults(stored_settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Videos of episodes, made by replaying their actions. Workers import this module, so nothing here imports torch."""
+"""Videos of episodes, made by replaying their actions or from their stored frames.
+
+Workers import this module, so nothing here imports torch.
+"""
 
 import textwrap
 from collections import Counter, defaultdict
@@ -16,12 +19,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
+from vla_rl.evaluation.frames import read_frames
 from vla_rl.files import safe_name
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.protocol import Episode, Simulator, Suite, View
+from vla_rl.sim.protocol import Episode, Simulator, Suite, Task, View
 
 _IMAGE_SIZE = 256
 _CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cover it
@@ -31,13 +35,18 @@ _CAPTION_HEIGHT = 64  # above the picture, where a player's controls do not cove
 class Clip:
     """One attempt at an episode."""
 
-    actions: np.ndarray  # [steps, action size], in the robot's units
+    actions: np.ndarray  # [steps, action size]; in the robot's units, if they are to be replayed
     success: bool
     label: str = ""  # begins the caption
+    frames: Path | None = None  # its stored frames, if it cannot be replayed
 
     @classmethod
     def of(cls, trajectory: Trajectory, suite: Suite, label: str = "") -> Self:
         return cls(trajectory.in_units("robot", suite.robot).actions, trajectory.success, label)
+
+    @classmethod
+    def stored(cls, trajectory: Trajectory, frames: Path, label: str = "") -> Self:
+        return cls(trajectory.actions, trajectory.success, label, frames)
 
 
 @dataclass(frozen=True)
@@ -52,8 +61,11 @@ class Video:
     @classmethod
     def of(cls, folder: Path, suite: Suite, episode: Episode, outcome: str, *clips: Clip) -> Self:
         """Describe a video in `folder`, whose file is named for its suite, task, start and outcome."""
-        task = suite.tasks[episode.task]
-        suite_part = safe_name(Path(suite.name).name)
+        return cls.of_task(folder, suite.name, suite.tasks[episode.task], episode, outcome, *clips)
+
+    @classmethod
+    def of_task(cls, folder: Path, suite_name: str, task: Task, episode: Episode, outcome: str, *clips: Clip) -> Self:
+        suite_part = safe_name(Path(suite_name).name)
         task_part = f"{episode.task:02d}_{safe_name(task.name)}"
         start_part = f"{episode.init_state:03d}_seed{episode.seed}"
         return cls(folder / f"{suite_part}_{task_part}_{start_part}_{outcome}.mp4", episode, task.instruction, clips)
@@ -74,9 +86,17 @@ def render_videos(suite: Suite, videos: list[Video], settings: PoolSettings, dis
     view = View((suite.robot.cameras[0],), _IMAGE_SIZE)
     pool_settings = PoolSettings(workers=min(len(videos), settings.workers), faults=settings.faults)
     with open_pool(suite, view, pool_settings) as pool:
-        written = pool.map(partial(_write_video, suite), videos)
+        written = pool.map(partial(_write_replayed_video, suite), videos)
         for done, _ in enumerate(written, start=1):
             display.progress("Filming", done, len(videos))
+
+
+def render_stored_videos(videos: list[Video], fps: float, display: Display) -> None:
+    """Write the files of videos whose clips have stored frames. That takes no simulator and no robot."""
+    for done, video in enumerate(videos):
+        display.progress("Filming", done, len(videos))
+        _write_video(video, fps, [_stored_pictures(clip) for clip in video.clips])
+    display.progress("Filming", len(videos), len(videos))
 
 
 def _interleave_tasks(trajectories: list[Trajectory]) -> list[Trajectory]:
@@ -90,12 +110,16 @@ def _interleave_tasks(trajectories: list[Trajectory]) -> list[Trajectory]:
     return list(chain.from_iterable(rounds.values()))
 
 
-def _write_video(suite: Suite, simulator: Simulator, video: Video) -> None:
-    """Write an H.264 MP4 with a frame for every step."""
-    fps = Fraction(suite.robot.fps).limit_denominator(1000)
+def _write_replayed_video(suite: Suite, simulator: Simulator, video: Video) -> None:
+    replays = [_replay(suite, simulator, video, clip) for clip in video.clips]
+    _write_video(video, suite.robot.fps, replays)
+
+
+def _write_video(video: Video, rate: float, pictures: list[Iterator[np.ndarray]]) -> None:
+    """Write an H.264 MP4 with a frame for every step. `pictures` has an endless iterator for each clip."""
+    fps = Fraction(rate).limit_denominator(1000)
     still_frames = max(1, fps // 2)  # the last picture stays for half a second, to show the outcome
     frame_count = max(len(clip.actions) for clip in video.clips) + still_frames
-    replays = [_replay(suite, simulator, video, clip) for clip in video.clips]
 
     video.path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(video.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
@@ -104,7 +128,7 @@ def _write_video(suite: Suite, simulator: Simulator, video: Video) -> None:
         stream.height = _IMAGE_SIZE + _CAPTION_HEIGHT
         stream.pix_fmt = "yuv420p"
         for _ in range(frame_count):
-            side_by_side = np.hstack([next(replay) for replay in replays])
+            side_by_side = np.hstack([next(clip_pictures) for clip_pictures in pictures])
             frame = av.VideoFrame.from_ndarray(side_by_side, format="rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())  # flushes the encoder
@@ -124,6 +148,18 @@ def _replay(suite: Suite, simulator: Simulator, video: Video, clip: Clip) -> Ite
             "changed, or it does not take all its randomness from the seed. Set eval.videos=0 to do without videos."
         )
     yield from repeat(np.vstack([draw_caption(runner.instruction), _letterbox(runner.world.image(camera))]))
+
+
+def _stored_pictures(clip: Clip) -> Iterator[np.ndarray]:
+    """Yield pictures as `_replay` does. Each frame stays until the step of the next, so the video keeps time."""
+    assert clip.frames
+    picture = np.zeros((_CAPTION_HEIGHT + _IMAGE_SIZE, _IMAGE_SIZE, 3), np.uint8)
+    step = 0
+    for frame in read_frames(clip.frames):
+        yield from repeat(picture, frame.step - step)
+        picture = np.vstack([_draw_caption(frame.instruction, clip), _letterbox(frame.decode())])
+        step = frame.step
+    yield from repeat(picture)
 
 
 def _letterbox(frame: np.ndarray) -> np.ndarray:

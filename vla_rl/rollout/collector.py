@@ -20,6 +20,7 @@ from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.units import convert_actions
 
 Progress = Callable[[int, int], None]  # is told how many are done, and of how many
+OnResult = Callable[[Episode, StepResult], None]
 
 
 def no_progress(done: int, total: int) -> None:
@@ -74,10 +75,12 @@ class Collector:
         progress: Progress = no_progress,
         on_finished: Callable[[Trajectory], None] = lambda trajectory: None,
         refresh_weights: Callable[[], int] = lambda: 0,
+        on_result: OnResult = lambda episode, result: None,
     ) -> list[Trajectory]:
         """Run the episodes, and record what the learner needs in `storage`.
 
         `refresh_weights` is called before each batch. It may change the weights, and returns their version.
+        `on_result` is shown every observation, an episode's last before `on_finished` is called.
         """
         rollouts = []
         for index, episode in enumerate(episodes):
@@ -93,7 +96,7 @@ class Collector:
         with torch_threads(max(1, torch.get_num_threads() // 2)):  # the simulators need cores too
             while self._running:
                 self._wait_for_batch(ready)
-                batch, ended = self._take_batch(ready)
+                batch, ended = self._take_batch(ready, on_result)
                 commands = self._act(batch, temperature, storage, refresh_weights()) if batch else []
                 if ended and storage is not None:
                     self._store_final_observations(ended, storage)
@@ -126,7 +129,7 @@ class Collector:
             while len(ready) < self._batch_size and not any(self._pool.is_idle(result.slot) for result in ready):
                 ready.extend(self._pool.ready(block=True))
 
-    def _take_batch(self, ready: deque[StepResult]) -> tuple[list[StepResult], list[StepResult]]:
+    def _take_batch(self, ready: deque[StepResult], on_result: OnResult) -> tuple[list[StepResult], list[StepResult]]:
         """Remove a batch's worth of results. Return those that need inference, and those that end an episode."""
         has_critic = self._agent.value_head is not None
         batch: list[StepResult] = []
@@ -134,6 +137,7 @@ class Collector:
         while ready and len(batch) < self._batch_size:
             result = ready.popleft()
             self._record_feedback(result)
+            on_result(self._running[result.slot].trajectory.episode, result)
             if result.ending:
                 ended.append(result)
             needs_final_value = has_critic and result.ending is Ending.TIME_LIMIT

@@ -28,6 +28,9 @@ class StepResult(NamedTuple):
     instruction: str
     reward: float  # the environment's own, summed over the chunk
     info: dict[str, Any]  # after the chunk's last action; the caller may keep it
+    # A real robot's pool also gives these, and the caller may keep them.
+    frames: Mapping[str, np.ndarray] = {}  # as the view's cameras and `PoolSettings.frame_cameras` gave them
+    expert_action: np.ndarray | None = None  # for this observation, with `PoolSettings.asks_expert`
 
 
 class Usage(NamedTuple):
@@ -43,6 +46,8 @@ class PoolSettings:
     episodes_per_worker: int = 1
     faults: schema.Faults = field(default_factory=schema.Faults)
     start_worker: Any = None  # a `links.StartWorker`, when simulators run on other nodes
+    frame_cameras: tuple[str, ...] = ()  # a real robot: cameras that are wanted besides the view's
+    asks_expert: bool = False  # a real robot: whether its expert's action is wanted with each observation
 
     @classmethod
     def from_config(cls, config: schema.Config) -> Self:
@@ -96,7 +101,7 @@ class EnvPool(ABC):
         raise UserError(f"{self.suite.name} can neither replay an episode nor run an expert.")
 
     def first_images(self, episode: Episode) -> np.ndarray:
-        """Return what a policy would see at an episode's start. The pool must be idle."""
+        """Return what a policy would see at an episode's start. The pool must be idle, and not a real robot's."""
         self.submit([(0, episode)])
         (result,) = self.ready()
         return result.images.copy()
