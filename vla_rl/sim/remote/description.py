@@ -1,0 +1,80 @@
+"""A robot and its tasks, as a client describes them, and whether a second client describes the same."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from vla_rl.errors import UserError
+from vla_rl.sim.gymnasium.conventions import describe_robot
+from vla_rl.sim.gymnasium.observations import ObservationReader
+from vla_rl.sim.gymnasium.options import RobotOptions
+from vla_rl.sim.protocol import Task
+from vla_rl.sim.remote.messages import Hello, Reply, refusing_malformed
+from vla_rl.sim.robot import RobotSpec
+
+
+@dataclass
+class Description:
+    robot: RobotSpec
+    tasks: tuple[Task, ...]
+    has_expert: bool
+    renders: bool
+    options: RobotOptions
+    declared_reader: ObservationReader  # made from the example in a hello
+    frame_sizes: dict[str, tuple[int, ...]]  # by camera; that of `render()` is learnt from its first frame
+    observed_reader: ObservationReader | None = None  # made from the first real observation
+
+    @classmethod
+    def from_hello(cls, hello: Hello, options: RobotOptions) -> Self:
+        info = {options.instruction_key: ""} if options.instruction_key else {}  # only a reset shows the real one
+        with refusing_malformed("observation"):
+            reader = ObservationReader.from_example(hello.observation, info, options, hello.renders)
+        low = np.array(hello.action_low)
+        high = np.array(hello.action_high)
+        robot = describe_robot(low, high, reader, hello.renders, hello.render_fps, options)
+        tasks = tuple(Task(name, instruction, hello.max_steps) for name, instruction in hello.tasks.items())
+        return cls(robot, tasks, hello.has_expert, hello.renders, options, reader, dict(reader.camera_sizes))
+
+    def check_same(self, other: "Description") -> None:
+        """Refuse another robot, or other tasks."""
+        _check_same_fields(self._fields(), other._fields(), "the first robot")
+
+    def reader(self, reply: Reply) -> ObservationReader:
+        """Return the reader of all robots' observations.
+
+        The first real one decides the order of the state's parts and where the instruction is, as it does for `gym:`.
+        A declared space sorts its keys, and says nothing of `info`.
+        """
+        if self.observed_reader is None:
+            reader = ObservationReader.from_example(reply.observation, reply.info, self.options, self.renders)
+            _check_same_fields(_reader_fields(self.declared_reader), _reader_fields(reader), "its observation_space")
+            self.observed_reader = reader
+        return self.observed_reader
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "action_size": self.robot.action_size,
+            "action_low": list(self.robot.action_low),
+            "action_high": list(self.robot.action_high),
+            "control_hz": self.robot.control_hz,
+            "cameras": sorted(self.robot.cameras),
+            **_reader_fields(self.declared_reader),
+            "tasks": {task.name: task.instruction for task in self.tasks},
+            "max_steps": self.tasks[0].max_steps,
+        }
+
+
+def _reader_fields(reader: ObservationReader) -> dict[str, Any]:
+    return {
+        "image_keys": reader.image_keys,
+        "camera_sizes": reader.camera_sizes,
+        "state_keys": sorted(reader.state_keys),
+        "state_size": reader.state_size,
+    }
+
+
+def _check_same_fields(expected: dict[str, Any], actual: dict[str, Any], source: str) -> None:
+    for field, value in actual.items():
+        if value != expected[field]:
+            raise UserError(f"It has the {field} {value!s:.300}, and {source} has {expected[field]!s:.300}.")

@@ -1,0 +1,102 @@
+"""What a robot's client sends, and the checks on it. `docs/remote.md` describes the protocol."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from vla_rl.errors import UserError
+from vla_rl.network.messages import MALFORMED, MAX_PROMPT_CHARACTERS, unpack
+
+_LARGEST = 1e30  # well within float32, in which a policy computes
+
+Finite = Annotated[float, Field(allow_inf_nan=False, gt=-_LARGEST, lt=_LARGEST)]
+Text = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+
+class Hello(_Message):
+    """A robot's description of itself. It does not move to give it."""
+
+    protocol: Literal[1]
+    tasks: dict[Text, Text] = Field(min_length=1)  # each task's instruction, by its name
+    max_steps: int = Field(ge=1, le=10**6)
+    action_low: list[float] = Field(min_length=1)
+    action_high: list[float]
+    render_fps: Annotated[Finite, Field(gt=0)] | None
+    renders: bool
+    has_expert: bool
+    observation: Any  # an example, of which only the keys, shapes and types count
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        low = np.array(self.action_low)
+        high = np.array(self.action_high)
+        if low.shape != high.shape or not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
+            raise ValueError("action_low and action_high should have one length, and no low may be above its high")
+        return self
+
+
+class StepTexts(_Message):
+    """What one action led to, without its numbers and images."""
+
+    observation: Any
+    info: dict[str, Any]
+
+
+class Reply(_Message):
+    """What a robot shows after a reset, or after the last action that it ran of a chunk."""
+
+    observation: Any
+    info: dict[str, Any]
+    rewards: list[Finite]  # one for each action that ran
+    texts: list[StepTexts] = []  # likewise
+    terminated: bool
+    truncated: bool
+    render: Any = None
+    expert_action: list[Finite] | None = None
+
+    @model_validator(mode="after")
+    def _labels_are_flags(self) -> Self:
+        for key in ("success", "is_success", "abort"):
+            if self.info.get(key) is None:
+                continue
+            flag = np.asarray(self.info[key])
+            if flag.size != 1 or flag.dtype.kind not in "biuf" or not np.isfinite(flag).all():
+                raise ValueError(f"info['{key}'] should be true or false")
+        return self
+
+
+MessageT = TypeVar("MessageT", bound=_Message)
+
+
+def read_message(message: bytes | str, model: type[MessageT]) -> MessageT:
+    with refusing_malformed("message"):
+        content = unpack(message)
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"])) or "message"
+        raise UserError(f"Its {field:.100} is wrong. {problem['msg']}.") from None
+
+
+def check_finite(values: np.ndarray, field: str) -> None:
+    if not (np.abs(values) < _LARGEST).all():
+        raise UserError(f"Its {field} is not finite.")
+
+
+@contextmanager
+def refusing_malformed(field: str) -> Iterator[None]:
+    """Turn what NumPy or msgpack raise on a robot's data into a `UserError`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (*MALFORMED, RecursionError) as error:
+        raise UserError(f"Its {field} cannot be read: {error!s:.200}") from None
