@@ -1,8 +1,10 @@
 """Recording a dataset, from the scripted expert or from a policy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +14,7 @@ from vla_rl.config import schema
 from vla_rl.data.episodes import Demonstration
 from vla_rl.data.hdf5 import write_task
 from vla_rl.data.lerobot_writer import LeRobotWriter
+from vla_rl.data.live_recorder import OnRecorded, RecordingPool, record_expert
 from vla_rl.data.recorder import TRIES, Recorder
 from vla_rl.display import Display
 from vla_rl.errors import UserError
@@ -20,12 +23,13 @@ from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class _RecordingJobs(NamedTuple):
     arguments: Mapping[int, Sequence[Any]]  # by task
 
 
+_Recordings = Generator[list[Demonstration], None, None]  # each task's in turn
+
+
 class _Replay(NamedTuple):
     episode: Episode
     actions: np.ndarray  # [steps, action size]
@@ -69,32 +76,36 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     """Write a dataset with `demos.episodes` episodes of each task."""
     demos = settings.demos
     cameras = settings.compact.cameras
+    require_new(out)
     suite = configured_suite(settings.env)
     tasks = select_tasks(suite, settings.env.tasks)
-    require_new(out)
     suite.robot.check_cameras(cameras)
 
     policy = _load_policy(settings, suite) if demos.source == "policy" else None
     default_image_size = policy.view.size if policy else settings.compact.image_size
     view = View(cameras, demos.image_size or default_image_size, keep_aspect=True)
     recorder = Recorder(suite, view, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
-    jobs = (
-        _policy_jobs(policy, settings, recorder, tasks, display) if policy else _expert_jobs(settings, recorder, tasks)
-    )
+    if policy is None:
+        suite.require_expert()
+
+    total = len(tasks) * demos.episodes
+    recorded = count(1)
+
+    def on_recorded() -> None:
+        display.progress("Recording", next(recorded), total)
+
+    if not is_real_robot(suite.name):
+        recordings = _record_in_simulators(policy, settings, recorder, tasks, on_recorded, display)
+    elif policy:
+        recordings = _record_live_policy(policy, settings, recorder, tasks, on_recorded)
+    else:
+        recordings = _record_live_expert(settings, recorder, tasks, on_recorded)
 
     robot = replace(suite.robot, cameras=cameras)
-    pool_settings = replace(settings.pool, episodes_per_worker=1)
-    total = len(tasks) * demos.episodes
-    recorded = 0
     successes = 0
-    with new_folder(out) as folder, open_pool(suite, view, pool_settings) as pool:
+    with new_folder(out) as folder, closing(recordings):
         lerobot_writer = LeRobotWriter(folder, robot) if demos.format == "lerobot" else None
-        for task in tasks:
-            demonstrations = []
-            for demonstration in pool.map(jobs.record, jobs.arguments[task]):
-                demonstrations.append(demonstration)
-                recorded += 1
-                display.progress("Recording", recorded, total)
+        for task, demonstrations in zip(tasks, recordings, strict=True):
             successes += sum(demonstration.success for demonstration in demonstrations)
 
             if lerobot_writer:
@@ -107,8 +118,76 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     display.say(f"Collected {total} episodes, {successes} of them successes, in {out}")
 
 
+def _record_in_simulators(
+    policy: Policy | None,
+    settings: CollectSettings,
+    recorder: Recorder,
+    tasks: list[int],
+    on_recorded: OnRecorded,
+    display: Display,
+) -> _Recordings:
+    jobs = (
+        _policy_jobs(policy, settings, recorder, tasks, display) if policy else _expert_jobs(settings, recorder, tasks)
+    )
+    with open_pool(recorder.suite, recorder.view, replace(settings.pool, episodes_per_worker=1)) as pool:
+        for task in tasks:
+            demonstrations = []
+            for demonstration in pool.map(jobs.record, jobs.arguments[task]):
+                demonstrations.append(demonstration)
+                on_recorded()
+            yield demonstrations
+
+
+def _record_live_expert(
+    settings: CollectSettings, recorder: Recorder, tasks: list[int], on_recorded: OnRecorded
+) -> _Recordings:
+    no_images = View((), recorder.view.size)  # only a policy reads them
+    pool_settings = replace(settings.pool, frame_cameras=recorder.view.cameras, asks_expert=True)
+    with RecordingPool(open_pool(recorder.suite, no_images, pool_settings), recorder.view) as pool:
+        for task in tasks:
+            yield record_expert(pool, recorder, task, settings.seed, settings.demos.episodes, on_recorded)
+
+
+def _record_live_policy(
+    policy: Policy, settings: CollectSettings, recorder: Recorder, tasks: list[int], on_recorded: OnRecorded
+) -> _Recordings:
+    """Play no more episodes than are still missing, since a robot's time is dear. A lost one is not a try."""
+    suite = recorder.suite
+    wanted = settings.demos.episodes
+    instructions = [suite.tasks[task].instruction for task in tasks]
+    rng = np.random.default_rng([settings.seed, Stream.COLLECTED_EPISODES])
+    pool_settings = replace(settings.pool, frame_cameras=recorder.view.cameras)
+
+    with RecordingPool(open_pool(suite, policy.view, pool_settings), recorder.view) as pool:
+        collector = Collector(pool, Agent(policy), instructions, settings.rollout.batch_size)
+
+        def on_finished(trajectory: Trajectory) -> None:
+            demonstration = pool.demonstrations.get(trajectory.episode)
+            if demonstration and recorder.keeps(demonstration):
+                on_recorded()
+
+        for task in tasks:
+            kept: list[Demonstration] = []
+            tries = 0
+            while len(kept) < wanted:
+                if tries >= TRIES * wanted:
+                    raise _too_few_successes(suite, task, len(kept), tries)
+                episodes = [recorder.draw_episode(task, rng) for _ in range(wanted - len(kept))]
+                collector.collect(episodes, settings.rollout.temperature, on_finished=on_finished)
+                played = [pool.demonstrations.pop(episode) for episode in episodes if episode in pool.demonstrations]
+                kept += filter(recorder.keeps, played)
+                tries += len(played)
+            yield kept
+
+
+def _too_few_successes(suite: Suite, task: int, successes: int, tries: int) -> UserError:
+    return UserError(
+        f"The policy solved '{suite.tasks[task].name}' {successes} times in {tries}. "
+        "Leave the task out of env.tasks, or set demos.keep=all."
+    )
+
+
 def _expert_jobs(settings: CollectSettings, recorder: Recorder, tasks: list[int]) -> _RecordingJobs:
-    recorder.suite.require_expert()
     arguments = {}
     for task in tasks:
         arguments[task] = [(task, settings.seed, index) for index in range(settings.demos.episodes)]
@@ -128,10 +207,7 @@ def _policy_jobs(
     arguments = {}
     for task, task_replays in replays.items():
         if len(task_replays) < episodes_per_task:
-            raise UserError(
-                f"The policy solved '{suite.tasks[task].name}' {len(task_replays)} times in "
-                f"{TRIES * episodes_per_task}. Leave the task out of env.tasks, or set demos.keep=all."
-            )
+            raise _too_few_successes(suite, task, len(task_replays), TRIES * episodes_per_task)
         arguments[task] = task_replays[:episodes_per_task]
     return _RecordingJobs(recorder.record_replay, arguments)
 

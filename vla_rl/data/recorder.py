@@ -16,6 +16,43 @@ TRIES = 20  # for each success
 Controller = Callable[[EpisodeRunner], tuple[np.ndarray, np.ndarray]]  # returns the action to execute, and its label
 
 
+class DemonstrationBuilder:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._frames: dict[str, list[np.ndarray]] = {camera: [] for camera in view.cameras}
+        self._states: list[np.ndarray] = []
+        self._instructions: list[str] = []
+        self._actions: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
+
+    def add(
+        self,
+        image: Callable[[str], np.ndarray],
+        state: np.ndarray,
+        instruction: str,
+        action: np.ndarray,
+        label: np.ndarray,
+    ) -> None:
+        """Add an action, and what was seen before it. `image` returns a camera's frame."""
+        for camera, frames in self._frames.items():
+            frames.append(self._view.fit(image(camera)).copy())
+        self._states.append(state)
+        self._instructions.append(instruction)
+        self._actions.append(action)
+        self._labels.append(label)
+
+    def finish(self, success: bool) -> Demonstration:
+        return Demonstration(
+            instruction=self._instructions[0],
+            images={camera: np.stack(frames) for camera, frames in self._frames.items()},
+            states=np.stack(self._states),
+            actions=np.stack(self._actions),
+            labels=np.stack(self._labels),
+            success=success,
+            later_instructions=find_changes(self._instructions),
+        )
+
+
 @dataclass(frozen=True)
 class Recorder:
     suite: Suite
@@ -32,21 +69,33 @@ class Recorder:
     def record_expert(self, simulator: Simulator, job: tuple[int, int, int]) -> Demonstration:
         """Record the expert. Noise on the executed action, but not on its label, shows a policy how to recover."""
         task, seed, index = job
-        robot = self.suite.robot
         expert = self.suite.expert()
-        rng = np.random.default_rng([task, seed, index, Stream.DEMONSTRATIONS])
-        deviation = self.noise * np.array(robot.action_noise_scale)
+        rng = self.expert_rng(task, seed, index)
 
         def noisy_expert(runner: EpisodeRunner) -> tuple[np.ndarray, np.ndarray]:
             label = expert(runner.world)
-            action = label + deviation * rng.standard_normal(len(label))
-            return action.clip(robot.action_low, robot.action_high), label
+            return self.add_noise(label, rng), label
 
         for _ in range(TRIES):
             demonstration = self._record(simulator, self.draw_episode(task, rng), noisy_expert)
-            if demonstration.success or self.keep_failures:
+            if self.keeps(demonstration):
                 return demonstration
-        raise UserError(
+        raise self.expert_failed(task)
+
+    def expert_rng(self, task: int, seed: int, index: int) -> np.random.Generator:
+        return np.random.default_rng([task, seed, index, Stream.DEMONSTRATIONS])
+
+    def add_noise(self, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        robot = self.suite.robot
+        deviation = self.noise * np.array(robot.action_noise_scale)
+        action = label + deviation * rng.standard_normal(len(label))
+        return action.clip(robot.action_low, robot.action_high)
+
+    def keeps(self, demonstration: Demonstration) -> bool:
+        return demonstration.success or self.keep_failures
+
+    def expert_failed(self, task: int) -> UserError:
+        return UserError(
             f"The expert failed '{self.suite.tasks[task].name}' {TRIES} times in a row. "
             "Raise its step limit, or lower demos.noise."
         )
@@ -66,26 +115,9 @@ class Recorder:
 
     def _record(self, simulator: Simulator, episode: Episode, controller: Controller) -> Demonstration:
         runner = EpisodeRunner(simulator, episode, self.suite)
-        frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.view.cameras}
-        states = []
-        actions = []
-        labels = []
-        instructions = []
+        builder = DemonstrationBuilder(self.view)
         while not runner.ending:
             action, label = controller(runner)
-            states.append(runner.world.state())
-            actions.append(action)
-            labels.append(label)
-            instructions.append(runner.instruction)
-            for camera in frames:
-                frames[camera].append(self.view.fit(runner.world.image(camera)).copy())
+            builder.add(runner.world.image, runner.world.state(), runner.instruction, action, label)
             runner.step(action)
-        return Demonstration(
-            instruction=instructions[0],
-            images={camera: np.stack(images) for camera, images in frames.items()},
-            states=np.stack(states),
-            actions=np.stack(actions),
-            labels=np.stack(labels),
-            success=runner.success,
-            later_instructions=find_changes(instructions),
-        )
+        return builder.finish(runner.success)
