@@ -15,7 +15,7 @@ from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.doctor.context import CheckContext
-from vla_rl.doctor.preflight import check_policy, check_recipe
+from vla_rl.doctor.preflight import check_policy, check_recipe, check_robot_processes
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
@@ -78,6 +78,7 @@ def check_run_folder(context: CheckContext) -> str:
 
 
 def check_suite(context: CheckContext) -> str:
+    check_robot_processes(context.config, context.config.env.suite)
     suite = configured_suite(context.config.env)
     context.suite = suite
     context.tasks = select_tasks(suite, context.config.env.tasks)

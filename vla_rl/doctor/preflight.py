@@ -26,6 +26,7 @@ from vla_rl.rewards.model import read_reward_model_config
 from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.registry import is_real_robot
 from vla_rl.sim.rendering.opengl import choose_backend
 
 
@@ -34,6 +35,24 @@ class SaveSize(NamedTuple):
 
     merged_model: int
     training_state: int  # the rest of it
+
+
+def check_robot_processes(config: Config, suite_name: str) -> None:
+    """Refuse to spread real robots' episodes over processes. Call it before loading the suite, which waits for one."""
+    if not is_real_robot(suite_name):
+        return
+    fixes = []
+    if config.learner.ranks > 1:
+        fixes.append("learner.ranks=1")
+    if config.rollout.actors:
+        fixes.append("rollout.actors=0")
+    if config.cluster.address:
+        fixes.append("cluster.address=null")
+    if fixes:
+        raise UserError(
+            f"The robots of env.suite={suite_name} connect to this one process, which cannot share them with other "
+            f"ranks, rollout actors or a cluster. Set {' '.join(fixes)}."
+        )
 
 
 def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None:

@@ -11,6 +11,7 @@ from vla_rl.doctor import checks, size_checks, trial_checks
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_disk, existing_parent
 from vla_rl.errors import UserError, WorkerError
+from vla_rl.sim.registry import is_real_robot
 
 _STATUS_WIDTH = 5
 _NAME_WIDTH = 11
@@ -20,6 +21,7 @@ class Check(NamedTuple):
     name: str
     function: Callable[[CheckContext], str]  # returns what it found, or raises an error that names the fix
     needs: tuple[str, ...] = ()  # it is skipped unless these checks passed
+    plays_episodes: bool = False  # if so, it is skipped on a real robot
 
 
 _CHECKS = (
@@ -29,11 +31,16 @@ _CHECKS = (
     Check("suite", checks.check_suite),
     Check("settings", checks.check_settings, needs=("suite",)),
     Check("checkpoint", checks.check_checkpoint, needs=("suite",)),
-    Check("frame", checks.check_frame, needs=("suite",)),
+    Check("frame", checks.check_frame, needs=("suite",), plays_episodes=True),
     Check("memory", size_checks.check_memory),
     Check("batches", size_checks.check_batches, needs=("suite", "memory")),
     Check("disk", size_checks.check_disk_space, needs=("batches",)),
-    Check("trial", trial_checks.check_trial, needs=("devices", "settings", "checkpoint", "frame", "batches")),
+    Check(
+        "trial",
+        trial_checks.check_trial,
+        needs=("devices", "settings", "checkpoint", "frame", "batches"),
+        plays_episodes=True,
+    ),
     Check("time", trial_checks.estimate_time, needs=("trial",)),
 )
 
@@ -45,6 +52,9 @@ def run_checks(config: Config, run: Path, display: Display) -> list[str]:
     with tempfile.TemporaryDirectory(prefix=".doctor.", dir=_scratch_parent(run)) as scratch:
         context = CheckContext(config, run, Path(scratch).resolve())
         for check in _CHECKS:
+            if check.plays_episodes and is_real_robot(config.env.suite):
+                display.say(_format_result("skip", check.name, "a real robot is not moved for a check"))
+                continue
             missing = sorted(set(check.needs) - passed)
             if missing:
                 display.say(_format_result("skip", check.name, f"needs {', '.join(missing)}"))

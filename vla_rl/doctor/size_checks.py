@@ -15,6 +15,7 @@ from vla_rl.errors import UserError
 from vla_rl.policies.registry import published_families
 from vla_rl.run_spec import make_schedule
 from vla_rl.runtime.profiling import GIB
+from vla_rl.sim.registry import is_real_robot
 
 
 def check_memory(context: CheckContext) -> str:
@@ -82,7 +83,9 @@ def check_batches(context: CheckContext) -> str:
     )
 
     running = _concurrent_episodes(config)
-    if running < config.rollout.batch_size:
+    if is_real_robot(config.env.suite):
+        finding += "\nEach robot runs one episode at a time, so set rollout.batch_size to the number of robots"
+    elif running < config.rollout.batch_size:
         finding += f"\nOnly {running} episodes run at once, so rollout.batch_size={running} would save padding"
     return finding
 
