@@ -54,6 +54,7 @@ def evaluate(
 
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
+    from vla_rl.doctor.preflight import check_robot_processes
     from vla_rl.evaluation.evaluate import Evaluation
     from vla_rl.evaluation.multi_suite import evaluate_suites
     from vla_rl.evaluation.settings import EvalSettings
@@ -67,6 +68,7 @@ def evaluate(
     eval_settings = EvalSettings.from_config(config)
     evaluations = []
     for name in _suite_names(config.env.suite):
+        check_robot_processes(config, name)
         suite = find_suite(name, config.env)
         evaluations.append(Evaluation(eval_settings, suite, model))
 

@@ -22,7 +22,7 @@ from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.data.collect import CollectSettings, collect
 from vla_rl.display import Display
-from vla_rl.doctor.preflight import check_run
+from vla_rl.doctor.preflight import check_robot_processes, check_run
 from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.settings import EvalSettings
@@ -39,12 +39,13 @@ from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
 from vla_rl.trainer import Trainer
 
 
 def train(config: Config, run: Path, display: Display, reward: SuccessReward = success_reward) -> None:
     """Run every stage. Each leaves its result in the folder `run`, and is skipped when that is already there."""
+    check_robot_processes(config, config.env.suite)
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
     check_run(config, suite, tasks, run)
@@ -87,6 +88,7 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     iterations_done = checkpoints.resume()
     last_iteration = config.run.iterations
     stalled_iterations = 0
+    real_robot = is_real_robot(spec.suite.name)
     trackers = open_trackers(run, config, iterations_done) if ranks.is_main else []
     logger = RunLogger(run, iterations_done, last_iteration, trackers, ranks.is_main, display)
 
@@ -126,10 +128,15 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             metrics |= update.metrics | profiler.pop_metrics()
             logger.log(metrics)
 
-            # Save the state to resume from, the adapter and its merge.
-            stalled_iterations = 0 if update.learned else stalled_iterations + 1
+            # Save the state to resume from, the adapter and its merge. Losing a robot is not the policy's failure.
+            robot_was_lost = real_robot and metrics["faults"] >= metrics["episodes"] / 2
+            if update.learned:
+                stalled_iterations = 0
+            elif not robot_was_lost:
+                stalled_iterations += 1
             stalled = stalled_iterations == config.run.patience and iteration < last_iteration
-            checkpoints.record_score(metrics["success_rate"])
+            if metrics["faults"] < metrics["episodes"]:
+                checkpoints.record_score(metrics["success_rate"])
             if checkpoints.is_due(iteration) or stalled:
                 with profiler.phase("save"):
                     checkpoints.save(iteration)

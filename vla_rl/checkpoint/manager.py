@@ -131,7 +131,7 @@ class CheckpointManager:
             "run": saves.run_identity(self._run) or secrets.token_hex(8),
             "iteration": iteration,
             "base": self._exporter.fingerprint,
-            "score": fmean(self._scores),
+            "score": fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
         }
         write_json(folder / "state.json", info)
 

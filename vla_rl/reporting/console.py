@@ -26,7 +26,10 @@ def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -
 
 
 def describe_iteration(metrics: Mapping[str, float], last_iteration: int) -> str:
-    text = f"Iteration {metrics['iteration']}/{last_iteration}: success {metrics['success_rate']:.0%}"
+    text = f"Iteration {metrics['iteration']}/{last_iteration}: "
+    if metrics["faults"] == metrics["episodes"] and not metrics["optimizer_steps"]:
+        return f"{text}no update (in every episode, the simulator broke down or the robot was lost)"
+    text += f"success {metrics['success_rate']:.0%}"
     if _has_other_rewards(metrics):
         text += f", reward {metrics['reward']:.3g}"
     if not metrics["optimizer_steps"]:
@@ -63,8 +66,6 @@ def explain_stall(metrics: Mapping[str, float], stalled_iterations: int, run: Pa
 
 
 def _explain_no_update(metrics: Mapping[str, float]) -> str:
-    if metrics["faults"] == metrics["episodes"]:
-        return "the simulator broke down in every episode"
     if _kept_no_group(metrics):
         return "no group had mixed outcomes"
     return "no gradient was finite"

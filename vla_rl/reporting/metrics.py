@@ -10,12 +10,17 @@ from vla_rl.sim.protocol import Ending, Task
 def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_only: bool) -> dict[str, float]:
     """Describe all that was collected, before any group was left out. Every rank must call it.
 
-    An episode that ended in a fault is no failure, so success rates leave it out.
+    An episode that ended in a fault is no failure, so success rates and rewards leave it out.
     """
     trajectories = experience.trajectories
     series: dict[str, list[float]] = defaultdict(list)
+    rewards = [
+        reward
+        for trajectory, reward in zip(trajectories, experience.rewards, strict=True)
+        if trajectory.ending is not Ending.FAULT
+    ]
     if not success_only:
-        for reward in experience.rewards:
+        for reward in rewards:
             for source, value in reward.parts.items():
                 series[f"reward/{source}"].append(value)
     counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
@@ -24,7 +29,7 @@ def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_onl
     return {
         "iteration": experience.iteration,
         "success_rate": fmean(trajectory.success for trajectory in counted) if counted else 0.0,
-        "reward": fmean(reward.total for reward in experience.rewards),
+        "reward": fmean(reward.total for reward in rewards) if rewards else 0.0,
         **{key: fmean(values) for key, values in series.items()},
         "episodes": len(trajectories),
         "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
