@@ -18,6 +18,7 @@ from vla_rl.rewards.experience import Experience
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Progress
 from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.registry import is_real_robot
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class AlgorithmSettings:
     seed: int
     iterations: int
     success_only: bool  # whether success is the only reward
+    real_robot: bool = False  # whether episodes are too dear to drop a group that lost one
 
     @classmethod
     def from_config(cls, config: schema.Config) -> Self:
@@ -44,6 +46,7 @@ class AlgorithmSettings:
             seed=config.run.seed,
             iterations=config.run.iterations,
             success_only=config.reward.success_only,
+            real_robot=is_real_robot(config.env.suite),
         )
 
 

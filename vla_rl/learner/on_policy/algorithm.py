@@ -147,7 +147,8 @@ class OnPolicy(Algorithm):
     def _select(self, experience: Experience) -> Tensor:
         success_only = self.settings.success_only
         scores = [reward.parts["success"] if success_only else reward.total for reward in experience.rewards]
-        return select_episodes(experience.trajectories, scores, self.settings.algo, bounded=success_only)
+        partial_groups = self.settings.real_robot and not self.settings.prime.weight  # PRIME trains on whole groups
+        return select_episodes(experience.trajectories, scores, self.settings.algo, success_only, partial_groups)
 
     # The update.
 

@@ -60,22 +60,34 @@ def find_group_estimator(algo: Algo) -> Estimator:
     return GROUP_ESTIMATORS.get(algo.name) or load_plugin(algo.name, "algo.name")
 
 
-def select_episodes(trajectories: list[Trajectory], scores: list[float], algo: Algo, bounded: bool = True) -> Tensor:
+def select_episodes(
+    trajectories: list[Trajectory], scores: list[float], algo: Algo, bounded: bool = True, partial_groups: bool = False
+) -> Tensor:
     """Flag the episodes [N] that are trained on.
 
     A group needs a mean score within `algo.group_low` and `group_high` or, unless `bounded`, scores that differ.
+    A fault costs its whole group or, with `partial_groups`, only its own episode.
     """
     no_fault = torch.tensor([trajectory.ending is not Ending.FAULT for trajectory in trajectories])
     if not algo.grouped:
         return no_fault
     values = torch.tensor(scores, dtype=torch.float32)
-    if bounded:
-        mixed = estimators.keep_groups(values, algo.group_size, algo.group_low, algo.group_high)
-    else:
-        mixed = estimators.differ(values, algo.group_size)
-    # A fault would count as a failure in its group's baseline.
-    no_fault_in_group = estimators.keep_groups(no_fault, algo.group_size, low=1, high=1)
-    return mixed & no_fault_in_group
+    kept = torch.zeros_like(no_fault)
+    # A fault is left out of its group, in whose baseline it would count as a failure.
+    for size, members in _groups_by_size(no_fault, algo.group_size).items():
+        if size < algo.group_size and (size == 1 or not partial_groups):
+            continue
+        if bounded:
+            kept[members] = estimators.keep_groups(values[members], size, algo.group_low, algo.group_high)
+        else:
+            kept[members] = estimators.differ(values[members], size)
+    return kept
+
+
+def _groups_by_size(episodes: Tensor, group_size: int) -> dict[int, Tensor]:
+    """Split a mask [N] of episodes into one for each number of them that a group has."""
+    sizes = episodes.view(-1, group_size).sum(1).repeat_interleave(group_size)
+    return {size: episodes & (sizes == size) for size in sizes[episodes].unique().tolist()}
 
 
 def count_executed(trajectories: list[Trajectory], kept: Tensor, chunk: int, max_chunks: int) -> Tensor:
@@ -117,9 +129,9 @@ def compute_targets(
     metrics = {}
     if algo.grouped:
         metrics["groups_kept"] = kept.float().mean().item()
-        if kept.any():
-            kept_rewards = Rewards(rewards.outcome[kept], rewards.process[kept], rewards.mask[kept])
-            advantages[kept] = _group_advantages(kept_rewards, algo)
+        for size, members in _groups_by_size(kept, algo.group_size).items():
+            group_rewards = Rewards(rewards.outcome[members], rewards.process[members], rewards.mask[members])
+            advantages[members] = _group_advantages(group_rewards, algo.model_copy(update={"group_size": size}))
     elif kept.any():
         advantages, returns, metrics = _critic_advantages(trajectories, rewards, algo)
 
