@@ -29,7 +29,7 @@ RECORDED = words(compact__cameras="[top,scene]", compact__image_size=16, compact
 SHORT = {
     "run__iterations": 2,
     "rollout__episodes": 4,
-    "rollout__batch_size": 2,
+    "rollout__batch_size": 1,
     "algo__critic_warmup": 0,
     "learner__epochs": 1,
     "learner__minibatches": 1,
