@@ -10,13 +10,15 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
+import torch
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.remote.robots import Dial
 from vla_rl import UserError, make_vector_env
 from vla_rl.config.recipes import load_config
-from vla_rl.network.messages import pack
+from vla_rl.network.messages import pack, unpack
+from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.registry import configured_suite
@@ -236,6 +238,15 @@ def test_the_client_needs_nothing_else_and_outlasts_a_trainer(port, start_robot,
         envs.close()
         stop_listening()
     assert robot.events() == [["reset", 3], ["step", [0, 2]], ["reset", 4], ["step", [0, 2]]]
+
+
+def test_a_tuple_of_images_and_numbers_is_read_as_gym_reads_it():
+    observation = (np.zeros((8, 8, 3), np.uint8), np.arange(2.0), torch.ones(3), (np.float32(4), 5))
+    received = unpack(msgpack.packb({"observation": client._plain(observation)}, default=client._pack_array))
+    options = RemoteOptions()
+    reader = ObservationReader.from_example(received["observation"], {}, options, renders=False)
+    assert reader == ObservationReader.from_example(observation, {}, options, renders=False)
+    assert reader.state(received["observation"]).tolist() == [0, 1, 1, 1, 1, 4, 5]
 
 
 def test_the_installed_client_is_a_command():

@@ -112,7 +112,7 @@ class _Robot:
             "render_fps": float(fps) if fps else None,
             "renders": _renders(env),
             "has_expert": env.has_wrapper_attr("expert_action"),
-            "observation": _plain_observation(example),
+            "observation": _plain(example),
         }
 
     def reset(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class _Robot:
             if len(result) != 5:
                 raise ClientError("step should return (observation, reward, terminated, truncated, info).")
             self._observation, reward, terminated, truncated, self._info = result
-            rewards.append(float(np.asarray(reward).item()))
+            rewards.append(0.0 if reward is None else float(np.asarray(reward).item()))
             texts.append({"observation": _texts(self._observation), "info": _texts(self._info)})
             self._steps_left -= 1
             succeeded = self._info.get("success", self._info.get("is_success"))
@@ -191,7 +191,7 @@ class _Robot:
     def _reset_env(self, seeds: list[Any]) -> tuple[Any, dict[str, Any]]:
         try:
             result = self._env.reset(seed=seeds[0])
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, TypeError):
             if len(seeds) == 1:
                 raise
             result = self._env.reset(seed=seeds[1])  # it has 32 bits, for NumPy's RandomState
@@ -201,7 +201,7 @@ class _Robot:
 
     def _reply(self, rewards: list[float], terminated: bool, truncated: bool) -> dict[str, Any]:
         reply = {
-            "observation": _plain_observation(self._observation),
+            "observation": _plain(self._observation),
             "info": _plain(self._info),
             "rewards": rewards,
             "terminated": terminated,
@@ -292,18 +292,15 @@ def _say(text: str) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Copy the numbers, texts and arrays in a value. Any other object is left out."""
+    """Copy the numbers, texts and arrays in a value. Any other object becomes None."""
     if isinstance(value, Mapping):
-        copied = {}
-        for key, item in value.items():
-            plain_item = _plain(item)
-            if plain_item is not None or item is None:
-                copied[str(key)] = plain_item
-        return copied
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return list(_plain(dict(enumerate(value))).values())
+        return [_plain(item) for item in value]
     if isinstance(value, str):
         return str(value)
+    if hasattr(value, "detach"):  # a tensor, on any device
+        value = value.detach().cpu()
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         if array.dtype.kind not in "biufU":
@@ -312,21 +309,13 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (bool, int, float) else None
 
 
-def _plain_observation(value: Any) -> Any:
-    """A message has no tuples. So one of arrays becomes a dict, whose keys are their positions."""
-    if isinstance(value, tuple) and not all(isinstance(item, (int, float)) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return {str(key): _plain_observation(item) for key, item in value.items()}
-    return _plain(value)
-
-
 def _texts(value: Any) -> Any:
     """Return a value with nothing left in it but its texts."""
-    if isinstance(value, tuple):
+    if isinstance(value, (list, tuple)):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
-        return {str(key): _texts(item) for key, item in value.items() if isinstance(item, (str, tuple, Mapping))}
+        texts = {str(key): _texts(item) for key, item in value.items()}
+        return {key: item for key, item in texts.items() if item}
     return str(value) if isinstance(value, str) else None
 
 
