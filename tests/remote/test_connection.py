@@ -10,7 +10,6 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
-import torch
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -215,7 +214,7 @@ def test_a_client_that_is_turned_away_says_why(join, remote, start_robot):
 
 
 def test_an_unclear_observation_stops_the_trainer_and_not_the_robot(join, remote):
-    join(HELLO | {"observation": {"arm": np.zeros(2), "secret": np.zeros(3)}})
+    join(HELLO | {"observation": {"pixels": OBSERVATION["pixels"], "arm": np.zeros(2), "secret": np.zeros(3)}})
     with pytest.raises(UserError, match=r"env\.state_keys"):
         open_pool(remote)
     assert configured_suite(load_config(None, [*remote, "env.state_keys=arm"]).env).robot.state_size == 2
@@ -241,7 +240,7 @@ def test_the_client_needs_nothing_else_and_outlasts_a_trainer(port, start_robot,
 
 
 def test_a_tuple_of_images_and_numbers_is_read_as_gym_reads_it():
-    observation = (np.zeros((8, 8, 3), np.uint8), np.arange(2.0), torch.ones(3), (np.float32(4), 5))
+    observation = (np.zeros((8, 8, 3), np.uint8), np.arange(2.0), np.ones(3), (np.float32(4), 5))
     received = unpack(msgpack.packb({"observation": client._plain(observation)}, default=client._pack_array))
     options = RemoteOptions()
     reader = ObservationReader.from_example(received["observation"], {}, options, renders=False)
