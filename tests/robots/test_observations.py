@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from tests.robots.support import suite
 from vla_rl import UserError, make_env
@@ -23,6 +24,7 @@ def reader(observation, info=None, renders=False, **options):
     [
         (ONE, [], [1, 2]),
         ([1.0, 2.0], [], [1, 2]),
+        ({"top": torch.from_numpy(IMAGE), "state": torch.ones(2)}, ["top"], [1, 1]),
         (IMAGE, ["scene"], []),
         ((IMAGE, ONE, TWO), ["0"], [1, 2, 3]),
         ({"images": {"scene": IMAGE, "wrist": IMAGE}, "state": ONE, "goal": TWO}, ["scene", "wrist"], [1, 2]),

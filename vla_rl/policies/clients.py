@@ -12,8 +12,6 @@ class ClientConventions:
     # All the names that they may use in a request's `images`. Any other is then refused, since a misspelt optional
     # camera would pass for an absent one.
     known_cameras: tuple[str, ...] | None = None
-    state_parts: dict[str, int] = field(
-        default_factory=dict
-    )  # the keys that are joined into the state, and their sizes
+    state_parts: dict[str, int] = field(default_factory=dict)  # the size of each key that is joined into the state
     default_prompt: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)  # added to the server's first message

@@ -47,13 +47,13 @@ class ObservationReader:
             camera_sizes[camera] = (height, width)
         has_libero_cameras = (renders or bool(image_keys)) and set(image_keys) <= set(LIBERO_ROBOT.cameras)
         state_keys = _choose_state(observation, options.state_keys, may_be_stateless=has_libero_cameras)
-        state_size = sum(np.size(entries[key]) for key in state_keys)
+        state_size = sum(np.asarray(entries[key]).size for key in state_keys)
         instruction_key = _choose_instruction(entries, info, options.instruction_key)
         return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
 
     def state(self, observation: Any) -> np.ndarray:
         entries = flatten(observation)
-        parts = [np.ravel(_entry(entries, key)) for key in self.state_keys]
+        parts = [np.asarray(_entry(entries, key)).ravel() for key in self.state_keys]
         state = np.concatenate([np.empty(0), *parts], dtype=np.float64)
         if len(state) != self.state_size:
             raise UserError(f"The environment's state had {self.state_size} values, and now has {len(state)}.")
