@@ -89,7 +89,7 @@ def _suite_names(suites: str) -> list[str]:
 
 def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
     """Evaluate a checkpoint on the suite and tasks that it was trained on, unless the user chose others."""
-    from vla_rl.sim.registry import imports_code
+    from vla_rl.sim.registry import imports_code, is_real_robot
 
     user_keys = config.env.model_fields_set
     if not card.suite or "suite" in user_keys:
@@ -99,6 +99,8 @@ def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
         raise UserError(
             f"This checkpoint was trained on an imported environment. To import it, add env.suite={card.suite}."
         )
+    if is_real_robot(card.suite):
+        raise UserError(f"This checkpoint was trained on a real robot. To move that again, add env.suite={card.suite}.")
     if "tasks" in user_keys:
         return config.changed("env", suite=card.suite)
     return config.changed("env", suite=card.suite, tasks=card.tasks)

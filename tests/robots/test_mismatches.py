@@ -109,3 +109,9 @@ def test_a_camera_does_not_stand_in_for_another_of_the_environments(cli, tmp_pat
     )
     printed = cli("sft", tmp_path / "demos", "--out", tmp_path / "out", compact__cameras="scene", status=2, **env)
     assert "would stand in for the camera 'scene'" in printed
+
+
+def test_a_checkpoint_does_not_choose_to_move_a_real_robot(two_arms_policy, cli, tmp_path):
+    folder = shutil.copytree(two_arms_policy, tmp_path / "policy")
+    edit_json(folder / "vla_rl.json", suite="remote")
+    assert "add env.suite=remote" in cli("eval", folder, "--out", tmp_path / "out", status=2)
