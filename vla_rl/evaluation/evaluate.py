@@ -136,7 +136,8 @@ class Evaluation:
         workers = min(settings.env.workers, max(1, len(episodes)))
         pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
         instructions = [self.suite.tasks[task].instruction for task in self._tasks]
-        with open_pool(self.suite, policy.view, pool_settings) as pool:
+        view = policy.view.rendered_at(self._protocol.render_size)
+        with open_pool(self.suite, view, pool_settings) as pool:
             if ranks.is_main:
                 camera_images = list(pool.first_images(self.episodes[0]))
                 Image.fromarray(np.hstack(camera_images)).save(out / MODEL_VIEW_FILE)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -59,6 +59,11 @@ class View:
     def same_images(self, other: "View") -> bool:
         """Whether a network that was made for this view can read the images of another."""
         return (self.cameras, self.size, self.transform) == (other.cameras, other.size, other.transform)
+
+    def rendered_at(self, size: int | None) -> "View":
+        """Return this view with frames of another size, if its transform makes images of the same shape from them."""
+        other = replace(self, size=size or self.size)
+        return other if other.shape() == self.shape() else self
 
     def fit(self, frame: np.ndarray) -> np.ndarray:
         """Bring a camera's frame to the size that is wanted before the transform."""
@@ -157,6 +162,7 @@ class EvalProtocol:
     settle_steps: int | None = None  # None: the suite's own
     temperature: float = 0.0
     policy_options: dict[str, Any] = field(default_factory=dict)  # `policy.*` keys, in force when it is named
+    render_size: int | None = None  # of the frames that a policy then resizes. None: the policy's own
 
 
 @dataclass(frozen=True)
