@@ -1,0 +1,1 @@
+"""Meta-World: 50 tasks for a Sawyer arm."""
