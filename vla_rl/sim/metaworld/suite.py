@@ -10,7 +10,6 @@ from vla_rl.errors import UserError
 from vla_rl.sim.metaworld.options import MetaWorldOptions
 from vla_rl.sim.metaworld.tasks import TASKS
 from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Suite, Task
-from vla_rl.sim.rendering.opengl import load_backend
 from vla_rl.sim.robot import RobotSpec
 
 STEP_LIMIT = 500
@@ -58,8 +57,6 @@ class MetaWorldSuite(Suite):
         return Capabilities(expert=True)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        if cameras:
-            load_backend()
         from vla_rl.sim.metaworld.simulator import MetaWorldSimulator
 
         return MetaWorldSimulator(self.tasks, self.options, image_size)

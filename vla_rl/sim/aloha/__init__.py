@@ -1,0 +1,1 @@
+"""gym-aloha: two tasks for a pair of ViperX arms."""

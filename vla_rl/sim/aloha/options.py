@@ -1,0 +1,7 @@
+"""The `env.*` keys of the ALOHA suite."""
+
+from vla_rl.sim.rendering.quality import RenderQualityOptions
+
+
+class AlohaOptions(RenderQualityOptions):
+    pass

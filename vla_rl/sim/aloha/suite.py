@@ -1,0 +1,57 @@
+"""ALOHA's robot and tasks, which are listed without importing gym-aloha."""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+
+from vla_rl.sim.protocol import Simulator, Suite, Task
+from vla_rl.sim.rendering.opengl import choose_backend, load_backend
+from vla_rl.sim.robot import RobotSpec
+
+STEP_LIMIT = 300
+
+# Each arm has six absolute joint angles in radians, then a gripper that runs from 0 (closed) to 1 (open). The joints'
+# bounds are their actuators'. gym-aloha declares -1 to 1, which does not even hold the starting pose.
+_ARM_LOW = (-3.14158, -1.85005, -1.76278, -3.14158, -1.8675, -3.14158, 0.0)
+_ARM_HIGH = (3.14158, 1.25664, 1.6057, 3.14158, 2.23402, 3.14158, 1.0)
+_ARM_START = (0.0, -0.96, 1.16, 0.0, -0.3, 0.0, 0.09985)
+
+# An action is the left arm's target, then the right arm's. The state has the same columns.
+ALOHA_ROBOT = RobotSpec(
+    cameras=("top",),
+    state_size=14,
+    action_low=_ARM_LOW * 2,
+    action_high=_ARM_HIGH * 2,
+    idle_action=_ARM_START * 2,
+    control_hz=50,
+    delta_columns=(0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 12),
+    camera_sizes={"top": (480, 640)},
+)
+
+
+@dataclass(frozen=True)
+class AlohaSuite(Suite):
+    fast_rendering: bool
+    name = "aloha"
+    robot = ALOHA_ROBOT
+    tasks = (
+        Task("transfer_cube", "Transfer cube", STEP_LIMIT),  # the prompt of openpi's `pi0_aloha_sim`
+        Task("insertion", "Insert the peg into the socket", STEP_LIMIT),
+    )
+
+    def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
+        _import_dm_control()
+        from vla_rl.sim.aloha.simulator import AlohaSimulator
+
+        return AlohaSimulator(self.tasks, self.fast_rendering)
+
+
+def _import_dm_control() -> None:
+    """dm_control reads `MUJOCO_GL` when it is imported, and refuses the names that only MuJoCo knows."""
+    load_backend()
+    backend = choose_backend()
+    os.environ["MUJOCO_GL"] = backend if backend in ("egl", "osmesa") else "glfw"
+    try:
+        import_module("dm_control.mujoco")
+    finally:
+        os.environ["MUJOCO_GL"] = backend
