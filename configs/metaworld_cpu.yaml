@@ -1,6 +1,6 @@
 # Learning a Meta-World task on two CPU cores: two scripted demonstrations, imitation, then PPO.
 run:
-  iterations: 36
+  iterations: 24
   threads: 1  # the network is small, and the simulators need the cores
 env:
   suite: metaworld
@@ -11,6 +11,7 @@ env:
 compact:
   cameras: [wrist]
   chunk: 8
+  bins: 5  # coarse bins make sampled actions stray far enough to find the handle
 demos:
   episodes: 2
 sft:
@@ -18,15 +19,17 @@ sft:
 rollout:
   episodes: 48
   max_steps: 80
+reward:
+  env: 0.002  # the dense reward guides failed episodes too, and adds up to far less than a success
 algo:
   name: ppo
   gamma: 0.9
   gae_lambda: 0.8
   critic_warmup: 1
 learner:
-  lr: 1.5e-3
+  lr: 2e-3
   epochs: 4
   micro_batch: 128
 eval:
-  episodes: 200
+  episodes: 100
   videos: 2
