@@ -1,6 +1,6 @@
 # Learning a Meta-World task on two CPU cores: two scripted demonstrations, imitation, then PPO.
 run:
-  iterations: 24
+  iterations: 48
   threads: 1  # the network is small, and the simulators need the cores
 env:
   suite: metaworld
