@@ -15,6 +15,7 @@ from vla_rl.evaluation.protocols import evaluation_episodes
 from vla_rl.policies.images import Resize
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.metaworld.tasks import TASKS
+from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.registry import find_suite, select_tasks
 from vla_rl.sim.rendering.renderer import Renderer
@@ -204,16 +205,24 @@ def test_an_unknown_scene_camera_is_refused():
 
 
 @pytest.mark.slow
-def test_the_recipe_runs_and_its_policy_is_evaluated_by_a_protocol_with_a_video(cli, tmp_path):
+def test_the_recipe_runs_and_its_policy_is_evaluated_by_a_protocol_with_a_video(cli, tmp_path, monkeypatch):
     run = tmp_path / "run"
     small = {"demos__episodes": 1, "sft__steps": 2, "rollout__episodes": 4, "run__iterations": 1, "env__workers": 1}
     assert "FAIL" not in cli("doctor", "metaworld_cpu", run__dir=run, **small)
     cli("train", "metaworld_cpu", run__dir=run, eval__episodes=1, eval__videos=0, **small)
 
+    render_sizes = []
+
+    def open_and_record(suite, view, settings):
+        render_sizes.append(view.size)
+        return open_pool(suite, view, settings)
+
+    monkeypatch.setattr("vla_rl.evaluation.evaluate.open_pool", open_and_record)
     out = tmp_path / "eval"
-    settings = {"env__suite": "metaworld", "env__tasks": "reach-v3", "env__render_quality": "fast"}
+    settings = {"env__suite": "metaworld", "env__tasks": "door-unlock-v3", "env__render_quality": "fast"}
     cli("eval", run / "base", "--out", out, eval__protocol="rlinf", eval__episodes=1, eval__videos=1, **settings)
     results = read_json(out / "results.json")
     assert (results["protocol"], results["tasks"][0]["max_steps"]) == ("rlinf", 100)
+    assert render_sizes == [480]
     with av.open(str(out / results["videos"][0]["file"])) as video:
         assert video.streams.video[0].frames > results["records"][0]["steps"]

@@ -9,6 +9,7 @@ from vla_rl.sim.rendering.opengl import choose_backend, load_backend
 from vla_rl.sim.robot import RobotSpec
 
 STEP_LIMIT = 300
+_FRAME_SIZE = (480, 640)  # height, width
 
 # Each arm has six absolute joint angles in radians, then a gripper that runs from 0 (closed) to 1 (open). The joints'
 # bounds are their actuators'. gym-aloha declares -1 to 1, which does not even hold the starting pose.
@@ -25,7 +26,7 @@ ALOHA_ROBOT = RobotSpec(
     idle_action=_ARM_START * 2,
     control_hz=50,
     delta_columns=(0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 12),
-    camera_sizes={"top": (480, 640)},
+    camera_sizes={"top": _FRAME_SIZE},
 )
 
 
@@ -43,7 +44,7 @@ class AlohaSuite(Suite):
         _import_dm_control()
         from vla_rl.sim.aloha.simulator import AlohaSimulator
 
-        return AlohaSimulator(self.tasks, self.fast_rendering)
+        return AlohaSimulator(self.tasks, _FRAME_SIZE, self.fast_rendering)
 
 
 def _import_dm_control() -> None:
