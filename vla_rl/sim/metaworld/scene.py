@@ -13,7 +13,7 @@ from vla_rl.sim.physics_state import get_physics_state, set_physics_state
 from vla_rl.sim.rendering.renderer import Renderer
 
 _MOVED_CORNER2_POSITION = (0.75, 0.075, 0.7)  # where LeRobot and RLinf put it, nearer to the table
-_UPSIDE_DOWN_CAMERAS = ("corner", "corner2", "corner3", "behindGripper")
+_UPSIDE_DOWN_CAMERAS = ("corner", "corner2", "corner3")
 
 
 class SceneState(NamedTuple):
