@@ -139,7 +139,8 @@ class Evaluation:
         workers = min(settings.env.workers, max(1, len(episodes)))
         pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
         instructions = [self.suite.tasks[task].instruction for task in self._tasks]
-        with open_pool(self.suite, policy.view, pool_settings) as pool:
+        view = policy.view.rendered_at(self._protocol.render_size)
+        with open_pool(self.suite, view, pool_settings) as pool:
             if ranks.is_main and pool.capabilities.replay:
                 _save_model_view(pool.first_images(self.episodes[0]), out)
             collector = Collector(pool, Agent(policy), instructions, batch_size)
