@@ -1,0 +1,1 @@
+"""ManiSkill 3: its tabletop tasks and its digital twins of the Bridge dataset."""
