@@ -1,6 +1,7 @@
 """Any gymnasium environment as a suite: `gym:Id`, `gym:module:name` or `gym:file.py:name`.
 
-`docs/own_robot.md` describes the conventions, and `examples/reach.py` is a worked example.
+`docs/own_robot.md` describes the conventions, and `examples/reach.py` is a worked example. A `VectorEnv` becomes a
+batched suite.
 """
 
 from collections.abc import Callable
@@ -8,11 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments
+from vla_rl.sim.gymnasium.batch import GymVectorEnv
+from vla_rl.sim.gymnasium.batched_suite import GymBatchedSuite, first_observation, stated_max_steps
 from vla_rl.sim.gymnasium.conventions import describe_robot
 from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.gymnasium.options import GymOptions
@@ -57,7 +62,7 @@ def absolute_name(suite_name: str) -> str:
     return f"{PREFIX}{Path(module).expanduser().resolve()}:{env_name}"
 
 
-def load_suite(name: str, options: GymOptions) -> GymSuite:
+def load_suite(name: str, options: GymOptions) -> Suite:
     """Make the environment once, to learn its tasks and its robot."""
     import_triton_first()  # the environment may load Mesa into this process
     try:
@@ -68,9 +73,11 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
         raise UserError(f"{name} cannot be made: {error}. Write gym:Id, gym:module:name or gym:file.py:name.") from None
 
     with closing(env):
-        if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
-            raise UserError(f"{name} has the action space {env.action_space}. It should be a Box with one axis.")
-        observation, info = reset_env(env, seed=0)
+        is_batched = isinstance(env, VectorEnv)
+        space = env.single_action_space if is_batched else env.action_space
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
+            raise UserError(f"{name} has the action space {space}. It should be a Box with one axis.")
+        observation, info = first_observation(env) if is_batched else reset_env(env, seed=0)
         renders = _renders(env)
         reader = ObservationReader.from_example(observation, info, options, renders)
         if not instructions:
@@ -79,13 +86,18 @@ def load_suite(name: str, options: GymOptions) -> GymSuite:
 
         max_steps = _max_steps(env)
         tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
-        space = env.action_space
         robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
+        if is_batched:
+            create_env = partial(_create_env, name, options=options)
+            return GymBatchedSuite.from_example(name, tasks, robot, reader, create_env, env)
         return GymSuite(name, tasks, env.has_wrapper_attr("expert_action"), robot, reader, options)
 
 
-def _renders(env: GymEnv) -> bool:
+def _renders(env: GymEnv | GymVectorEnv) -> bool:
     """Whether it, or a wrapper, has a `render` of its own. Calling it may need OpenGL, which workers set up."""
+    if isinstance(env, VectorEnv):
+        base = env.unwrapped
+        return _renders(base.envs[0]) if isinstance(base, SyncVectorEnv) else env.render_mode == "rgb_array"
     while isinstance(env, gym.Wrapper):
         if type(env).render is not gym.Wrapper.render and not type(env).__module__.startswith("gymnasium."):
             return True
@@ -110,7 +122,7 @@ def _find_factory(suite_name: str) -> Callable[..., GymEnv]:
     return partial(gym.make, env_name, render_mode="rgb_array")
 
 
-def _create_env(suite_name: str, task_name: str, options: GymOptions) -> GymEnv:
+def _create_env(suite_name: str, task_name: str, options: GymOptions) -> Any:
     """Call the factory, and wrap the result. Only a factory that lists its `tasks` is given the name of the task."""
     factory = _find_factory(suite_name)
     task = [task_name] if hasattr(factory, "tasks") else []
@@ -125,12 +137,14 @@ def _create_env(suite_name: str, task_name: str, options: GymOptions) -> GymEnv:
             env = wrapper(env)
         except Exception as error:
             raise UserError(f"env.wrapper: {name} failed on the environment.\n{describe_failure(error)}") from None
-        if not isinstance(env, gym.Env):
+        if not isinstance(env, gym.Env | VectorEnv):
             raise UserError(f"env.wrapper: {name} returned {env!r:.60}. It should return the wrapped environment.")
     return env
 
 
-def _max_steps(env: GymEnv) -> int:
+def _max_steps(env: GymEnv | GymVectorEnv) -> int:
+    if isinstance(env, VectorEnv):
+        return stated_max_steps(env) or _DEFAULT_MAX_STEPS
     if env.spec and env.spec.max_episode_steps:
         return env.spec.max_episode_steps
     return getattr(env.unwrapped, "max_steps", _DEFAULT_MAX_STEPS)

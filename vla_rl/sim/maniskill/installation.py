@@ -55,6 +55,19 @@ def _start_vulkan(sapien: Any) -> Renderer:
     raise UserError(_NO_VULKAN.format(cause="; ".join(dict.fromkeys(causes))))
 
 
+def require_gpu_physics() -> None:
+    """Refuse a machine without CUDA, or without the PhysX library that SAPIEN would download unasked."""
+    if load_maniskill().backend != "cuda":
+        raise UserError("env.sim_backend=gpu needs an NVIDIA GPU and its Vulkan driver. Set env.sim_backend=cpu.")
+    physx_version = import_module("sapien.physx").version()
+    library = Path.home() / ".sapien" / "physx" / physx_version / "libPhysXGpu_64.so"
+    if not library.exists():
+        raise UserError(
+            f"env.sim_backend=gpu needs {library}. Download it with:\n"
+            "  python -c 'import sapien; sapien.physx.enable_gpu()'"
+        )
+
+
 def bridge_asset_folder() -> Path:
     """Return ManiSkill's asset folder, if it holds the Bridge scenes and their robot.
 

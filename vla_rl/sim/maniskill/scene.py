@@ -65,6 +65,7 @@ class Scene:
             bridge_asset_folder()
         renderer = load_maniskill()
         self.task_name = setup.tasks[task].name
+        self.num_envs = num_envs
         self._setup = setup
         self._cameras = cameras
         self.env = import_module("mani_skill.utils.registration").make(
@@ -108,7 +109,7 @@ class Scene:
             parts += [self._tool_pose(arm).raw_pose, arm.robot.get_qpos()]
         if self.task_name in TASKS_WITH_HIDDEN_GOAL:
             return [*parts, self.env.goal_site.pose.p]
-        return [*parts, parts[0].new_zeros((self.env.num_envs, 3))]
+        return [*parts, parts[0].new_zeros((self.num_envs, 3))]
 
     def render(self) -> dict[str, Any]:
         """Return each camera's frames [envs, height, width, 3]. The next rendering may overwrite them."""

@@ -27,9 +27,6 @@ class ManiSkillWorld(World):
         rewards, terminated, self._info = self.scene.step(to_maniskill_actions(self._setup, action[None]))
         self._frames = None
         self._reward = float(rewards)
-        if not np.isfinite(self._reward):
-            self._reward = 0.0
-            return Ending.FAULT
         if self._info["success"]:
             return Ending.SUCCESS
         return Ending.LOST if terminated else None

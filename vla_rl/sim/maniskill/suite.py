@@ -1,14 +1,20 @@
 """ManiSkill's tasks as suites: on the CPU in worker processes, or on the GPU as one batch."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vla_rl.sim.maniskill.expert import expert_action
-from vla_rl.sim.maniskill.installation import bridge_asset_folder
+from vla_rl.sim.maniskill.installation import bridge_asset_folder, require_gpu_physics
+from vla_rl.sim.maniskill.batch import ManiSkillBatch
+from vla_rl.sim.maniskill.scene import Scene
 from vla_rl.sim.maniskill.simulator import ManiSkillSimulator
 from vla_rl.sim.maniskill.tasks import PANDA_SUITE, Setup
-from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite
-
-_BRIDGE_LAYOUTS = 24
+from vla_rl.sim.pool.base import ArgumentT, PoolSettings, ResultT
+from vla_rl.sim.pool.batch import Batch
+from vla_rl.sim.pool.batched_pool import BatchedPool, BatchedSuite
+from vla_rl.sim.pool.factory import open_pool
+from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, View
 
 
 class CpuSuite(Suite):
@@ -19,7 +25,6 @@ class CpuSuite(Suite):
         self.setup = setup
         self.robot = setup.robot
         self.tasks = setup.tasks
-        self.init_states = _BRIDGE_LAYOUTS if setup.is_bridge else None
 
     @property
     def capabilities(self) -> Capabilities:
@@ -38,5 +43,40 @@ class CpuSuite(Suite):
         return bridge_asset_folder() if self.setup.is_bridge else None
 
 
-class GpuSuite(CpuSuite):
-    pass
+class GpuSuite(BatchedSuite):
+    def __init__(self, name: str, setup: Setup) -> None:
+        self.on_cpu = CpuSuite(name, setup)
+        self.name = name
+        self.robot = setup.robot
+        self.tasks = setup.tasks
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(self.on_cpu.capabilities, replay=False)
+
+    def open_pool(self, view: View, settings: PoolSettings) -> BatchedPool:
+        return _GpuPool(self, view, self.num_envs(settings))
+
+    def open_batch(self, task: int, view: View, num_envs: int) -> Batch:
+        self.asset_folder()
+        require_gpu_physics()
+        setup = self.on_cpu.setup
+        return ManiSkillBatch(setup, Scene(setup, task, view.cameras, view.size, num_envs, "gpu"), view.cameras)
+
+    def expert(self) -> Expert:
+        return self.on_cpu.expert()
+
+    def asset_folder(self) -> Path | None:
+        return self.on_cpu.asset_folder()
+
+
+class _GpuPool(BatchedPool):
+    """The experts play one episode at a time, so they run on the CPU's physics, which needs a process of its own."""
+
+    suite: GpuSuite
+
+    def map(
+        self, function: Callable[[Simulator, ArgumentT], ResultT], arguments: Sequence[ArgumentT]
+    ) -> Iterator[ResultT]:
+        with open_pool(self.suite.on_cpu, self.view, PoolSettings()) as pool:
+            yield from pool.map(function, arguments)

@@ -1,0 +1,229 @@
+"""A user's gymnasium `VectorEnv` as a batch. Its arrays may be NumPy's or torch's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from vla_rl.errors import UserError
+from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
+from vla_rl.sim.pool.arrays import Array, Device, is_tensor, select, to_host
+from vla_rl.sim.pool.batch import Batch, Reading, Transition, info_row
+from vla_rl.sim.protocol import Episode
+
+GymVectorEnv = VectorEnv[Any, Any, Any]
+
+SEED_LIMIT = 2**32  # an episode's own seed is below this
+_FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # gymnasium's, and the older one that ManiSkill uses
+_FINAL_KEYS = (*_FINAL_OBSERVATION_KEYS, "final_info")
+_RENDER_KEY = "render()"
+
+
+def has_sub_envs(env: GymVectorEnv) -> bool:
+    """Whether it is one of gymnasium's own, which run a list of ordinary environments."""
+    return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+
+
+def declared_autoreset_mode(env: GymVectorEnv) -> AutoresetMode | None:
+    # gymnasium's own write their mode into a dict that all instances of the sub-environments' class share.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return None if mode is None else AutoresetMode(mode)
+
+
+def find_expert(env: GymVectorEnv) -> Callable[[], Any] | None:
+    """Return a function that gives an action for each environment, if it or its sub-environments have one."""
+    base: Any = env.unwrapped
+    for owner in (env, base):
+        if hasattr(owner, "expert_action"):
+            return owner.expert_action
+    if has_sub_envs(env) and all(base.call("has_wrapper_attr", "expert_action")):
+        return lambda: base.call("expert_action")
+    return None
+
+
+def batched_entries(observation: Any) -> dict[str, Array]:
+    """Return a batched observation's entries [envs, ...] by their keys. Texts become arrays of objects."""
+    return flatten(_texts_as_arrays(observation))
+
+
+def _texts_as_arrays(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _texts_as_arrays(child) for key, child in node.items()}
+    if isinstance(node, list | tuple) and all(isinstance(child, str) for child in node):
+        return np.array(node, object)
+    if isinstance(node, tuple):
+        return tuple(_texts_as_arrays(child) for child in node)
+    return node
+
+
+class GymBatch(Batch):
+    """Actions are clipped to the environment's bounds. `wide_seeds` says whether it takes seeds above 32 bits."""
+
+    def __init__(
+        self, env: GymVectorEnv, reader: ObservationReader, cameras: tuple[str, ...], wide_seeds: bool
+    ) -> None:
+        self._env = env
+        self._reader = reader
+        self._cameras = cameras
+        self._wide_seeds = wide_seeds
+        self._mode = declared_autoreset_mode(env) or AutoresetMode.NEXT_STEP
+        image_keys = [reader.image_keys[camera] for camera in cameras if camera in reader.image_keys]
+        self._wanted_keys = [*reader.state_keys, *image_keys]
+        self.renders_on_demand = len(image_keys) < len(cameras)
+        if self.renders_on_demand and self._mode is AutoresetMode.SAME_STEP:
+            env.close()
+            raise UserError(
+                "With the autoreset mode SAME_STEP, render() cannot show the end of an episode. "
+                "Choose another mode, or put the images in the observation."
+            )
+
+        # Any other environment might ignore a `reset_mask` and reset everything, and so might a wrapper's own state.
+        is_known = has_sub_envs(env) and (env is env.unwrapped or self._mode is AutoresetMode.DISABLED)
+        self.partial_resets = env.metadata.get("partial_resets", is_known)
+        self.seeds_each_start = env.metadata.get("seed_per_env", has_sub_envs(env))
+
+        self._entries: dict[str, Array] = {}
+        self._info: dict[str, Any] = {}
+        self._done: Array = None  # whose episode the environment itself ended in the last step
+        self._instructions = np.full(env.num_envs, None, object)
+
+    def reset(self, episodes: Mapping[int, Episode]) -> None:
+        num_envs = self._env.num_envs
+        seed: Any = self._start_seed(next(iter(episodes.values())))
+        if self.seeds_each_start:
+            seed = [self._start_seed(episodes[env]) if env in episodes else None for env in range(num_envs)]
+        starting = np.isin(np.arange(num_envs), list(episodes))
+        is_partial = self.partial_resets and bool(self._entries) and not starting.all()
+        observation, self._info = self._env.reset(seed=seed, options={"reset_mask": starting} if is_partial else None)
+
+        self._entries = batched_entries(observation)
+        self.device = Device(next(filter(is_tensor, self._entries.values()), None))
+        still_done = to_host(self._done) & ~starting if is_partial else np.zeros(num_envs, bool)
+        self._done = self.device.flags(still_done)
+        self._instructions[starting] = None
+        self._note_instructions(list(episodes))
+
+    def upload(self, actions: np.ndarray) -> Array:
+        space: Any = self._env.single_action_space
+        return self.device.upload(actions.clip(space.low, space.high).astype(space.dtype))
+
+    def step(self, actions: Array) -> Transition:
+        if self._mode is AutoresetMode.DISABLED and self.partial_resets and self._done.any():
+            # Such an environment may refuse to step one whose episode has ended.
+            self._env.reset(options={"reset_mask": to_host(self._done)})
+        observation, rewards, terminated, truncated, self._info = self._env.step(actions)
+        rewards = self.device.numbers(rewards)
+        terminated = self.device.flags(terminated)
+        truncated = self.device.flags(truncated)
+        self._done = terminated | truncated
+        self._entries = self._with_final_observations(batched_entries(observation))
+        self._note_instructions(range(self._env.num_envs))
+
+        ended_with_reward = terminated & (rewards > 0)
+        succeeded = self._read_success(self._info, ended_with_reward)
+        if "final_info" in self._info:
+            succeeded = select(self._done, self._read_success(self._final_info(), ended_with_reward), succeeded)
+        return Transition(rewards, succeeded, terminated, truncated)
+
+    def observation(self) -> dict[str, Array]:
+        arrays = {key: self._entries[key] for key in self._wanted_keys}
+        if self.renders_on_demand:
+            frames: Any = self._env.render()
+            if frames is None or frames[0] is None:
+                raise UserError("The camera 'scene' is the environment's render(), which needs render_mode='rgb_array'.")
+            arrays[_RENDER_KEY] = np.stack(list(map(to_host, frames))) if isinstance(frames, list | tuple) else frames
+        return arrays
+
+    def info(self) -> dict[str, Any]:
+        current = {key: value for key, value in self._info.items() if str(key).removeprefix("_") not in _FINAL_KEYS}
+        return {
+            "current": current,
+            "final": self._final_info() if "final_info" in self._info else None,
+            "done": self._done,
+            "has_final_observation": any(key in self._info for key in _FINAL_OBSERVATION_KEYS),
+            "instructions": self._instructions,
+        }
+
+    def read(self, env: int, observation: dict[str, np.ndarray], info: dict[str, Any]) -> Reading:
+        is_done = info["done"][env]
+        if is_done and self._mode is AutoresetMode.SAME_STEP and not info["has_final_observation"]:
+            raise UserError(
+                "The environment's autoreset mode is SAME_STEP, but it ended an episode without info['final_obs']. "
+                "Add that, or correct its metadata['autoreset_mode']."
+            )
+        frames = []
+        for camera in self._cameras:
+            if camera in self._reader.image_keys:
+                frames.append(self._reader.image(observation, camera))
+            else:
+                frames.append(to_rgb(observation[_RENDER_KEY], _RENDER_KEY))
+        batched_info = info["final"] if is_done and info["final"] is not None else info["current"]
+        own_info = plain_info(info_row(batched_info, env, self._env.num_envs))
+        return Reading(frames, self._reader.state(observation), info["instructions"][env], own_info)
+
+    def expert_actions(self) -> Array:
+        expert = find_expert(self._env)
+        return expert() if expert else super().expert_actions()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _start_seed(self, episode: Episode) -> int:
+        """Return the seed that an ordinary environment would get. Those of evaluation are above all of training's."""
+        if episode.init_state is None:
+            return episode.seed
+        if self._wide_seeds:
+            return SEED_LIMIT + episode.init_state
+        room = 1 if self.seeds_each_start else self._env.num_envs  # a single seed is often counted up from
+        return SEED_LIMIT - room - episode.init_state
+
+    def _final_info(self) -> Mapping[str, Any]:
+        final_info = self._info["final_info"]
+        if not isinstance(final_info, Mapping):
+            raise UserError("info['final_info'] should be a dict of batched values, as it is since gymnasium 1.1.")
+        return final_info
+
+    def _read_success(self, info: Mapping[str, Any], default: Array) -> Array:
+        """Follow `conventions.read_ending`, for all environments at once."""
+        succeeded = default
+        for key in ("is_success", "success"):
+            if key in info:
+                stated = self.device.flags(info[key])
+                mask = info.get(f"_{key}")
+                succeeded = stated if mask is None else select(self.device.flags(mask), stated, succeeded)
+        return succeeded
+
+    def _with_final_observations(self, entries: dict[str, Array]) -> dict[str, Array]:
+        """Where the step has already reset an environment, put back the observation that ended its episode."""
+        final = next((self._info[key] for key in _FINAL_OBSERVATION_KEYS if key in self._info), None)
+        if final is None:
+            return entries
+        keys = entries.keys() & {*self._wanted_keys, self._instruction_key}
+        if isinstance(final, np.ndarray) and final.dtype == object:  # an observation or None for each environment
+            some_observation = next((row for row in final if row is not None), None)
+            if some_observation is None:
+                return entries
+            rows = [flatten(some_observation if row is None else row) for row in final]
+            final_entries = {key: np.stack([to_host(row[key]) for row in rows]) for key in keys}
+        else:
+            final_entries = batched_entries(final)
+        return {key: select(self._done, final_entries[key], entries[key]) for key in keys}
+
+    @property
+    def _instruction_key(self) -> str:
+        return self._reader.instruction_key or "instruction"
+
+    def _note_instructions(self, envs: range | list[int]) -> None:
+        """An instruction may be given only once, in the middle of a chunk. Texts are on the host in any case."""
+        key = self._instruction_key
+        final_info = self._final_info() if "final_info" in self._info else None
+        if not any(key in source for source in (self._entries, self._info, final_info or {})):
+            return
+        done = to_host(self._done) if final_info is not None else None
+        for env in envs:
+            info = final_info if final_info is not None and done is not None and done[env] else self._info
+            texts = {name: to_host(info[name]) for name in (key, f"_{key}") if name in info}
+            observation = {key: self._entries[key][env]} if key in self._entries else {}
+            instruction = self._reader.instruction(observation, info_row(texts, env, self._env.num_envs))
+            self._instructions[env] = instruction or self._instructions[env]

@@ -1,0 +1,104 @@
+"""A user's gymnasium `VectorEnv` as a suite. `docs/maniskill.md` describes what it may declare."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from vla_rl.errors import UserError
+from vla_rl.sim.gymnasium.batch import (
+    SEED_LIMIT,
+    GymBatch,
+    GymVectorEnv,
+    batched_entries,
+    declared_autoreset_mode,
+    find_expert,
+    has_sub_envs,
+)
+from vla_rl.sim.gymnasium.observations import ObservationReader
+from vla_rl.sim.pool.arrays import map_leaves, to_host
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.batch import Batch, info_row
+from vla_rl.sim.pool.batched_pool import BatchedSuite, FirstSlotWorld
+from vla_rl.sim.protocol import Capabilities, Expert, Task, View
+from vla_rl.sim.robot import RobotSpec
+
+
+@dataclass(frozen=True)
+class GymBatchedSuite(BatchedSuite):
+    name: str
+    tasks: tuple[Task, ...]
+    robot: RobotSpec
+    reader: ObservationReader
+    create_env: Callable[[str], Any]  # takes the name of a task
+    batch_size: int
+    has_expert: bool
+    wide_seeds: bool
+
+    public_units = "unit_range"
+    square_env_images = True
+
+    @classmethod
+    def from_example(
+        cls,
+        name: str,
+        tasks: tuple[Task, ...],
+        robot: RobotSpec,
+        reader: ObservationReader,
+        create_env: Callable[[str], Any],
+        env: GymVectorEnv,
+    ) -> "GymBatchedSuite":
+        """The example may be unusable afterwards."""
+        if declared_autoreset_mode(env) is None:
+            warnings.warn(f"{name} has no metadata['autoreset_mode'], so NEXT_STEP is assumed.", stacklevel=1)
+        has_expert = find_expert(env) is not None
+        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, _takes_wide_seeds(env))
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(replay=False, snapshot=False, expert=self.has_expert)
+
+    def num_envs(self, settings: PoolSettings) -> int:
+        return self.batch_size
+
+    def open_batch(self, task: int, view: View, num_envs: int) -> Batch:
+        env = self.create_env(self.tasks[task].name)
+        if env.num_envs != num_envs:
+            env.close()
+            raise UserError(f"{self.name} made {num_envs} environments, then {env.num_envs}. Keep to one number.")
+        return GymBatch(env, self.reader, view.cameras, self.wide_seeds)
+
+    def expert(self) -> Expert:
+        self.require_expert()
+        return FirstSlotWorld.expert_action
+
+
+def first_observation(env: GymVectorEnv) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Reset the batch, and return its first environment's observation and `info`."""
+    observation, info = env.reset(seed=0)
+    entries = {key: to_host(values[0]) for key, values in batched_entries(observation).items()}
+    return entries, info_row(map_leaves(to_host, info), 0, env.num_envs)
+
+
+def stated_max_steps(env: GymVectorEnv) -> int | None:
+    """Return the step limit of the batch, or else that of its sub-environments."""
+    base: Any = env.unwrapped
+    if env.spec and env.spec.max_episode_steps:
+        return env.spec.max_episode_steps
+    if not has_sub_envs(env):
+        return getattr(env, "max_steps", getattr(base, "max_steps", None))
+    spec = base.get_attr("spec")[0]
+    if spec and spec.max_episode_steps:
+        return spec.max_episode_steps
+    return base.get_attr("max_steps")[0] if all(base.call("has_wrapper_attr", "max_steps")) else None
+
+
+def _takes_wide_seeds(env: GymVectorEnv) -> bool:
+    """NumPy's RandomState, for one, takes only 32 bits."""
+    try:
+        env.reset(seed=SEED_LIMIT)
+    except (ValueError, OverflowError, gym.error.Error):
+        return False
+    return True
