@@ -14,7 +14,7 @@ from vla_rl.policies.registry import open_weights
 from vla_rl.train import train
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
-RECIPES = [name for name in shipped_recipes() if not name.startswith(("quickstart", "libero_smoke", "libero_cpu"))]
+RECIPES = [name for name in shipped_recipes() if name.startswith("libero_") and not name.endswith(("_smoke", "_cpu"))]
 
 
 def tiny_checkpoint(recipe, checkpoints):
