@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from torch.overrides import TorchFunctionMode
 
 from vla_rl import UserError, make_env, make_vector_env
@@ -188,6 +187,6 @@ def test_a_users_vector_env_trains_and_evaluates_as_its_single_env_does(cli, tmp
 
     def episodes(name, **suite):
         cli("eval", run / "base", "--out", tmp_path / name, eval__temperature=1, **keys, **suite)
-        return json.loads((tmp_path / name / "results.json").read_text())["episodes"]
+        return json.loads((tmp_path / name / "results.json").read_text())["records"]
 
     assert episodes("batched", **batched) == episodes("single", env__suite=f"{FILE}:Reach", env__workers=1)

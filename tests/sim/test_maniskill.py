@@ -1,7 +1,6 @@
 """ManiSkill's suites against its stock environments. Those that simulate skip without it, or without Vulkan."""
 
 import json
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,8 +10,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import tiny
 from vla_rl import UserError, make_env
 from vla_rl.config import schema
+from vla_rl.config.recipes import load_config
+from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.openvla.gripper import gripper_to_simulator
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.maniskill.batch import ManiSkillBatch
@@ -23,7 +25,7 @@ from vla_rl.sim.maniskill.tasks import SETUPS, TASKS_WITH_HIDDEN_GOAL
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, View
-from vla_rl.sim.registry import find_suite
+from vla_rl.sim.registry import configured_suite, find_suite
 
 PICK, PUSH = 0, 1
 BRIDGE = SETUPS["maniskill_bridge"]
@@ -98,6 +100,17 @@ def test_openvlas_actions_reach_the_widowx_unchanged_but_for_its_gripper():
     assert sent[:, 6].tolist() == [1, 1, -1, -1]
     assert to_maniskill_actions(BRIDGE, np.array(BRIDGE.robot.idle_action))[6] == 1
     assert [bridge_layout(Episode(0, 9, 60, init_state=start)) for start in range(24)] == list(range(24))
+
+
+def test_the_bridge_recipe_loads_openvla_for_the_widowx(tmp_path):
+    config = load_config("bridge_openvla_ppo", ["policy.dtype=float32"])
+    suite = configured_suite(config.env)
+    folder = tiny.openvla(tmp_path, suites=("bridge_orig", "fractal20220817_data"))
+    policy = Checkpoint.find(folder).load(config.policy, suite.name, torch.device("meta"))
+    policy.check_robot(suite.name, suite.robot)
+    assert (policy.stats_key, policy.action_units, policy.chunk) == ("bridge_orig", "robot", 1)
+    assert policy.view.shape(suite.robot) == (1, tiny.IMAGE_SIZE, tiny.IMAGE_SIZE, 3)
+    assert policy.to_simulator(np.array([0.01] * 6 + [0.0])).tolist() == [0.01] * 6 + [1.0]
 
 
 @pytest.mark.parametrize("sim_backend", ["cpu", "gpu"])
@@ -316,6 +329,5 @@ def test_the_cpu_recipe_runs_on_the_gpu_backend(renderer, tmp_path):
     run = tmp_path / "run"
     keys = ["env.sim_backend=gpu", "run.iterations=3", "demos.episodes=30", "eval.videos=0", f"run.dir={run}"]
     script = "import sys; from vla_rl.cli import main; sys.exit(main(sys.argv[1:]))"
-    subprocess.run([sys.executable, "-c", script, "train", "maniskill_cpu", *keys], env=os.environ, check=True)
-    episodes = json.loads((run / "eval/before/results.json").read_text())["episodes"]
-    assert np.mean([episode["success"] for episode in episodes]) > 0.5
+    subprocess.run([sys.executable, "-c", script, "train", "maniskill_cpu", *keys], check=True)
+    assert json.loads((run / "eval/before/results.json").read_text())["success_rate"] > 0.5

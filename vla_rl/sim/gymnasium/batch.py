@@ -131,7 +131,9 @@ class GymBatch(Batch):
         if self.renders_on_demand:
             frames: Any = self._env.render()
             if frames is None or frames[0] is None:
-                raise UserError("The camera 'scene' is the environment's render(), which needs render_mode='rgb_array'.")
+                raise UserError(
+                    "The camera 'scene' is the environment's render(), which needs render_mode='rgb_array'."
+                )
             arrays[_RENDER_KEY] = np.stack(list(map(to_host, frames))) if isinstance(frames, list | tuple) else frames
         return arrays
 

@@ -1,5 +1,6 @@
 """Loading ManiSkill, and saying what to do when its package, a Vulkan driver or its assets are missing."""
 
+import logging
 import os
 import warnings
 from functools import cache
@@ -41,8 +42,14 @@ def load_maniskill() -> Renderer:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN brings its own
         renderer = _start_vulkan(import_module("sapien"))
-        import_module("mani_skill")
+        mani_skill = import_module("mani_skill")
+    mani_skill.logger.addFilter(_is_worth_logging)
     return renderer
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Most tasks do not list the Panda with a wrist camera, and would say so for every environment."""
+    return not record.getMessage().startswith("panda_wristcam is not in the task's list")
 
 
 def _start_vulkan(sapien: Any) -> Renderer:

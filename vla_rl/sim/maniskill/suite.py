@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vla_rl.sim.maniskill.batch import ManiSkillBatch
 from vla_rl.sim.maniskill.expert import expert_action
 from vla_rl.sim.maniskill.installation import bridge_asset_folder, require_gpu_physics
-from vla_rl.sim.maniskill.batch import ManiSkillBatch
 from vla_rl.sim.maniskill.scene import Scene
 from vla_rl.sim.maniskill.simulator import ManiSkillSimulator
 from vla_rl.sim.maniskill.tasks import PANDA_SUITE, Setup

@@ -50,7 +50,7 @@ class Batch(ABC):
 
     @abstractmethod
     def observation(self) -> dict[str, Array]:
-        """Return the arrays [envs, ...] that a policy needs. Where the last step ended an episode, they show its end."""
+        """Return the arrays [envs, ...] that a policy needs. For an episode that just ended, they show its end."""
 
     @abstractmethod
     def info(self) -> dict[str, Any]:
