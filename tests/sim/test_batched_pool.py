@@ -177,6 +177,7 @@ def test_make_env_plays_a_batchs_first_environment():
     np.testing.assert_equal(batched.step(action), single.step(action))
 
 
+@pytest.mark.slow
 def test_a_users_vector_env_trains_and_evaluates_as_its_single_env_does(cli, tmp_path):
     keys = {"env__tasks": "all", "eval__episodes": 6, "eval__videos": 0}
     batched = {"env__suite": f"{FILE}:reach", "env__arguments__num_envs": 4}

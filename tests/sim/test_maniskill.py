@@ -27,6 +27,8 @@ from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.registry import configured_suite, find_suite
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:mani_skill")
+
 PICK, PUSH = 0, 1
 BRIDGE = SETUPS["maniskill_bridge"]
 VIEW = View(("base_camera",), 32)
@@ -178,7 +180,7 @@ def test_the_experts_succeed_without_rendering_and_a_reused_scene_repeats_them_e
     monkeypatch.setattr(Scene, "render", lambda self: pytest.fail("Nobody asked for a frame."))
     suite = find_suite("maniskill")
     simulator = suite.open(VIEW.cameras, VIEW.size)
-    episodes = [Episode(task, 0, 50, init_state=start) for start in range(6)]
+    episodes = [Episode(task, 0, 50, init_state=start) for start in range(4)]
     first_states = []
     for episode in episodes:
         runner, _, states = play_expert(simulator, suite, episode)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.sim.maniskill.scene import Scene, to_maniskill_actions
+from vla_rl.sim.maniskill.scene import Scene, read_info, to_maniskill_actions
 from vla_rl.sim.maniskill.tasks import Setup
 from vla_rl.sim.pool.arrays import Array, Device
 from vla_rl.sim.pool.batch import Batch, Reading, Transition
@@ -50,7 +50,7 @@ class ManiSkillBatch(Batch):
             frames=[observation[camera] for camera in self._cameras],
             state=np.concatenate(state_parts, dtype=np.float64),
             instruction=None,
-            info={key: value[env].tolist() for key, value in info.items() if isinstance(value, np.ndarray)},
+            info=read_info(info, env, self._scene.num_envs),
         )
 
     def close(self) -> None:

@@ -16,6 +16,9 @@ from vla_rl.sim.rendering.opengl import import_triton_first
 # By the name under which ManiSkill downloads them: their folders.
 _BRIDGE_ASSETS = {"bridge_v2_real2sim": "tasks/bridge_v2_real2sim_dataset", "widowx250s": "robots/widowx"}
 
+# ManiSkill would repeat these for every environment or episode, and a user can do nothing about them.
+_ROUTINE_WARNINGS = ("panda_wristcam is not in the task's list", "No initial pose set")
+
 _NO_VULKAN = """ManiSkill needs a Vulkan driver, even without cameras, and none works here ({cause}).
 With an NVIDIA GPU, install its Vulkan driver. In a container, set NVIDIA_DRIVER_CAPABILITIES=all.
 Without one, install conda-forge's lavapipe, since Debian 12's is too old:
@@ -48,8 +51,7 @@ def load_maniskill() -> Renderer:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Most tasks do not list the Panda with a wrist camera, and would say so for every environment."""
-    return not record.getMessage().startswith("panda_wristcam is not in the task's list")
+    return not record.getMessage().startswith(_ROUTINE_WARNINGS)
 
 
 def _start_vulkan(sapien: Any) -> Renderer:

@@ -8,6 +8,8 @@ import numpy as np
 
 from vla_rl.sim.maniskill.installation import bridge_asset_folder, load_maniskill
 from vla_rl.sim.maniskill.tasks import TASKS_WITH_HIDDEN_GOAL, TASKS_WITHOUT_DENSE_REWARD, Setup
+from vla_rl.sim.pool.arrays import map_leaves, to_host
+from vla_rl.sim.pool.batch import info_row
 from vla_rl.sim.protocol import Episode
 
 _FIRST_EVALUATION_SEED = 2**31  # ManiSkill takes seeds of 32 bits. Training has the lower half of them.
@@ -32,6 +34,12 @@ def to_maniskill_actions(setup: Setup, actions: np.ndarray) -> np.ndarray:
     converted = actions.astype(np.float32)
     converted[..., list(setup.robot.gripper_columns)] *= -1
     return converted
+
+
+def read_info(info: dict[str, Any], env: int, num_envs: int) -> dict[str, Any]:
+    """Return one environment's part of ManiSkill's `info`, as Python's numbers and lists."""
+    row = info_row(map_leaves(to_host, info), env, num_envs)
+    return {key: value.tolist() for key, value in row.items() if isinstance(value, np.ndarray | np.generic)}
 
 
 def make_arguments(setup: Setup, task_name: str, image_size: int) -> dict[str, Any]:

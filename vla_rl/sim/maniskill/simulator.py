@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.sim.maniskill.installation import load_maniskill
-from vla_rl.sim.maniskill.scene import Scene, to_maniskill_actions
+from vla_rl.sim.maniskill.scene import Scene, read_info, to_maniskill_actions
 from vla_rl.sim.maniskill.tasks import Setup
 from vla_rl.sim.protocol import Ending, Episode, Feedback, World
 
@@ -40,8 +40,7 @@ class ManiSkillWorld(World):
         return self._frames[camera][0].cpu().numpy()
 
     def feedback(self) -> Feedback:
-        info = {key: value[0].tolist() for key, value in self._info.items() if hasattr(value, "tolist")}
-        return Feedback(self._reward, info)
+        return Feedback(self._reward, read_info(self._info, 0, num_envs=1))
 
 
 class ManiSkillSimulator:
