@@ -58,15 +58,15 @@ def _texts_as_arrays(node: Any) -> Any:
 
 
 class GymBatch(Batch):
-    """Actions are clipped to the environment's bounds. `wide_seeds` says whether it takes seeds above 32 bits."""
+    """Actions are clipped to the environment's bounds. `large_seeds` says whether it takes seeds above 32 bits."""
 
     def __init__(
-        self, env: GymVectorEnv, reader: ObservationReader, cameras: tuple[str, ...], wide_seeds: bool
+        self, env: GymVectorEnv, reader: ObservationReader, cameras: tuple[str, ...], large_seeds: bool
     ) -> None:
         self._env = env
         self._reader = reader
         self._cameras = cameras
-        self._wide_seeds = wide_seeds
+        self._large_seeds = large_seeds
         self._mode = declared_autoreset_mode(env) or AutoresetMode.NEXT_STEP
         image_keys = [reader.image_keys[camera] for camera in cameras if camera in reader.image_keys]
         self._wanted_keys = [*reader.state_keys, *image_keys]
@@ -175,7 +175,7 @@ class GymBatch(Batch):
         """Return the seed that an ordinary environment would get. Those of evaluation are above all of training's."""
         if episode.init_state is None:
             return episode.seed
-        if self._wide_seeds:
+        if self._large_seeds:
             return SEED_LIMIT + episode.init_state
         room = 1 if self.seeds_each_start else self._env.num_envs  # a single seed is often counted up from
         return SEED_LIMIT - room - episode.init_state

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
-
 from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.batch import (
     SEED_LIMIT,
@@ -35,7 +33,7 @@ class GymBatchedSuite(BatchedSuite):
     create_env: Callable[[str], Any]  # takes the name of a task
     batch_size: int
     has_expert: bool
-    wide_seeds: bool
+    large_seeds: bool
 
     public_units = "unit_range"
     square_env_images = True
@@ -54,7 +52,7 @@ class GymBatchedSuite(BatchedSuite):
         if declared_autoreset_mode(env) is None:
             warnings.warn(f"{name} has no metadata['autoreset_mode'], so NEXT_STEP is assumed.", stacklevel=1)
         has_expert = find_expert(env) is not None
-        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, _takes_wide_seeds(env))
+        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, _takes_large_seeds(env))
 
     @property
     def capabilities(self) -> Capabilities:
@@ -68,7 +66,7 @@ class GymBatchedSuite(BatchedSuite):
         if env.num_envs != num_envs:
             env.close()
             raise UserError(f"{self.name} made {num_envs} environments, then {env.num_envs}. Keep to one number.")
-        return GymBatch(env, self.reader, view.cameras, self.wide_seeds)
+        return GymBatch(env, self.reader, view.cameras, self.large_seeds)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -95,10 +93,10 @@ def stated_max_steps(env: GymVectorEnv) -> int | None:
     return base.get_attr("max_steps")[0] if all(base.call("has_wrapper_attr", "max_steps")) else None
 
 
-def _takes_wide_seeds(env: GymVectorEnv) -> bool:
+def _takes_large_seeds(env: GymVectorEnv) -> bool:
     """NumPy's RandomState, for one, takes only 32 bits."""
     try:
         env.reset(seed=SEED_LIMIT)
-    except (ValueError, OverflowError, gym.error.Error):
+    except (ValueError, OverflowError, TypeError):
         return False
     return True
