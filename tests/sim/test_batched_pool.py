@@ -65,7 +65,8 @@ def play_in_pool(pool, episodes):
         results.extend(pool.ready(block=not results))
         result = results.popleft()
         episode = running[result.slot]
-        histories[episode].append(summary(*result[1:]))
+        shown = (result.images, result.state, result.instruction, result.reward, result.info)
+        histories[episode].append(summary(result.steps, result.ending, *shown))
         if result.ending:
             del running[result.slot]
         else:
@@ -188,6 +189,7 @@ def test_a_users_vector_env_trains_and_evaluates_as_its_single_env_does(cli, tmp
 
     def episodes(name, **suite):
         cli("eval", run / "base", "--out", tmp_path / name, eval__temperature=1, **keys, **suite)
-        return json.loads((tmp_path / name / "results.json").read_text())["records"]
+        records = json.loads((tmp_path / name / "results.json").read_text())["records"]
+        return [(record["task"], record["init_state"], record["success"], record["steps"]) for record in records]
 
     assert episodes("batched", **batched) == episodes("single", env__suite=f"{FILE}:Reach", env__workers=1)
