@@ -11,11 +11,10 @@ import numpy as np
 from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.conventions import read_ending
 from vla_rl.sim.gymnasium.observations import ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.protocol import Ending, Episode, Feedback, World
 
 GymEnv = gym.Env[Any, Any]
-
-_SEED_LIMIT = 2**32  # an episode's own seed is below this
 
 
 def reset_env(env: GymEnv, seed: int) -> tuple[Any, dict[str, Any]]:
@@ -23,15 +22,6 @@ def reset_env(env: GymEnv, seed: int) -> tuple[Any, dict[str, Any]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise UserError("The environment's reset should return (observation, info), as gymnasium's do, and not gym's.")
     return result
-
-
-def takes_large_seeds(env: GymEnv) -> bool:
-    """Whether it can be reset with more than 32 bits, which is all that NumPy's `RandomState` takes."""
-    try:
-        env.reset(seed=_SEED_LIMIT)
-    except (ValueError, OverflowError, TypeError):
-        return False
-    return True
 
 
 class GymWorld(World):
@@ -76,15 +66,6 @@ class GymWorld(World):
         return np.array(env_expert(), np.float64)
 
 
-def _seed_of(episode: Episode, large_seeds: bool) -> int:
-    """Evaluation starts have seeds above all of training's, where the environment takes those."""
-    if episode.init_state is None:
-        return episode.seed
-    if large_seeds:
-        return _SEED_LIMIT + episode.init_state
-    return _SEED_LIMIT - 1 - episode.init_state  # training draws a given one of these once in four billion episodes
-
-
 class GymSimulator:
     """Each running episode has an environment of its own, which is reused once the episode is dropped."""
 
@@ -103,7 +84,7 @@ class GymSimulator:
         else:
             env = self._create_env(episode.task)
             self._all_envs.append(env)
-        world = GymWorld(env, _seed_of(episode, self._large_seeds), self._reader)
+        world = GymWorld(env, start_seed(episode, self._large_seeds), self._reader)
         weakref.finalize(world, idle_envs.append, env)
         return world
 
