@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
+from vla_rl.evaluation.statistics import describe, describe_change
 from vla_rl.files import read_json, write_json
 
 T = TypeVar("T")
@@ -65,6 +67,11 @@ def run_command(command: Sequence[object]) -> Measurement:
     return {"seconds": time.monotonic() - started, "peak_gib": usage.ru_maxrss / 2**20}
 
 
+def run_vla_rl(*arguments: object) -> None:
+    """Run the command with its progress on stderr, so that stdout holds only the table."""
+    subprocess.run([VLA_RL, *map(str, arguments)], check=True, stdout=sys.stderr)
+
+
 def run_in_new_process(function: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
         return executor.submit(function, *arguments).result()
@@ -84,6 +91,19 @@ def make_base_policy(folder: Path) -> Path:
 def read_success_rates(run: Path) -> dict[str, float]:
     """Return a finished run's success rates `before` and `after` RL."""
     return {stage: read_json(run / "eval" / stage / "results.json")["success_rate"] for stage in ("before", "after")}
+
+
+def compare_stages(evaluations: Path, out: Path) -> list[str]:
+    """Return table cells for the evaluations `before` and `after` in a folder, and for their paired change."""
+    before = evaluations / "before"
+    after = evaluations / "after"
+    shutil.rmtree(out, ignore_errors=True)
+    run_vla_rl("compare", before, after, "eval.videos=0", "--out", out)
+    return [
+        describe(read_json(before / "results.json")),
+        describe(read_json(after / "results.json")),
+        describe_change(read_json(out / "comparison.json")),
+    ]
 
 
 def print_header(*titles: str) -> None:

@@ -92,7 +92,8 @@ class GymBatch(Batch):
         num_envs = self._env.num_envs
         seed: Any
         if self.seeds_each_start:
-            seed = [start_seed(episodes[env], self._large_seeds) if env in episodes else None for env in range(num_envs)]
+            seeds = {env: start_seed(episode, self._large_seeds) for env, episode in episodes.items()}
+            seed = [seeds.get(env) for env in range(num_envs)]
         else:
             seed = start_seed(next(iter(episodes.values())), self._large_seeds, num_envs)
         starting = np.isin(np.arange(num_envs), list(episodes))
