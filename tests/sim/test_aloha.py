@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from tests.support import read_json
-from vla_rl import make_env
+from tests.support.joint_robots import with_assets
+from vla_rl import load_policy, make_env
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.options import Options
 from vla_rl.config.schema import Compact
 from vla_rl.policies.compact.family import Compact as CompactFamily
@@ -175,3 +177,24 @@ def test_a_policy_passes_the_doctor_and_is_evaluated_with_a_video(cli, tmp_path)
     assert [record["steps"] for record in results["records"]] == [8, 8]
     with av.open(str(out / results["videos"][0]["file"])) as video:
         assert video.streams.video[0].frames > 8
+
+
+@pytest.mark.slow
+def test_openpis_preset_trains_on_it(checkpoints, cli, tmp_path):
+    policy = {
+        "policy__path": with_assets(checkpoints / "pi0", tmp_path / "pi0"),
+        "policy__preset": "pi0_aloha_sim",
+        "policy__cameras": "[top]",
+        "policy__flow_steps": 2,
+    }
+    env = {"env__suite": "aloha", "env__tasks": "transfer_cube", "env__max_steps": 8, "env__render_quality": "fast"}
+    rl = {"run__iterations": 1, "rollout__episodes": 2, "rollout__batch_size": 2, "algo__critic_warmup": 0}
+    run = tmp_path / "run"
+    cli("train", run__dir=run, eval__episodes=1, eval__videos=0, **policy, **env, **rl)
+
+    (metrics,) = read_metrics(run)
+    assert metrics["env_steps"] == 16
+    assert metrics["grad_norm"] > 0
+    tuned = load_policy(run / "latest/merged")
+    assert (tuned.view.cameras, tuned.action_size) == (("top",), 14)
+    assert tuned.stats_key == "lerobot/aloha_sim_transfer_cube_human"
