@@ -28,9 +28,11 @@ test: assets
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) -m 'not slow'
 
 # ManiSkill's tests also need a Vulkan driver, and skip without one: see docs/maniskill.md.
+# They get a process of their own, since lavapipe fails in one that has loaded EGL.
 test-full: assets
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[maniskill]'
-	$(BIN)/pytest --numprocesses $(TEST_WORKERS)
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --ignore tests/sim/test_maniskill.py
+	$(BIN)/pytest tests/sim/test_maniskill.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -55,11 +55,17 @@ def _write_new_policy(config: Config, demos: Path, out: Path, display: Display, 
             dataset = match_environment(dataset, env, config.policy.allow_mismatch)
         dataset = _successes(dataset, config.demos)
         _report_dataset(dataset, folder, display)
-        launch(partial(_train_new_policy, config, family, dataset, folder), display)
+        launch(partial(_train_new_policy, config, family, dataset, env.name if env else None, folder), display)
 
 
 def _train_new_policy(
-    config: Config, family: FromScratchFamily, dataset: Dataset, folder: Path, ranks: Ranks, display: Display
+    config: Config,
+    family: FromScratchFamily,
+    dataset: Dataset,
+    suite: str | None,
+    folder: Path,
+    ranks: Ranks,
+    display: Display,
 ) -> None:
     """Train a policy from random weights, and save it in `folder`. Every rank runs this."""
     data = dataset.training_data()
@@ -75,7 +81,7 @@ def _train_new_policy(
         policy.load_state_dict(weights)
         family.save(policy, folder)
         model_card = card.ModelCard(
-            robot=dataset.robot, action_units=dataset.action_units, square_frames=dataset.square_frames
+            suite=suite, robot=dataset.robot, action_units=dataset.action_units, square_frames=dataset.square_frames
         )
         card.write_card(folder, model_card)
 

@@ -6,17 +6,18 @@ import threading
 from pathlib import Path
 
 import av
-import h5py
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from tests.support import read_json, words
+from tests.support.datasets import read_dataset
 from tests.support.training import reproducible_metrics, saved_state
 from vla_rl import api
 from vla_rl.config.recipes import load_config
 from vla_rl.config.schema import Algo
+from vla_rl.data.recorder import TRIES
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.learner.on_policy.targets import compute_targets, select_episodes
 from vla_rl.rollout.trajectory import Trajectory
@@ -42,19 +43,6 @@ SHORT = {
 def read_video(path):
     with av.open(path) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(int)
-
-
-def read_dataset(folder):
-    content = {}
-    for path in sorted(folder.glob("*.hdf5")):
-
-        def add(name, item, path=path):
-            content[path.name, name] = (dict(item.attrs), item[()] if isinstance(item, h5py.Dataset) else None)
-
-        with h5py.File(path) as file:
-            file.visititems(add)
-    assert content
-    return content
 
 
 def test_two_robots_train_the_weights_that_gym_does(dial_policy, remote, start_robot, cli, tmp_path, monkeypatch):
@@ -217,6 +205,21 @@ def test_an_aborted_episode_is_not_recorded(source, dial_policy, remote, start_r
     settings = {"env__tasks": "up", "demos__keep": "all", "demos__source": source, "policy__path": dial_policy}
     assert "Collected 2 episodes" in cli("collect", *remote, *RECORDED, "--out", tmp_path / "demos", **settings)
     assert len(set(robot.seeds())) == len(robot.seeds()) == 4
+
+
+@pytest.mark.parametrize("source", ["expert", "policy"])
+def test_recording_stops_if_every_episode_is_aborted(source, dial_policy, remote, start_robot, cli, tmp_path):
+    start_robot("Aborted", ROBOT_ABORTS=str(list(range(TRIES + 1))))
+    settings = {"env__tasks": "up", "demos__keep": "all", "demos__source": source, "policy__path": dial_policy}
+    printed = cli("collect", *remote, *RECORDED, "--out", tmp_path / "demos", status=2, **settings)
+    assert f"{TRIES} episodes in a row were aborted or lost" in printed
+
+
+def test_an_evaluation_without_an_outcome_gives_no_rate(dial_policy, remote, start_robot, cli, tmp_path):
+    start_robot("Aborted", ROBOT_ABORTS="[1, 2]")
+    printed = cli("eval", dial_policy, *remote, "--out", tmp_path / "eval", eval__episodes=1)
+    assert "no success rate" in printed
+    assert "0.0%" not in printed
 
 
 def test_the_doctor_does_not_move_the_robot(dial_policy, remote, start_robot, cli, tmp_path):

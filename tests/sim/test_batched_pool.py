@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from torch.overrides import TorchFunctionMode
 
+from tests.support.datasets import read_dataset
 from vla_rl import UserError, make_env, make_vector_env
 from vla_rl.config import schema
 from vla_rl.sim.episode_runner import EpisodeRunner
@@ -139,13 +140,29 @@ def test_what_crosses_to_the_host_grows_with_neither_the_chunk_nor_the_batch(mod
     assert shapes.count((16, 8, 8, 3)) == 1
 
 
-def test_a_batch_with_one_seed_holds_out_evaluation_starts_and_warns_of_groups():
-    episodes = [Episode(0, 0, 7, init_state=start) for start in range(6)]
-    with open_pool(load("OnTensors", seed_per_env=False), TOP, PoolSettings()) as pool:
+@pytest.mark.parametrize("partial_resets", [False, True])
+def test_a_batch_with_one_seed_never_repeats_an_evaluation_start(partial_resets):
+    episodes = [Episode(0, 0, 7, init_state=start) for start in range(20)]
+    suite = load("OnTensors", seed_per_env=False, partial_resets=partial_resets)
+    with open_pool(suite, TOP, PoolSettings()) as pool:
         histories, _ = play_in_pool(pool, episodes)
-        with pytest.warns(UserWarning, match="do not share their start"):
-            play_in_pool(pool, [Episode(0, 1, 7, sample=sample) for sample in range(2)])
-    assert without_instructions(histories) == without_instructions(play_alone(episode, TOP) for episode in episodes)
+    starts = {tuple(history[0]["state"]) for history in histories}
+    assert len(starts) == 20
+    assert starts <= {tuple(play_alone(Episode(0, 0, 1, init_state=start), TOP)[0]["state"]) for start in range(60)}
+
+
+def test_a_batch_with_one_seed_warns_of_groups():
+    pool = open_pool(load("OnTensors", seed_per_env=False), TOP, PoolSettings())
+    with pool, pytest.warns(UserWarning, match="do not share their start"):
+        play_in_pool(pool, [Episode(0, 1, 7, sample=sample) for sample in range(2)])
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_states_parts_keep_the_single_environments_order(processes):
+    with open_pool(load("nested", processes=processes), View((), 8), PoolSettings()) as pool:
+        pool.submit([(0, EPISODES[0])])
+        (result,) = pool.ready()
+    assert result.state.tolist() == play_alone(EPISODES[0], TOP)[0]["state"]
 
 
 def test_what_a_batch_cannot_do_is_refused():
@@ -159,6 +176,8 @@ def test_what_a_batch_cannot_do_is_refused():
         play(load("listed", mode="SameStep"), View(("scene",), 8))
     with pytest.raises(UserError, match="settle"):
         play(load("listed"), episodes=[Episode(0, 0, 7, settle_steps=1)])
+    with pytest.raises(UserError, match="Leave out the wrapper DictInfoToList"):
+        load("with_listed_info")
     with pytest.warns(UserWarning, match="NEXT_STEP is assumed"):
         load("OnTensors", mode=None)
 
@@ -179,7 +198,7 @@ def test_make_env_plays_a_batchs_first_environment():
 
 
 @pytest.mark.slow
-def test_a_users_vector_env_trains_and_evaluates_as_its_single_env_does(cli, tmp_path):
+def test_a_users_vector_env_trains_evaluates_and_records_as_its_single_env_does(cli, tmp_path):
     keys = {"env__tasks": "all", "eval__episodes": 6, "eval__videos": 0}
     batched = {"env__suite": f"{FILE}:reach", "env__arguments__num_envs": 4}
     small = {"demos__episodes": 3, "sft__steps": 30, "rollout__episodes": 12, "rollout__batch_size": 3}
@@ -193,3 +212,9 @@ def test_a_users_vector_env_trains_and_evaluates_as_its_single_env_does(cli, tmp
         return [(record["task"], record["init_state"], record["success"], record["steps"]) for record in records]
 
     assert episodes("batched", **batched) == episodes("single", env__suite=f"{FILE}:Reach", env__workers=1)
+
+    recording = {"policy__path": run / "base", "demos__source": "policy", "demos__keep": "all", "demos__episodes": 6}
+    recording |= {"compact__cameras": "[scene]", "env__tasks": 0}
+    cli("collect", "--out", tmp_path / "batched demos", **recording, **batched)
+    cli("collect", "--out", tmp_path / "single demos", **recording, env__suite=f"{FILE}:Reach", env__workers=1)
+    np.testing.assert_equal(read_dataset(tmp_path / "batched demos"), read_dataset(tmp_path / "single demos"))

@@ -191,12 +191,11 @@ def test_the_experts_succeed_without_rendering_and_a_reused_scene_repeats_them_e
     simulator.close()
 
 
-def test_a_task_without_an_expert_names_those_that_have_one(renderer):
-    suite = find_suite("maniskill")
-    simulator = suite.open((), 32)
-    with pytest.raises(UserError, match="PickCube-v1,PushCube-v1"):
-        suite.expert()(simulator.start(Episode(2, 0, 50)))
-    simulator.close()
+@pytest.mark.parametrize("sim_backend", ["cpu", "gpu"])
+def test_a_task_without_an_expert_is_refused_before_any_is_recorded(cli, tmp_path, sim_backend):
+    settings = {"env__tasks": "PushCube-v1,PullCube-v1", "env__sim_backend": sim_backend}
+    printed = cli("collect", "maniskill_cpu", "--out", tmp_path / "demos", status=2, **settings)
+    assert printed.startswith("error: PullCube-v1 has no scripted expert. Set env.tasks=[PickCube-v1,PushCube-v1]")
 
 
 def test_the_bridge_tasks_are_described_as_maniskill_registers_them(renderer):

@@ -226,3 +226,12 @@ def test_the_recipe_runs_and_its_policy_is_evaluated_by_a_protocol_with_a_video(
     assert render_sizes == [480]
     with av.open(str(out / results["videos"][0]["file"])) as video:
         assert video.streams.video[0].frames > results["records"][0]["steps"]
+
+
+@pytest.mark.slow
+def test_a_newly_imitated_policy_is_evaluated_on_its_own_suite(cli, tmp_path):
+    cli("collect", "metaworld_cpu", "--out", tmp_path / "demos", demos__episodes=1)
+    cli("sft", tmp_path / "demos", "metaworld_cpu", "--out", tmp_path / "policy", sft__steps=1)
+    settings = {"env__tasks": "reach-v3", "env__max_steps": 8, "eval__episodes": 1, "eval__videos": 0}
+    cli("eval", tmp_path / "policy", "--out", tmp_path / "eval", **settings)
+    assert [record["suite"] for record in read_json(tmp_path / "eval/results.json")["records"]] == ["metaworld"]

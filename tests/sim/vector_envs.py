@@ -57,6 +57,29 @@ def wrapped(num_envs=3, mode="NextStep"):
     return gym.wrappers.vector.RecordEpisodeStatistics(listed(num_envs, mode))
 
 
+def with_listed_info():
+    return gym.wrappers.vector.DictInfoToList(listed())
+
+
+class NestedState(Countdown):
+    """Its state's parts are not in the alphabetical order that its space gives them."""
+
+    observation_space = spaces.Dict(
+        {"state": spaces.Dict({"position": spaces.Box(-99, 99, (2,)), "clock": spaces.Box(-99, 99, (1,))})}
+    )
+
+    def observe(self):
+        return {"state": {"position": self.position, "clock": np.float32([self.steps])}}
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+
+def nested(processes=False):
+    vector_class = AsyncVectorEnv if processes else SyncVectorEnv
+    return vector_class([NestedState] * 2)
+
+
 class OnTensors(VectorEnv):
     """Behaves as simulators on a GPU do: it takes only tensors, and overwrites the ones that it has returned."""
 

@@ -27,6 +27,7 @@ from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.pool.batched_pool import BatchedSuite
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
 from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
@@ -86,7 +87,7 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     view = View(cameras, demos.image_size or default_image_size, keep_aspect=True)
     recorder = Recorder(suite, view, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
     if policy is None:
-        suite.require_expert()
+        suite.require_expert(tasks)
 
     total = len(tasks) * demos.episodes
     recorded = count(1)
@@ -94,12 +95,12 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     def on_recorded() -> None:
         display.progress("Recording", next(recorded), total)
 
-    if not is_real_robot(suite.name):
-        recordings = _record_in_simulators(policy, settings, recorder, tasks, on_recorded, display)
-    elif policy:
+    if policy and (is_real_robot(suite.name) or isinstance(suite, BatchedSuite)):
         recordings = _record_live_policy(policy, settings, recorder, tasks, on_recorded)
-    else:
+    elif is_real_robot(suite.name):
         recordings = _record_live_expert(settings, recorder, tasks, on_recorded)
+    else:
+        recordings = _record_in_simulators(policy, settings, recorder, tasks, on_recorded, display)
 
     robot = replace(suite.robot, cameras=cameras)
     successes = 0

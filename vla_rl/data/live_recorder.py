@@ -1,4 +1,4 @@
-"""Recording episodes as a real robot plays them. It is sent one action at a time, so that it shows every step."""
+"""Recording episodes that cannot be replayed. They are sent one action at a time, so that they show every step."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl.data.episodes import Demonstration
 from vla_rl.data.recorder import TRIES, DemonstrationBuilder, Recorder
+from vla_rl.errors import UserError
 from vla_rl.sim.pool.base import Command, EnvPool, StepResult
 from vla_rl.sim.protocol import Ending, Episode, View
 
@@ -35,6 +36,7 @@ class RecordingPool(EnvPool):
         self._pool = pool
         self._recorded_view = recorded_view
         self._recordings: dict[int, _Recording] = {}  # by slot
+        self._lost_in_a_row = 0
 
     def submit(self, commands: Iterable[tuple[int, Command]]) -> None:
         for slot, command in commands:
@@ -79,8 +81,16 @@ class RecordingPool(EnvPool):
         recording.reward += result.reward
         if result.ending:
             del self._recordings[result.slot]
-            if result.ending is not Ending.FAULT:
-                self.demonstrations[recording.episode] = recording.builder.finish(result.ending is Ending.SUCCESS)
+            self._finish(recording, result.ending)
+
+    def _finish(self, recording: _Recording, ending: Ending) -> None:
+        if ending is not Ending.FAULT:
+            self._lost_in_a_row = 0
+            self.demonstrations[recording.episode] = recording.builder.finish(ending is Ending.SUCCESS)
+            return
+        self._lost_in_a_row += 1
+        if self._lost_in_a_row == TRIES:
+            raise UserError(f"{TRIES} episodes in a row were aborted or lost. Check the robot and its info['abort'].")
 
 
 @dataclass

@@ -89,7 +89,7 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     Return the agent on the meta device, or None if the run must first make a policy by imitating the expert.
     """
     if config.policy.path is None:
-        _check_new_policy(config, suite)
+        _check_new_policy(config, suite, tasks)
         return None
     spec = RunSpec(config, Checkpoint.trainable(config.policy.path), suite, tasks)
     agent = spec.build_agent()
@@ -100,13 +100,13 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     return agent
 
 
-def _check_new_policy(config: Config, suite: Suite) -> None:
+def _check_new_policy(config: Config, suite: Suite, tasks: list[int]) -> None:
     family = from_scratch_family(config.policy)
     if family is None:
         raise UserError(
             f"This recipe needs a checkpoint of {config.policy.family}. Add policy.path=FOLDER, or a hub name."
         )
-    suite.require_expert()
+    suite.require_expert(tasks)
     options = config.policy.parse_options(family.options, "policy.*")
     with torch.device("meta"):
         policy = family.create(config.compact, options, suite.robot, [], None)

@@ -46,6 +46,8 @@ def summarize(outcomes: Sequence[bool]) -> dict[str, Any]:
 
 def describe(summary: dict[str, Any]) -> str:
     """Put a result of `summarize` into words."""
+    if summary["episodes"] == 0:
+        return "no success rate (every episode was a fault)"
     low, high = summary["interval"]
     count = f"{summary['successes']} of {summary['episodes']}"
     return f"{summary['success_rate']:.1%} ({count}; 95% interval {low:.1%} to {high:.1%})"

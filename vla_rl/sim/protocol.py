@@ -1,7 +1,7 @@
 """What every simulator offers: a suite of tasks, and worlds to step. Images are upright uint8 [height, width, 3]."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -199,7 +199,8 @@ class Suite(ABC):
         """Return a scripted controller that reads the simulator's own state. Only a suite that has one overrides it."""
         raise self._no_expert()
 
-    def require_expert(self) -> None:
+    def require_expert(self, tasks: Sequence[int] = ()) -> None:
+        """Refuse a suite without an expert. One whose expert knows only some tasks also checks `tasks`."""
         if not self.capabilities.expert:
             raise self._no_expert()
 

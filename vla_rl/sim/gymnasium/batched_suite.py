@@ -1,7 +1,8 @@
 """A user's gymnasium `VectorEnv` as a suite. `docs/maniskill.md` describes what it may declare."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from vla_rl.sim.gymnasium.batch import (
     find_expert,
     has_sub_envs,
 )
-from vla_rl.sim.gymnasium.observations import ObservationReader
+from vla_rl.sim.gymnasium.observations import ObservationReader, flatten
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
 from vla_rl.sim.pool.arrays import map_leaves, to_host
 from vla_rl.sim.pool.base import PoolSettings
@@ -76,8 +77,21 @@ class GymBatchedSuite(BatchedSuite):
 def first_observation(env: GymVectorEnv) -> tuple[dict[str, Any], dict[str, Any]]:
     """Reset the batch, and return its first environment's observation and `info`."""
     observation, info = env.reset(seed=0)
+    if not isinstance(info, Mapping):
+        raise UserError("A batch's `info` should be a dict of batched values. Leave out the wrapper DictInfoToList.")
     entries = {key: to_host(values[0]) for key, values in batched_entries(observation).items()}
+    if has_sub_envs(env) and len(entries) > 1:
+        entries = {key: entries[key] for key in _keys_of_single_env(env) if key in entries} | entries
     return entries, info_row(map_leaves(to_host, info), 0, env.num_envs)
+
+
+def _keys_of_single_env(env: GymVectorEnv) -> list[str]:
+    """gymnasium's batches sort an observation's keys, which would join a state's parts in another order."""
+    base: Any = env.unwrapped
+    single_env = base.env_fns[0]()
+    with closing(single_env):
+        observation, _ = single_env.reset(seed=0)
+    return list(flatten(observation))
 
 
 def stated_max_steps(env: GymVectorEnv) -> int | None:

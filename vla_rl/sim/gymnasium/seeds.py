@@ -19,10 +19,11 @@ def takes_large_seeds(env: Any) -> bool:
 def start_seed(episode: Episode, large_seeds: bool, envs_per_seed: int = 1) -> int:
     """Evaluation starts have seeds above all of training's, where the environment takes those.
 
-    A batch that takes a single seed often counts up from it, and so needs room for `envs_per_seed`.
+    A batch that takes a single seed often counts up from it. `envs_per_seed` keeps its starts from repeating.
     """
     if episode.init_state is None:
         return episode.seed
     if large_seeds:
-        return _SEED_LIMIT + episode.init_state
-    return _SEED_LIMIT - envs_per_seed - episode.init_state  # training draws a given one once in four billion episodes
+        return _SEED_LIMIT + envs_per_seed * episode.init_state
+    # Training draws a given one of these once in four billion episodes.
+    return _SEED_LIMIT - envs_per_seed * (episode.init_state + 1)

@@ -18,13 +18,16 @@ _RUN_UP = 0.05  # metres behind the cube's centre, from where a push begins
 
 
 def expert_action(world: ManiSkillWorld) -> np.ndarray:
-    controller = _CONTROLLERS.get(world.scene.task_name)
-    if controller is None:
+    check_has_expert(world.scene.task_name)
+    return _CONTROLLERS[world.scene.task_name](world.scene.env)
+
+
+def check_has_expert(task_name: str) -> None:
+    if task_name not in _CONTROLLERS:
         raise UserError(
-            f"{world.scene.task_name} has no scripted expert. Set env.tasks=[{','.join(_CONTROLLERS)}], "
+            f"{task_name} has no scripted expert. Set env.tasks=[{','.join(_CONTROLLERS)}], "
             "or start from a checkpoint by setting policy.path."
         )
-    return controller(world.scene.env)
 
 
 def _pick_cube(env: Any) -> np.ndarray:

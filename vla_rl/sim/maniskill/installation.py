@@ -24,7 +24,7 @@ With an NVIDIA GPU, install its Vulkan driver. In a container, set NVIDIA_DRIVER
 Without one, install conda-forge's lavapipe, since Debian 12's is too old:
   micromamba create -p ~/lavapipe -c conda-forge mesa-lavapipe
   export VK_ICD_FILENAMES=~/lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json
-If this process has already imported MuJoCo with MUJOCO_GL=egl, unset that variable."""
+lavapipe also fails in a process that has loaded EGL, as MuJoCo does. Make ManiSkill's environments first."""
 
 
 class Renderer(NamedTuple):

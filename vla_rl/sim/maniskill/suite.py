@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vla_rl.sim.maniskill.batch import ManiSkillBatch
-from vla_rl.sim.maniskill.expert import expert_action
+from vla_rl.sim.maniskill.expert import check_has_expert, expert_action
 from vla_rl.sim.maniskill.installation import bridge_asset_folder, require_gpu_physics
 from vla_rl.sim.maniskill.scene import Scene
 from vla_rl.sim.maniskill.simulator import ManiSkillSimulator
@@ -39,6 +39,11 @@ class CpuSuite(Suite):
         self.require_expert()
         return expert_action
 
+    def require_expert(self, tasks: Sequence[int] = ()) -> None:
+        super().require_expert()
+        for task in tasks:
+            check_has_expert(self.tasks[task].name)
+
     def asset_folder(self) -> Path | None:
         return bridge_asset_folder() if self.setup.is_bridge else None
 
@@ -55,7 +60,7 @@ class GpuSuite(BatchedSuite):
         return replace(self.on_cpu.capabilities, replay=False)
 
     def open_pool(self, view: View, settings: PoolSettings) -> BatchedPool:
-        return _GpuPool(self, view, self.num_envs(settings))
+        return _GpuPool(self, view, self.num_envs(settings), settings.frame_cameras)
 
     def open_batch(self, task: int, view: View, num_envs: int) -> Batch:
         self.asset_folder()
@@ -65,6 +70,9 @@ class GpuSuite(BatchedSuite):
 
     def expert(self) -> Expert:
         return self.on_cpu.expert()
+
+    def require_expert(self, tasks: Sequence[int] = ()) -> None:
+        self.on_cpu.require_expert(tasks)
 
     def asset_folder(self) -> Path | None:
         return self.on_cpu.asset_folder()

@@ -28,7 +28,7 @@ class StepResult(NamedTuple):
     instruction: str
     reward: float  # the environment's own, summed over the chunk
     info: dict[str, Any]  # after the chunk's last action; the caller may keep it
-    # A real robot's pool also gives these, and the caller may keep them.
+    # A real robot's pool also gives these, and a batch gives `frames` if asked. The caller may keep them.
     frames: Mapping[str, np.ndarray] = {}  # as the view's cameras and `PoolSettings.frame_cameras` gave them
     expert_action: np.ndarray | None = None  # for this observation, with `PoolSettings.asks_expert`
 
@@ -46,7 +46,7 @@ class PoolSettings:
     episodes_per_worker: int = 1
     faults: schema.Faults = field(default_factory=schema.Faults)
     start_worker: Any = None  # a `links.StartWorker`, when simulators run on other nodes
-    frame_cameras: tuple[str, ...] = ()  # a real robot: cameras that are wanted besides the view's
+    frame_cameras: tuple[str, ...] = ()  # a real robot or a batch: cameras that are wanted besides the view's
     asks_expert: bool = False  # a real robot: whether its expert's action is wanted with each observation
 
     @classmethod

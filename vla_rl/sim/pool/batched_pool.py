@@ -5,7 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -31,7 +31,7 @@ class BatchedSuite(PooledSuite):
         return settings.workers * settings.episodes_per_worker
 
     def open_pool(self, view: View, settings: PoolSettings) -> "BatchedPool":
-        return BatchedPool(self, view, self.num_envs(settings))
+        return BatchedPool(self, view, self.num_envs(settings), settings.frame_cameras)
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         return FirstSlotSimulator(self, View(cameras, image_size, keep_aspect=True))
@@ -51,8 +51,10 @@ class BatchedPool(EnvPool):
 
     suite: BatchedSuite
 
-    def __init__(self, suite: BatchedSuite, view: View, capacity: int) -> None:
+    def __init__(self, suite: BatchedSuite, view: View, capacity: int, frame_cameras: tuple[str, ...]) -> None:
         super().__init__(suite, view, capacity)
+        self._frame_cameras = frame_cameras
+        self._batch_view = replace(view, cameras=tuple(dict.fromkeys(view.cameras + frame_cameras)))
         self.batch: Batch | None = None
         self._task: int | None = None  # the batch's
         self._running: dict[int, _Running] = {}  # by slot, as are the commands that wait
@@ -156,7 +158,7 @@ class BatchedPool(EnvPool):
         task = tasks.pop()
         if self.batch is None or task != self._task:
             self.close()
-            self.batch = self.suite.open_batch(task, self.view, self.capacity)
+            self.batch = self.suite.open_batch(task, self._batch_view, self.capacity)
             self._task = task
         if self._running and not self.batch.partial_resets:
             raise UserError(f"{name} cannot reset one environment while others run. Reset all of them together.")
@@ -175,7 +177,8 @@ class BatchedPool(EnvPool):
         if outcome.ending:
             del self._running[slot]
         reading = outcome.reading
-        images = [self.view.observe(frame) for frame in reading.frames]
+        frames = dict(zip(self._batch_view.cameras, reading.frames, strict=True))
+        images = [self.view.observe(frames[camera]) for camera in self.view.cameras]
         return StepResult(
             slot=slot,
             steps=running.steps,
@@ -185,6 +188,7 @@ class BatchedPool(EnvPool):
             instruction=reading.instruction or self.suite.tasks[running.episode.task].instruction,
             reward=outcome.reward,
             info=reading.info | ending_info(outcome.ending),
+            frames={camera: frames[camera] for camera in self._frame_cameras},
         )
 
 
