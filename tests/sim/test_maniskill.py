@@ -156,10 +156,11 @@ def test_every_tasks_states_and_frames_equal_the_stock_environments(renderer, su
 
 
 @pytest.mark.slow
-def test_the_wrist_cameras_frames_equal_the_stock_environments(renderer):
-    env = make_env("maniskill", "PushCube-v1", image_size=128, wrist_camera=True)
-    assert list(env.observation_space["images"]) == ["base_camera", "hand_camera"]
-    compare_with_stock(env, stock_env("PushCube-v1", renderer, robot_uids="panda_wristcam"), "PushCube-v1", steps=2)
+@pytest.mark.parametrize("cameras", [None, ["hand_camera"]])  # alone, it is drawn without its housing
+def test_the_wrist_cameras_frames_equal_the_stock_environments(renderer, cameras):
+    env = make_env("maniskill", "PushCube-v1", cameras=cameras, image_size=128, wrist_camera=True)
+    assert list(env.observation_space["images"]) == (cameras or ["base_camera", "hand_camera"])
+    compare_with_stock(env, stock_env("PushCube-v1", renderer, robot_uids="panda_wristcam"), "PushCube-v1", steps=8)
     env.close()
 
 

@@ -97,6 +97,8 @@ class Scene:
         _, info = self.env.reset(seed=[start_seed(episode) for episode in episodes], options=options)
         for unused_camera in self.env.scene.sensors.keys() - set(self._cameras):
             del self.env.scene.sensors[unused_camera]
+        if self._cameras == ("hand_camera",) and not self.env.gpu_sim_enabled:
+            self._hide_camera_housing()
         return info
 
     def step(self, actions: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -125,6 +127,11 @@ class Scene:
 
     def close(self) -> None:
         self.env.close()
+
+    def _hide_camera_housing(self) -> None:
+        """The wrist camera never sees its own housing, which has three quarters of the scene's triangles."""
+        (housing,) = self.env.agent.robot.links_map["camera_link"]._objs
+        housing.entity.find_component_by_type(import_module("sapien").render.RenderBodyComponent).disable()
 
     def _tool_pose(self, arm: Any) -> Any:
         if self._setup.is_bridge:
