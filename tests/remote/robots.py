@@ -89,6 +89,10 @@ class Endless(Dial):
 class Interrupted(Endless):
     """Ctrl-C is pressed during the second step of its second episode."""
 
+    def __init__(self, task):
+        super().__init__(task)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore the signal
+
     def step(self, action):
         if (self.episodes, self.steps) == (2, 1):
             os.kill(os.getpid(), signal.SIGINT)

@@ -301,10 +301,11 @@ def test_a_tabletop_is_killed_and_replaced(remote, start_robot, cli, tmp_path):
     counted_steps += sum(line["env_steps"] for line in api.metrics(run))
     assert sum(robot.steps() for robot in robots) == counted_steps + 2 * 2  # each died after two steps
 
-    # A checkpoint remembers its suite, and the last robot is still there.
+    # The last robot is still there, and moves only for a command that names it.
     port = [setting for setting in remote if setting.startswith(("env.port", "env.connect"))]
     logged = len(robots[-1].events())
-    cli("eval", run / "latest/merged", *port, "--out", tmp_path / "eval", eval__episodes=1)
+    assert "add env.suite=remote" in cli("eval", run / "latest/merged", *port, "--out", tmp_path / "eval", status=2)
+    cli("eval", run / "latest/merged", *remote, "--out", tmp_path / "eval", eval__episodes=1)
     (trajectory,) = EpisodeLog(tmp_path / "eval").read().values()
     reset, *steps = robots[-1].events()[logged:]
     assert reset == ["reset", 2**32]
