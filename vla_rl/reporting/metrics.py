@@ -13,17 +13,18 @@ def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_onl
     An episode that ended in a fault is no failure, so success rates and rewards leave it out.
     """
     trajectories = experience.trajectories
+    counted = []
+    rewards = []
+    for trajectory, reward in zip(trajectories, experience.rewards, strict=True):
+        if trajectory.ending is not Ending.FAULT:
+            counted.append(trajectory)
+            rewards.append(reward)
+
     series: dict[str, list[float]] = defaultdict(list)
-    rewards = [
-        reward
-        for trajectory, reward in zip(trajectories, experience.rewards, strict=True)
-        if trajectory.ending is not Ending.FAULT
-    ]
     if not success_only:
         for reward in rewards:
             for source, value in reward.parts.items():
                 series[f"reward/{source}"].append(value)
-    counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
     for trajectory in counted:
         series[f"success/{tasks[trajectory.episode.task].name}"].append(trajectory.success)
     return {
@@ -32,7 +33,7 @@ def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_onl
         "reward": fmean(reward.total for reward in rewards) if rewards else 0.0,
         **{key: fmean(values) for key, values in series.items()},
         "episodes": len(trajectories),
-        "faults": sum(trajectory.ending is Ending.FAULT for trajectory in trajectories),
+        "faults": len(trajectories) - len(counted),
         "env_steps": sum(trajectory.steps for trajectory in trajectories),
         "staleness": experience.staleness(),
     }

@@ -5,16 +5,16 @@ from typing import Any
 import mujoco
 import numpy as np
 
-_INTEGRATION_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+INTEGRATION_STATE = mujoco.mjtState.mjSTATE_INTEGRATION  # everything that MuJoCo's next step depends on
 
 
 def get_physics_state(model: Any, data: Any) -> np.ndarray:
-    state = np.empty(mujoco.mj_stateSize(model, _INTEGRATION_STATE))
-    mujoco.mj_getState(model, data, state, _INTEGRATION_STATE)
+    state = np.empty(mujoco.mj_stateSize(model, INTEGRATION_STATE))
+    mujoco.mj_getState(model, data, state, INTEGRATION_STATE)
     return state
 
 
 def set_physics_state(model: Any, data: Any, state: np.ndarray) -> None:
     """Load a state, and recompute the poses and contacts that follow from it."""
-    mujoco.mj_setState(model, data, state, _INTEGRATION_STATE)
+    mujoco.mj_setState(model, data, state, INTEGRATION_STATE)
     mujoco.mj_forward(model, data)

@@ -10,12 +10,13 @@ import mujoco
 import numpy as np
 
 from vla_rl.sim.libero.contacts import ContactCheck
+from vla_rl.sim.physics_state import INTEGRATION_STATE, get_physics_state
 from vla_rl.sim.protocol import Episode
 from vla_rl.sim.rendering.renderer import Renderer
+from vla_rl.sim.shared_scene import SharedScene
 
 # The fields of the model that belong to an episode: resets move fixtures, and a stove glows, in the model itself.
 _MUTABLE_MODEL_FIELDS = ("body_pos", "body_quat", "site_rgba")
-_STATE_SPEC = mujoco.mjtState.mjSTATE_INTEGRATION  # everything that MuJoCo's next step depends on
 _COLLISION_GEOM_GROUP = 0
 _PLACEMENT_ATTEMPTS = 100
 
@@ -53,16 +54,16 @@ def _global_seed(seed: int | list[int]) -> Iterator[None]:
         np.random.set_state(callers_state)
 
 
-class CompiledScene:
+class CompiledScene(SharedScene[SceneState]):
     """A robosuite environment that is built once. It holds one episode at a time, and episodes take turns on it."""
 
     def __init__(self, source: SceneSource, task: int, image_size: int | None) -> None:
+        super().__init__()
         with _global_seed(0):
             self.env = source.build(task)
         self.robot = self.env.robots[0]
         self.model = self.env.sim.model._model
         self.data = self.env.sim.data._data
-        self.active_world: weakref.ref[Any] | None = None
         self._evaluation_states = source.evaluation_states(task)
         self._initial_model_fields = self._copy_model_fields()
 
@@ -89,10 +90,8 @@ class CompiledScene:
         return renderer
 
     def get_state(self) -> SceneState:
-        physics = np.empty(mujoco.mj_stateSize(self.model, _STATE_SPEC))
-        mujoco.mj_getState(self.model, self.data, physics, _STATE_SPEC)
         return SceneState(
-            physics=physics,
+            physics=get_physics_state(self.model, self.data),
             model_fields=self._copy_model_fields(),
             # A shallow copy will do: the controller replaces its arrays and never writes into them.
             controller=copy.copy(self.robot.controller),
@@ -100,7 +99,7 @@ class CompiledScene:
         )
 
     def set_state(self, state: SceneState) -> None:
-        mujoco.mj_setState(self.model, self.data, state.physics, _STATE_SPEC)
+        mujoco.mj_setState(self.model, self.data, state.physics, INTEGRATION_STATE)
         self._set_model_fields(state.model_fields)
         self.robot.controller = copy.copy(state.controller)
         self.robot.gripper.current_action = state.gripper_command.copy()

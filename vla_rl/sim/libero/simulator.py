@@ -86,23 +86,13 @@ class LiberoWorld(World):
         self.scene = scene
         self._sensor = _Sensor(scene, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.fps)
-        self._saved_state: SceneState | None = None  # kept here while another episode has the scene
         self.enter().reset(episode)
 
     def enter(self) -> CompiledScene:
         """Make this the episode that the scene holds, and return the scene."""
-        scene = self.scene
-        previous_world = scene.active_world() if scene.active_world else None
-        if previous_world is self:
-            return scene
-
-        if previous_world is not None:
-            previous_world._saved_state = scene.get_state()
-        if self._saved_state is not None:
-            scene.set_state(self._saved_state)
-        scene.env._observables = {"state": self._observable}
-        scene.active_world = weakref.ref(self)
-        return scene
+        self.scene.switch_to(self)
+        self.scene.env._observables = {"state": self._observable}
+        return self.scene
 
     def step(self, action: np.ndarray) -> Ending | None:
         scene = self.enter()

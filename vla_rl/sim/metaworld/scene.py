@@ -1,7 +1,6 @@
 """One task's stock environment and renderer, on which any number of episodes take turns."""
 
 import sys
-import weakref
 from typing import Any, NamedTuple
 
 import mujoco
@@ -11,6 +10,7 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from vla_rl.sim.metaworld.options import MetaWorldOptions
 from vla_rl.sim.physics_state import get_physics_state, set_physics_state
 from vla_rl.sim.rendering.renderer import Renderer
+from vla_rl.sim.shared_scene import SharedScene
 
 _MOVED_CORNER2_POSITION = (0.75, 0.075, 0.7)  # where LeRobot and RLinf put it, nearer to the table
 _UPSIDE_DOWN_CAMERAS = ("corner", "corner2", "corner3")
@@ -25,11 +25,11 @@ class SceneState(NamedTuple):
     attributes: dict[str, Any]  # of the stock environment: its goal, and what its reward remembers
 
 
-class Scene:
+class Scene(SharedScene[SceneState]):
     def __init__(self, task_name: str, options: MetaWorldOptions, image_size: int) -> None:
+        super().__init__()
         self.task_name = task_name
         self.env = _make_stock_env(task_name)
-        self.active_world: weakref.ref[Any] | None = None
         self._fresh_state = self.get_state()
 
         scene_camera: str = options.scene_camera

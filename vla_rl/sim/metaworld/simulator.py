@@ -28,7 +28,6 @@ class MetaWorldWorld(World):
 
     def __init__(self, scene: Scene, episode: Episode) -> None:
         self._scene = scene
-        self._saved_state: SceneState | None = None  # kept here while another episode has the scene
         self._feedback = Feedback(reward=0.0)
         if episode.init_state is None:
             self._observation = self._enter().reset(episode.seed, episode.reset_index)
@@ -70,17 +69,8 @@ class MetaWorldWorld(World):
 
     def _enter(self) -> Scene:
         """Make this the episode that the scene holds, and return the scene."""
-        scene = self._scene
-        previous_world = scene.active_world() if scene.active_world else None
-        if previous_world is self:
-            return scene
-
-        if previous_world is not None:
-            previous_world._saved_state = scene.get_state()
-        if self._saved_state is not None:
-            scene.set_state(self._saved_state)
-        scene.active_world = weakref.ref(self)
-        return scene
+        self._scene.switch_to(self)
+        return self._scene
 
 
 class MetaWorldSimulator:

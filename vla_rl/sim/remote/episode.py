@@ -9,12 +9,11 @@ from vla_rl.network.messages import MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS
 from vla_rl.sim.episode_runner import ending_info
 from vla_rl.sim.gymnasium.conventions import read_ending
 from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.pool.base import PoolSettings, StepResult
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.remote.description import Description
 from vla_rl.sim.remote.messages import Reply, check_finite, refusing_malformed
-
-_SEED_LIMIT = 2**32  # an episode's own seed is below this
 
 
 class RemoteEpisode:
@@ -32,11 +31,11 @@ class RemoteEpisode:
         self._actions_sent = 0
 
     def reset_request(self) -> dict[str, Any]:
-        """The seeds are those that `gym:` gives. Evaluation's are above all of training's, or else just below 2**32."""
+        """The seeds are those that `gym:` gives. A second one is for an environment that refuses the first."""
         episode = self._episode
-        seeds = [episode.seed]
+        seeds = [start_seed(episode, large_seeds=True)]
         if episode.init_state is not None:
-            seeds = [_SEED_LIMIT + episode.init_state, _SEED_LIMIT - 1 - episode.init_state]
+            seeds.append(start_seed(episode, large_seeds=False))
         is_rendered = RENDERED_CAMERA not in self._description.declared_reader.image_keys
         return {
             "type": "reset",
