@@ -195,6 +195,11 @@ class Suite(ABC):
     def capabilities(self) -> Capabilities:
         return Capabilities()
 
+    @property
+    def user_files(self) -> tuple[Path, ...]:
+        """The user's own files whose contents decide episodes, such as scenes, initial states and Python modules."""
+        return ()
+
     def expert(self) -> Expert:
         """Return a scripted controller that reads the simulator's own state. Only a suite that has one overrides it."""
         raise self._no_expert()

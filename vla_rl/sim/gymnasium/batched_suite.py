@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vla_rl.errors import UserError
@@ -35,6 +36,7 @@ class GymBatchedSuite(BatchedSuite):
     batch_size: int
     has_expert: bool
     large_seeds: bool
+    python_files: tuple[Path, ...] = ()
 
     public_units = "unit_range"
     square_env_images = True
@@ -48,12 +50,18 @@ class GymBatchedSuite(BatchedSuite):
         reader: ObservationReader,
         create_env: Callable[[str], Any],
         env: GymVectorEnv,
+        python_files: tuple[Path, ...],
     ) -> "GymBatchedSuite":
         """The example may be unusable afterwards."""
         if declared_autoreset_mode(env) is None:
             warnings.warn(f"{name} has no metadata['autoreset_mode'], so NEXT_STEP is assumed.", stacklevel=1)
         has_expert = find_expert(env) is not None
-        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, takes_large_seeds(env))
+        large_seeds = takes_large_seeds(env)
+        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, large_seeds, python_files)
+
+    @property
+    def user_files(self) -> tuple[Path, ...]:
+        return self.python_files
 
     @property
     def capabilities(self) -> Capabilities:

@@ -15,7 +15,7 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from vla_rl.errors import UserError
-from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments
+from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments, source_files
 from vla_rl.sim.gymnasium.batch import GymVectorEnv
 from vla_rl.sim.gymnasium.batched_suite import GymBatchedSuite, first_observation, stated_max_steps
 from vla_rl.sim.gymnasium.conventions import describe_robot
@@ -40,6 +40,7 @@ class GymSuite(Suite):
     reader: ObservationReader
     options: GymOptions
     large_seeds: bool
+    python_files: tuple[Path, ...] = ()
 
     public_units = "unit_range"
     square_env_images = True
@@ -47,6 +48,10 @@ class GymSuite(Suite):
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(snapshot=False, expert=self.has_expert)
+
+    @property
+    def user_files(self) -> tuple[Path, ...]:
+        return self.python_files
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         def create_env(task: int) -> GymEnv:
@@ -92,11 +97,32 @@ def load_suite(name: str, options: GymOptions) -> Suite:
         max_steps = _max_steps(env)
         tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
         robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
+        python_files = _python_files(name, options)
         if is_batched:
             create_env = partial(_create_env, name, options=options)
-            return GymBatchedSuite.from_example(name, tasks, robot, reader, create_env, env)
+            return GymBatchedSuite.from_example(name, tasks, robot, reader, create_env, env, python_files)
         has_expert = env.has_wrapper_attr("expert_action")
-        return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env))
+        return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env), python_files)
+
+
+def _python_files(suite_name: str, options: GymOptions) -> tuple[Path, ...]:
+    """Return the user's modules behind an environment that has been made, so that its id is registered."""
+    names = [suite_name.removeprefix(PREFIX), *options.wrapper]
+    _, env_name = _split_name(suite_name)
+    for spec in gym.registry.values():
+        if env_name in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
+            entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+            names += [_plugin_name(entry_point) for entry_point in entry_points]
+    files = [file for name in names for file in source_files(name)]
+    return tuple(dict.fromkeys(files))
+
+
+def _plugin_name(entry_point: Any) -> str:
+    """Return `module:name` for an id's entry point, which is such a text, a class or a function."""
+    if isinstance(entry_point, str):
+        return entry_point
+    function = entry_point.func if isinstance(entry_point, partial) else entry_point
+    return f"{getattr(function, '__module__', '')}:"
 
 
 def _first_reset(name: str, env: GymEnv | GymVectorEnv) -> tuple[Any, dict[str, Any]]:

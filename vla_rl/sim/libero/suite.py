@@ -45,6 +45,12 @@ class LiberoSuite(Suite):
     def capabilities(self) -> Capabilities:
         return Capabilities(expert=self.name == "libero_object")
 
+    @property
+    def user_files(self) -> tuple[Path, ...]:
+        if self.name in STEP_LIMITS:
+            return ()
+        return (*self.bddl_files, *(file for file in self.state_files if file))
+
     def expert(self) -> Expert:
         self.require_expert()
         return _object_expert

@@ -15,7 +15,12 @@ class TabletopSuite(Suite):
     name: str
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # one for each task; the tasks of one file share an instance
+    scene_files: tuple[Path, ...] = ()
     robot = LIBERO_ROBOT
+
+    @property
+    def user_files(self) -> tuple[Path, ...]:
+        return self.scene_files if Path(self.name).is_absolute() else ()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -36,14 +41,15 @@ def load_suite(name: str, path: Path) -> TabletopSuite:
     """Load one scene file, or a folder of them. Tasks are numbered in the order of file names, then as written."""
     tasks: dict[str, Task] = {}
     scenes = []
-    for file in _scene_files(path):
+    files = _scene_files(path)
+    for file in files:
         scene = validate(Scene, read_yaml(file), str(file))
         for task_name, spec in scene.tasks.items():
             if task_name in tasks:
                 raise UserError(f"{file}: another file of this suite also has a task '{task_name}'. Rename one.")
             tasks[task_name] = Task(task_name, spec.instruction, spec.max_steps)
             scenes.append(scene)
-    return TabletopSuite(name, tuple(tasks.values()), tuple(scenes))
+    return TabletopSuite(name, tuple(tasks.values()), tuple(scenes), tuple(files))
 
 
 def _scene_files(path: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A user's own code, named `file.py:name` or `module:name`. Only a recipe or the command line may name any."""
+"""Importing a plug-in, and calling it with arguments from a recipe."""
 
 import inspect
 import sys
@@ -12,6 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.plugins.user_modules import module_files, with_imports
+
+_folders_added_by_imports: set[str] = set()  # entries of `sys.path` that only some processes have
 
 
 def load_plugin(name: str, key: str) -> Callable[..., Any]:
@@ -29,13 +32,36 @@ def load_plugin(name: str, key: str) -> Callable[..., Any]:
     return plugin
 
 
+def source_files(name: str) -> tuple[Path, ...]:
+    """Return a plug-in's Python file, then the user's own modules that it imports, directly or not.
+
+    Nothing is run. Installed packages are left out, and a built-in name or a missing file has none.
+    """
+    location, _, _ = name.rpartition(":")
+    search_path = [folder for folder in sys.path if folder not in _folders_added_by_imports]
+    if not location.endswith(".py"):
+        files = module_files(location, search_path) or module_files(location, sys.path)
+        return with_imports(files[::-1], search_path)
+    path = Path(location).expanduser().resolve()
+    return with_imports([path], search_path) if path.is_file() else ()
+
+
 def import_user_module(location: str) -> ModuleType:
     """Import a module by its name, or a `.py` file by its path. A file is imported anew once it has been edited."""
-    if not location.endswith(".py"):
+    earlier_path = set(sys.path)
+    try:
+        if location.endswith(".py"):
+            return _import_file(Path(location).expanduser().resolve())
         return import_module(location)
-    path = Path(location).expanduser().resolve()
+    finally:
+        _folders_added_by_imports.update(set(sys.path) - earlier_path)
+
+
+def _import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
     name = f"vla_rl_plugin_{sha256(bytes(path) + source).hexdigest()[:12]}"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it. Last, so that they hide no installed package
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(path)
@@ -59,7 +85,7 @@ def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
 
 def describe_failure(error: Exception) -> str:
     """Format an exception with only those frames of its traceback that are in the user's code."""
-    package = str(Path(__file__).parent)
+    package = str(Path(__file__).parents[1])
     user_frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
