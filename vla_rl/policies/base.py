@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -16,6 +15,7 @@ from vla_rl.model_files.tensor_files import Box
 from vla_rl.model_files.weights import Weights
 from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.distributions import Distribution, Truncation
+from vla_rl.policies.observations import Images, check_instruction, read_images, read_state
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
@@ -23,6 +23,7 @@ from vla_rl.sim.units import ActionUnits
 
 Part = Literal["vision", "language", "head"]
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
+_NOT_FINITE = "The policy's output is not finite. Check the state against its statistics, and its weights for NaN."
 
 
 class Query(NamedTuple):
@@ -226,15 +227,16 @@ class Policy(nn.Module, ABC):
     @torch.no_grad()
     def predict(
         self,
-        images: Sequence[np.ndarray | None],
+        images: Images,
         instruction: str,
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the greedy actions [horizon, D], un-normalised and before any gripper conversion.
 
-        `images` are upright and uint8, in the order of `view.cameras`. Those of `optional_cameras` may be None. Images
-        and state that the checkpoint does not read are ignored. `noise` is for flow policies.
+        `images` are upright and uint8: a list in the order of `view.cameras`, or a dict by camera. Those of
+        `optional_cameras` may be None. Images and state that the checkpoint does not read are ignored. `noise` is for
+        flow policies. A `UserError` is raised for a bad observation, and in place of actions that are not finite.
         """
         query = self.query(images, instruction, state, noise)
         return self.predict_batch([query])[0]
@@ -257,7 +259,10 @@ class Policy(nn.Module, ABC):
         noise = np.stack([query.noise for query in queries])
         states = np.stack([query.state for query in queries])
         choice = self.greedy(inputs, torch.from_numpy(noise).to(self.device))
-        return self.decode(choice.cpu(), states)
+        actions = self.decode(choice.cpu(), states)
+        if not np.isfinite(actions).all():
+            raise UserError(_NOT_FINITE)
+        return actions
 
     def starting_noise(self, given: np.ndarray | None) -> np.ndarray:
         """Return the noise that even a greedy choice depends on. It is empty except for flow policies."""
@@ -265,46 +270,33 @@ class Policy(nn.Module, ABC):
 
     def greedy(self, inputs: Inputs, noise: Tensor) -> Tensor:
         """Return the greedy choice, given each row's `starting_noise`."""
-        return self.act(inputs, 0.0, _greedy_rngs(len(noise))).choice
+        decision = self.act(inputs, 0.0, _greedy_rngs(len(noise)))
+        if decision.logp.isnan().any():  # the best of such logits would still be a token, and give a finite action
+            raise UserError(_NOT_FINITE)
+        return decision.choice
 
-    def observe(self, images: Sequence[np.ndarray], instruction: str, state: np.ndarray | None = None) -> Inputs:
+    def observe(self, images: Images, instruction: str, state: np.ndarray | None = None) -> Inputs:
         """Turn a raw observation into a batch of one."""
         return Inputs.of([self.query(images, instruction, state)])
 
     def query(
         self,
-        images: Sequence[np.ndarray | None],
+        images: Images,
         instruction: str,
         state: np.ndarray | None = None,
         noise: np.ndarray | None = None,
     ) -> Query:
         """Validate and preprocess a raw observation, given as for `predict`."""
-        arrays = self._present_images(images)
-        if self.state_size and (state is None or np.shape(state) != (self.state_size,)):
-            raise UserError(f"This policy reads the robot's state. Pass state= with {self.state_size} values.")
-
-        state = np.array(state, np.float64) if self.state_size else np.zeros(0, np.float64)
+        arrays = read_images(images, self.view.cameras, self.optional_cameras, self.clients.camera_names)
+        state = read_state(state, self.state_size)
         noise = self.starting_noise(noise)
-        if not (np.isfinite(state).all() and np.isfinite(noise).all()):
-            raise UserError("The state or the noise is not finite.")
+        check_instruction(instruction)
 
-        frames = np.stack([self.view.apply(image) for image in arrays])
+        frames = [self.view.apply(image) for image in arrays]
+        if len({frame.shape for frame in frames}) > 1:
+            raise UserError("This policy does not resize its images, so they must all have one size.")
         prompt = self.prompts([instruction])[0]
-        return Query(frames, state, prompt, noise)
-
-    def _present_images(self, images: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        """Return the images of the cameras that it reads, without the optional ones that are absent."""
-        cameras = self.view.cameras
-        arrays = []
-        for camera, image in zip_longest(cameras, images):
-            if image is None and (camera is None or camera in self.optional_cameras):
-                continue
-            array = np.asarray(image)
-            if not _is_rgb_image(array):
-                raise UserError(f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}.")
-            if camera is not None:
-                arrays.append(array)
-        return arrays
+        return Query(np.stack(frames), state, prompt, noise)
 
 
 def _pad_prompts(prompts: list[Tensor]) -> Tensor:
@@ -314,7 +306,3 @@ def _pad_prompts(prompts: list[Tensor]) -> Tensor:
 def _greedy_rngs(batch_size: int) -> list[np.random.Generator]:
     """Return generators with a fixed seed, since `act` takes one for each row even at temperature 0."""
     return [np.random.default_rng(0)] * batch_size
-
-
-def _is_rgb_image(array: np.ndarray) -> bool:
-    return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3 and array.size > 0

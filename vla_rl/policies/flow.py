@@ -17,6 +17,7 @@ from vla_rl.errors import UserError
 from vla_rl.policies.base import Decision, Inputs, Policy
 from vla_rl.policies.distributions import Gaussian, standard_normal
 from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.observations import read_noise
 
 # The range of flow-noise's deviations.
 _MIN_DEVIATION = 0.08
@@ -120,9 +121,7 @@ class FlowPolicy(Policy, Generic[ContextT]):
         shape = (self.horizon, self.width)
         if given is None:
             return np.random.default_rng().standard_normal(shape, np.float32)
-        if np.shape(given) not in (shape, (1, *shape)):
-            raise UserError(f"noise should have the shape {list(shape)}, not {list(np.shape(given))}.")
-        return np.asarray(given, np.float32).reshape(shape)
+        return read_noise(given, shape)
 
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
         context = self.context(inputs)

@@ -1,6 +1,6 @@
 """Normalising states and actions by a dataset's statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from vla_rl.errors import UserError
 MODES = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "decile": ("q10", "q90"), "bounds": ("min", "max")}
 _RANGE_MARGIN = 0.1  # of a range's width: a value within this of its ends loses little by being clipped
 _MOST_OUT_OF_RANGE = 0.1  # the share of a column's values that may lie further out
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_ROUNDING = 1e-6  # relative: the estimated quantiles of a constant column may cross by this much
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,28 @@ class Normalizer:
 
         Dimensions whose `mask` entry is false are left as they are. Entries beyond `size` are padding, and are dropped.
         """
+        if not isinstance(statistics, Mapping):
+            raise UserError(f"The statistics of {where} should map names such as `mean` to lists of numbers.")
         keys = MODES[mode]
         missing = [key for key in keys if statistics.get(key) is None]
         if missing:
             raise UserError(f"{where} lacks {' and '.join(missing)}, which {mode} needs. Set policy.normalization.")
 
-        try:
-            values = np.array([statistics[key] for key in keys], np.float64)[:, :size]
-            mask = np.array(statistics.get("mask") or [True], bool)[:size]
-            mask = np.broadcast_to(mask, values.shape[1:])
-        except (ValueError, TypeError, IndexError):
-            raise UserError(f"The statistics of {where} should be lists of numbers, all of one length.") from None
-        if not np.isfinite(values).all():
-            raise UserError(f"The statistics of {where} are not finite.")
+        values = read_columns(statistics, keys, where)
+        mask = _read_mask(statistics, values.shape[1], where)[:size]
+        values = values[:, :size]
+        if not (np.abs(values) <= _FLOAT32_MAX).all():
+            raise UserError(f"The statistics of {where} are not finite in float32.")
 
         if mode == "zscore":
             centre, std = values
+            _refuse_columns(mask & (std < 0), "a negative std", where)
             scale = std + epsilon
         else:
             low, high = values
-            scale = (high - low + epsilon) / 2
+            rounding = _ROUNDING * np.abs(low).clip(min=1)
+            _refuse_columns(mask & (low > high + rounding), f"{keys[0]} above {keys[1]}", where)
+            scale = ((high - low).clip(min=0) + epsilon) / 2
             centre = low + scale
         return cls(centre=np.where(mask, centre, 0.0), scale=np.where(mask, scale, 1.0))
 
@@ -59,12 +63,40 @@ class Normalizer:
 
     def normalize(self, raw: Tensor) -> Tensor:
         """Normalise values [..., size], and return them in float32."""
+        if raw.shape[-1] != len(self):  # it could be broadcast
+            raise UserError(f"This policy's statistics are for {len(self)} values, and it was given {raw.shape[-1]}.")
         centre = torch.from_numpy(self.centre).to(raw.device)
         scale = torch.from_numpy(self.scale).to(raw.device)
         return ((raw - centre) / scale).float()
 
     def unnormalize(self, normalized: np.ndarray) -> np.ndarray:
         return normalized * self.scale + self.centre
+
+
+def read_columns(statistics: Mapping[str, Any], keys: Sequence[str], where: str) -> np.ndarray:
+    """Return the lists that `keys` name as an array [keys, size]."""
+    problem = f"The statistics {' and '.join(keys)} of {where} should be lists of numbers, all of one length."
+    try:
+        values = np.array([statistics[key] for key in keys], np.float64)
+    except (ValueError, TypeError, OverflowError):
+        raise UserError(problem) from None
+    if values.ndim != 2:
+        raise UserError(problem)
+    return values
+
+
+def _read_mask(statistics: Mapping[str, Any], size: int, where: str) -> np.ndarray:
+    mask = statistics.get("mask") or [True] * size
+    if not isinstance(mask, Sequence) or len(mask) != size or any(flag not in (True, False) for flag in mask):
+        raise UserError(f"The mask in the statistics of {where} should be a list of {size} times true or false.")
+    return np.array(mask, bool)
+
+
+def _refuse_columns(is_wrong: np.ndarray, problem: str, where: str) -> None:
+    if is_wrong.any():
+        raise UserError(
+            f"The statistics of {where} have {problem} in column {is_wrong.argmax()}. Restore or recompute them."
+        )
 
 
 def compute_statistics(values: np.ndarray) -> dict[str, list[float]]:

@@ -51,18 +51,18 @@ class Compact(FromScratchFamily):
             state_mean = states.mean(0)
             state_scale = np.maximum(states.std(0), robot.min_state_scale)
         words = {word for instruction in instructions for word in split_words(instruction)}
-        config = CompactConfig(
-            vocabulary=tuple(sorted(words)),
-            cameras=settings.cameras,
-            image_size=settings.image_size,
-            chunk=settings.chunk,
-            state_mean=state_mean.tolist(),
-            state_scale=state_scale.tolist(),
-            action_size=robot.action_size,
-            action_range=_action_range(robot, data),
-            bins=settings.bins,
-        )
-        return CompactPolicy(config)
+        config = {
+            "vocabulary": tuple(sorted(words)),
+            "cameras": settings.cameras,
+            "image_size": settings.image_size,
+            "chunk": settings.chunk,
+            "state_mean": state_mean.tolist(),
+            "state_scale": state_scale.tolist(),
+            "action_size": robot.action_size,
+            "action_range": _action_range(robot, data),
+            "bins": settings.bins,
+        }
+        return CompactPolicy(validate(CompactConfig, config, "The new compact policy"))
 
     def save(self, policy: CompactPolicy, folder: Path) -> None:
         policy.save(folder)

@@ -4,12 +4,12 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, model_validator
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -36,6 +36,13 @@ _UNKNOWN_WORD_ID = 0
 _PART_OF_MODULE: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
 # The deviation of a soft label, in bins. Neighbouring bins share a label, which teaches that they are neighbours.
 _LABEL_SPREAD = 0.75
+_MAX_SIZE = 2**15  # so that the product of a layer's sizes cannot overflow
+_MAX_IMAGE_SIZE = 2048  # as for any view
+_FLOAT32 = torch.finfo(torch.float32)
+
+_Size = Annotated[int, Field(ge=1, le=_MAX_SIZE)]
+_Number = Annotated[float, Field(ge=_FLOAT32.min, le=_FLOAT32.max)]
+_Scale = Annotated[float, Field(gt=0, le=_FLOAT32.max)]
 
 
 class CompactConfig(Section):
@@ -45,14 +52,27 @@ class CompactConfig(Section):
     format: int = FORMAT
     vocabulary: tuple[str, ...]
     cameras: tuple[str, ...]
-    image_size: int
-    chunk: int = Field(ge=1)
-    state_mean: tuple[float, ...] = (0.0,) * LIBERO_ROBOT.state_size
-    state_scale: tuple[float, ...] = (1.0,) * LIBERO_ROBOT.state_size
-    action_size: int = Field(LIBERO_ROBOT.action_size, ge=1)
-    bins: int = Field(21, ge=2)  # the evenly spaced values that an action value can take
-    action_range: tuple[tuple[float, float], ...] | None = None  # each column's outermost bins; None: -1 and 1
-    width: int = Field(256, ge=1)
+    image_size: int = Field(ge=1, le=_MAX_IMAGE_SIZE)
+    chunk: _Size
+    state_mean: tuple[_Number, ...] = (0.0,) * LIBERO_ROBOT.state_size
+    state_scale: tuple[_Scale, ...] = (1.0,) * LIBERO_ROBOT.state_size
+    action_size: _Size = LIBERO_ROBOT.action_size
+    bins: int = Field(21, ge=2, le=_MAX_SIZE)  # the evenly spaced values that an action value can take
+    action_range: tuple[tuple[_Number, _Number], ...] | None = None  # each column's outermost bins; None: -1 and 1
+    width: _Size = 256
+
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        if len(self.state_scale) != len(self.state_mean):
+            raise ValueError(f"state_mean has {len(self.state_mean)} values, and state_scale {len(self.state_scale)}.")
+        if self.action_range is None:
+            return self
+        if len(self.action_range) != self.action_size:
+            raise ValueError(f"action_range has {len(self.action_range)} pairs, and action_size is {self.action_size}.")
+        for column, (low, high) in enumerate(self.action_range):
+            if low > high:
+                raise ValueError(f"action_range should be [lowest, highest], and column {column} has [{low}, {high}].")
+        return self
 
 
 def split_words(instruction: str) -> list[str]:
@@ -89,6 +109,9 @@ class CompactPolicy(Policy):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the logits [batch, chunk, action size, bins], and the features for a value head."""
+        given_size = inputs.state.shape[1]
+        if given_size < self.state_size:  # it could be broadcast
+            raise UserError(f"This policy reads {self.state_size} state values, and it was given {given_size}.")
         language_embedding = self.language(inputs.prompt)
         keypoints = [encoder(inputs.images[:, camera], language_embedding) for camera, encoder in enumerate(self.eyes)]
         scaled_keypoints = [4 * coordinates for coordinates in keypoints]
