@@ -1,0 +1,49 @@
+"""What a checkpoint is, by content: the checksums of the files that can decide its actions."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from vla_rl.model_files.checksums import Checksums, checksum_files
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.registry import open_weights
+from vla_rl.policies.source import STATISTICS_FILE
+
+# A plug-in family may read any file, so every one counts but these: pages, pictures, logs and a trainer's own state.
+_IRRELEVANT = (
+    ".*", "*~", "*.bak", "*.md", "*.html", "*.log", "*.out", "*.csv", "*.jsonl", "*.ipynb", "*.png", "*.jpg", "*.gif",
+    "*.mp4", "*.zip", "*.tar*", "LICENSE*", "NOTICE*", "notes*", "dataset.json", "optimizer*", "scheduler*",
+)  # fmt: skip
+
+
+def checkpoint_checksums(checkpoint: Checkpoint, borrowed_files: Mapping[str, Path] | None = None) -> Checksums:
+    """Return the checksums of the weights, configs, statistics and tokenizer, by names that a move does not change.
+
+    `borrowed_files` are those that a loaded policy took from elsewhere.
+    """
+    weight_files = [file.path for file in open_weights(checkpoint.folder).files]
+    paths = _relevant_files(checkpoint.folder, weight_files)
+    adapter = checkpoint.adapter
+    if adapter:
+        for folder in (adapter.home, adapter.folder):
+            paths |= {f"adapter/{name}": path for name, path in _relevant_files(folder).items()}
+    for name, path in (borrowed_files or {}).items():
+        paths[f"borrowed/{name}"] = path
+    return checksum_files(paths)
+
+
+def checkpoint_identity(checkpoint: Checkpoint) -> str:
+    """Return one checksum of all of `checkpoint_checksums`."""
+    return hashlib.sha256(json.dumps(checkpoint_checksums(checkpoint)).encode()).hexdigest()
+
+
+def _relevant_files(folder: Path, weight_files: Iterable[Path] = ()) -> dict[str, Path]:
+    """Subfolders count only for weights and statistics, since people keep results and other saves in them."""
+    top_level = [path for path in folder.iterdir() if path.is_file() and not any(map(path.match, _IRRELEVANT))]
+    statistics = [path for depth in range(1, 5) for path in folder.glob("*/" * depth + STATISTICS_FILE)]
+    paths = {}
+    for path in (*top_level, *statistics, *weight_files):
+        name = path.relative_to(folder) if path.is_relative_to(folder) else path.name
+        paths[str(name)] = path
+    return paths
