@@ -11,6 +11,7 @@ from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
+from vla_rl.files import lock_folder, new_folder
 
 if TYPE_CHECKING:
     from vla_rl.model_files.card import ModelCard
@@ -59,7 +60,7 @@ def evaluate(
     from vla_rl.evaluation.multi_suite import evaluate_suites
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
-    from vla_rl.reporting.html import write_evaluation_report
+    from vla_rl.reporting.html import check_report, write_evaluation_report
     from vla_rl.runtime.devices import torch_threads
     from vla_rl.sim.registry import find_suite
 
@@ -72,11 +73,12 @@ def evaluate(
         suite = find_suite(name, config.env)
         evaluations.append(Evaluation(eval_settings, suite, model))
 
-    with torch_threads(config.run.threads):
+    with torch_threads(config.run.threads), lock_folder(folder):
+        check_report(folder)
         config = fit_ranks_to_machine(config)
         with Cluster.without_actors(config, folder) as cluster:
             results = evaluate_suites(evaluations, folder, display or Terminal(), cluster.run)
-    write_evaluation_report(folder)
+        write_evaluation_report(folder)
     return results
 
 
@@ -124,9 +126,9 @@ def compare(
 
     first = Path(first).expanduser()
     second = Path(second).expanduser()
-    out = Path(out).expanduser()
-    comparison = compare_evaluations(first, second, out, EvalSettings.from_config(config), display or Terminal())
-    write_comparison_report(out, comparison)
+    with new_folder(Path(out).expanduser()) as folder:
+        comparison = compare_evaluations(first, second, folder, EvalSettings.from_config(config), display or Terminal())
+        write_comparison_report(folder, comparison)
     return comparison
 
 

@@ -14,6 +14,10 @@ class MissingStatistics(UserError):
     """A checkpoint has no action statistics for the suite. Fine-tuning on demonstrations can supply them."""
 
 
+class NewerFormat(UserError):
+    """A later release wrote a file. It must not be taken for a damaged one."""
+
+
 class WorkerError(RuntimeError):
     """A simulator worker or a rank failed. The message holds that process's traceback; commands exit with status 1."""
 

@@ -8,6 +8,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
+from vla_rl.model_files.card import TrainingEnv
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -17,6 +18,7 @@ from vla_rl.rollout.rollouts import RolloutSpec
 from vla_rl.rollout.schedule import EpisodeSchedule
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.registry import episode_options
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class RunSpec:
     def make_exporter(self, policy: Policy) -> Exporter:
         task_names = tuple(self.suite.tasks[task].name for task in self.tasks)
         config = self.config
-        return Exporter(self.base, policy, config.policy, config.lora, self.suite.name, task_names, self.suite.robot)
+        suite = self.suite
+        env = TrainingEnv(max_steps=config.env.max_steps, options=episode_options(suite.name, config.env))
+        return Exporter(self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env)
 
 
 def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:

@@ -16,7 +16,7 @@ from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import make_folder, new_folder, require_new
+from vla_rl.files import lock_folder, new_folder, require_new
 from vla_rl.learner.supervised.imitation import Imitation
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card
@@ -37,7 +37,8 @@ _UNFINISHED_MARKER = ".unfinished"
 def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
     """Without `policy.path`, `out` becomes a new checkpoint. With it, `out` gets `adapter/` and `merged/`."""
     if config.policy.path:
-        _write_adapter(config, config.policy.path, demos, out, display, launch)
+        with lock_folder(out):
+            _write_adapter(config, config.policy.path, demos, out, display, launch)
         display.say(f"Model: {out / 'merged'}")
     else:
         _write_new_policy(config, demos, out, display, launch)
@@ -159,7 +160,6 @@ def _train_adapter(
 @contextmanager
 def _marked_unfinished(out: Path) -> Iterator[None]:
     """Clean up `out` if the block fails. If the process is killed, the marker tells the next attempt to do so."""
-    make_folder(out)
     marker = out / _UNFINISHED_MARKER
     marker.touch()
     try:

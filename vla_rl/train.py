@@ -8,11 +8,13 @@ An episode follows from the seed and the iteration, its sampling noise included.
 weights, its optimizer and a counter, and whatever is lost to a fault can be played again.
 """
 
+import warnings
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoint.inputs import check_inputs, record_inputs
 from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.run_folder import lock_run, merged_model, upload
@@ -24,18 +26,22 @@ from vla_rl.data.collect import CollectSettings, collect
 from vla_rl.display import Display
 from vla_rl.doctor.preflight import check_robot_processes, check_run
 from vla_rl.errors import OutOfMemory, UserError
+from vla_rl.evaluation.differences import describe_differences
 from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
+from vla_rl.files import has_content, lock_folder
 from vla_rl.learner.memory import halve_micro_batch
 from vla_rl.model_files.card import read_card
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall
-from vla_rl.reporting.html import write_evaluation_report, write_run_report
+from vla_rl.reporting.html import check_report, write_evaluation_report, write_run_report
 from vla_rl.reporting.logger import RunLogger
 from vla_rl.reporting.metrics import episode_metrics
 from vla_rl.reporting.trackers import open_trackers
 from vla_rl.rewards import SuccessReward, success_reward
+from vla_rl.run_inputs import find_inputs
 from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
@@ -51,14 +57,21 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
     check_run(config, suite, tasks, run)
+    given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
+    inputs = find_inputs(config, suite, given_base)
+    check_inputs(run, inputs, saved_iteration(run))
+    check_report(run)
+    for stage in ("before", "after"):
+        require_empty_or_evaluation(run / "eval" / stage)
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        base_path = config.policy.path
-        if not base_path:
-            base_path = _imitate_expert(config, run, display, cluster.run)
-        base = Checkpoint.trainable(base_path)
+        record_inputs(run, inputs, saved_iteration(run))
+        base = given_base
+        if base is None:
+            base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
+            record_inputs(run, find_inputs(config, suite, base), saved_iteration(run))
         config = _keep_saved_units(config, suite, base, run)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
@@ -75,6 +88,8 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         merged = Checkpoint.find(merged_model(run, base.name))
         after = _evaluate(config, suite, merged, run / "eval/after", display, cluster.run)
         write_run_report(run, "before", "after")
+    for difference in describe_differences(before, after):
+        warnings.warn(f"Comparing before and after RL: {difference}", stacklevel=1)
     display.say(describe_outcome(before, after, run))
 
 
@@ -153,8 +168,8 @@ def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch)
     """Make a starting policy for a run that was given none, and return its path."""
     base = run / "base"
     demos = run / "demos"
-    if not base.exists():
-        if not demos.exists():
+    if not has_content(base):
+        if not has_content(demos):
             collect(CollectSettings.from_config(config), demos, display)
         fine_tune(config, demos, base, display, launch)
     return str(base)
@@ -175,6 +190,8 @@ def _evaluate(
     config: Config, suite: Suite, checkpoint: Checkpoint, out: Path, display: Display, launch: Launch
 ) -> dict[str, Any]:
     evaluation = Evaluation(EvalSettings.from_config(config), suite, checkpoint)
-    results = evaluation.run(out, display, replace=True, launch=launch)
-    write_evaluation_report(out)
+    with lock_folder(out):
+        check_report(out)
+        results = evaluation.run(out, display, replace=True, launch=launch)
+        write_evaluation_report(out)
     return results

@@ -51,14 +51,21 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
     with new_folder(out) as folder:
         display.say(f"Learning from {episodes} episodes, {successes} of them successes.")
         dataset.write_summary(folder)
-        launch(partial(_train, config, dataset, base, suite, folder), display)
+        launch(partial(_train, config, dataset, base, suite, folder, out.resolve()), display)
     display.say(f"Use it with reward.model={out}")
 
 
 def _train(
-    config: Config, dataset: Dataset, base: Checkpoint, suite: str, folder: Path, ranks: Ranks, display: Display
+    config: Config,
+    dataset: Dataset,
+    base: Checkpoint,
+    suite: str,
+    folder: Path,
+    out: Path,
+    ranks: Ranks,
+    display: Display,
 ) -> None:
-    """Train the model, validate it, and save it in `folder`. Every rank runs this."""
+    """Train the model, validate it, and save it in `folder`, which will become `out`. Every rank runs this."""
     training_set, validation_set = _split_dataset(dataset, config.run.seed)
     network = base.meta_model(config.policy, suite)
     reward_model = make_reward_network(network, TuningSettings.from_config(config), config.run.seed)
@@ -70,7 +77,7 @@ def _train(
 
     if ranks.is_main:
         model_config = RewardModelConfig(
-            base=BaseReference.at(base.name, folder, base.fingerprint()),
+            base=BaseReference.at(base.name, out, base.fingerprint()),
             suite=suite,
             policy=base.options(config.policy, suite),
             tune=config.tune,

@@ -31,7 +31,7 @@ def test_the_interval_is_scipys(successes, episodes):
     ("kind", "named", "expected"),
     [
         ("openvla", None, ("openvla", 0, 2, 520, 10, 0, {"eval_transform": True})),
-        ("pi05", None, ("openpi", 7, 2, 520, 10, 0, {"chunk": None})),
+        ("pi05", None, ("openpi", 7, 2, 520, 10, 0, {"chunk": 5})),
         ("oft-l1", "openpi", ("openpi", 7, 2, 520, 10, 0, {"eval_transform": False})),
         ("oft-tokens", "simplevla", ("simplevla", 0, 0, 512, 10, 0, {"eval_transform": True})),
         ("oft-tokens", "rlinf", ("rlinf", 0, 0, 512, 15, 1.6, {"eval_transform": False})),
@@ -81,7 +81,7 @@ def test_results_videos_and_the_models_view(quickstart, cli, tmp_path):
         0 < results["successes"] == sum(record["success"] for record in results["records"]) < results["episodes"] == 12
     )
     assert f"{results['successes']} of 12" in printed
-    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (2, "standard", "3.3.7")
+    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (3, "standard", "3.3.7")
     assert [video["success"] for video in results["videos"]] == sorted(
         record["success"] for record in results["records"]
     )

@@ -7,6 +7,7 @@ from vla_rl.config.options import OpenSection, Trait
 from vla_rl.config.recipes import flatten
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
+from vla_rl.model_files.checksums import checksum, checksum_folder
 
 # Keys that start with one of these say how long, where and how fast a run goes, and not what it learns.
 _CHANGEABLE_PREFIXES = (
@@ -18,10 +19,17 @@ _CHANGEABLE_PREFIXES = (
     "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "learner.reuse_vision",
     "cluster.", "faults.", "log.", "eval.",
 )  # fmt: skip
+_FILE_KEYS = (
+    "env.suite", "env.wrapper", "reward.function", "reward.model",
+    "critic.path", "algo.name", "algo.loss", "policy.family",
+)  # fmt: skip
 
 
-def check_config_changes(run: Path | str, recorded: Config, config: Config) -> None:
-    """Refuse to resume the run at a path or URL if `config` would make it learn something else than `recorded` did."""
+def check_config_changes(run: Path | str, recorded: Config, config: Config, files_may_move: bool = False) -> None:
+    """Refuse to resume the run at a path or URL if `config` would make it learn something else than `recorded` did.
+
+    `files_may_move` is for a run that has recorded its files' checksums, so that a change of content is seen.
+    """
     old_values = flatten(recorded)
     new_values = flatten(config)
     changeable_keys = _changeable_options()
@@ -34,12 +42,33 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config) -> N
             continue
         old_value = old_values.get(key)
         new_value = new_values.get(key)
-        if old_value != new_value:
+        has_moved = files_may_move and key in _FILE_KEYS and _has_moved(str(old_value), str(new_value))
+        if old_value != new_value and not has_moved:
             conflicts.append(f"{key} was {old_value} and is now {new_value}")
     if conflicts:
         raise UserError(
             f"{run} holds a run with other settings: {'; '.join(conflicts)}. Restore them, or set another run.dir."
         )
+
+
+def _has_moved(old_value: str, new_value: str) -> bool:
+    """Return whether two values such as `gym:folder/file.py:Name` differ only in where their file is."""
+    old_parts = old_value.split(":")
+    new_parts = new_value.split(":")
+    if len(old_parts) != len(new_parts):
+        return False
+    return all(old == new or _is_same_file(Path(old), Path(new)) for old, new in zip(old_parts, new_parts, strict=True))
+
+
+def _is_same_file(old: Path, new: Path) -> bool:
+    """A file or folder that is still at its old place must have been copied as it is."""
+    if old.name != new.name or not new.exists():
+        return False
+    if not old.exists():
+        return True
+    if old.is_file() and new.is_file():
+        return checksum(old) == checksum(new)
+    return old.is_dir() and new.is_dir() and checksum_folder(old) == checksum_folder(new)
 
 
 def _changeable_options() -> set[str]:

@@ -10,7 +10,8 @@ from vla_rl.checkpoint.merge import write_merged
 from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.display import Silent
-from vla_rl.model_files.card import BaseReference, ModelCard, write_card
+from vla_rl.files import new_folder
+from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
 from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -32,6 +33,7 @@ class Exporter:
         suite: str,
         tasks: tuple[str, ...] | None,
         robot: RobotSpec,
+        env: TrainingEnv | None = None,
     ) -> None:
         self._base = base
         self._policy = policy
@@ -48,6 +50,7 @@ class Exporter:
             policy=recorded,
             suite=suite,
             tasks=tasks,
+            env=env,
             robot=robot,
             action_units=policy.action_units,
             square_frames=not policy.view.keep_aspect,
@@ -60,7 +63,8 @@ class Exporter:
         """
         adapter_folder = folder / "adapter"
         self._write_adapter(adapter_folder, trained)
-        return write_merged(Adapter(adapter_folder), self._base.folder, folder / "merged", Silent())
+        with new_folder(folder / "merged") as scratch:
+            return write_merged(Adapter(adapter_folder), self._base.folder, scratch, Silent())
 
     def _write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
         network_weights = {}

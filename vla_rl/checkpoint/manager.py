@@ -19,8 +19,10 @@ from vla_rl.checkpoint.state import restore_state, restore_unsharded, write_stat
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import commit_folder, flush, partial_path, write_json
+from vla_rl.files import commit_folder, flush, partial_path
 from vla_rl.learner.algorithm import Algorithm
+from vla_rl.model_files.checksums import checksum_folder
+from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
 
@@ -76,7 +78,7 @@ class CheckpointManager:
     def save(self, iteration: int) -> None:
         """Write a save under a scratch name and rename it. Only then are older saves pruned, and the run copied."""
         ranks = self._ranks
-        save = self._run / "saves" / f"{iteration:06d}"
+        save = saves.save_path(self._run, iteration)
         # A new name each time, so that a rank that was given up for lost cannot write into a later attempt.
         attempt = ranks.all_gather(secrets.token_hex(4))[0]
         scratch = partial_path(save, attempt)
@@ -90,10 +92,12 @@ class CheckpointManager:
                 commit_folder(scratch, save)
                 saves.point_latest(self._run, save)
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(scratch, ignore_errors=True)
             raise OSError(
                 f"Cannot save iteration {iteration}: {error}\nEarlier saves are whole. The same command resumes."
             ) from None
+        finally:
+            if ranks.is_main:
+                shutil.rmtree(scratch, ignore_errors=True)
         self._scores = []
         if ranks.is_main:
             saves.prune(self._run, self._settings.keep_saves, self._settings.keep_best)
@@ -126,19 +130,19 @@ class CheckpointManager:
         ranks.barrier()
 
     def _write_info(self, folder: Path, iteration: int) -> None:
-        info = {
-            "format": saves.FORMAT,
-            "run": saves.run_identity(self._run) or secrets.token_hex(8),
-            "iteration": iteration,
-            "base": self._exporter.fingerprint,
-            "score": fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
-        }
-        write_json(folder / "state.json", info)
+        info = SaveInfo(
+            run=saves.run_identity(self._run) or secrets.token_hex(8),
+            iteration=iteration,
+            base=self._exporter.fingerprint,
+            score=fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
+            checksums=checksum_folder(folder),
+        )
+        write_save_info(folder, info)
 
     def _restore(self, save: Path) -> None:
         ranks = self._ranks
         states = self._states()
-        if saves.read_save_info(save)["format"] == 1:
+        if read_save_info(save).format == 1:
             restore_unsharded(save / "state.safetensors", states["state"])
         else:
             for name, state in states.items():

@@ -1,42 +1,68 @@
 """A run's `metrics.jsonl`, which has a line for each iteration."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
-from vla_rl.files import check_format, flush, write_text
+from vla_rl.files import check_format, flush, set_aside, write_text
 
+METRICS_FILE = "metrics.jsonl"
 METRICS_FORMAT = 1
+_REQUIRED_KEYS = {"format", "iteration", "episodes", "success_rate"}
 
-
-def _lines(run: Path) -> list[str]:
-    path = run / "metrics.jsonl"
-    return path.read_text().splitlines() if path.exists() else []
-
-
-def _write_lines(run: Path, lines: list[str]) -> None:
-    write_text(run / "metrics.jsonl", "".join(f"{line}\n" for line in lines))
+Metrics = dict[str, Any]
 
 
 def rewind_metrics(run: Path, iteration: int) -> None:
-    """Lines after the last save belong to iterations that will be run again."""
-    _write_lines(run, _lines(run)[:iteration])
+    """Drop the lines after the last save, whose iterations will be run again. A damaged file is kept beside the new."""
+    lines = [_parse(line, run) for line in _read_lines(run)]
+    whole = [line for line in lines if line is not None]
+    if len(whole) < len(lines):
+        kept = set_aside(run / METRICS_FILE, "damaged")
+        warnings.warn(
+            f"{run / METRICS_FILE} had damaged lines, which are left out. It is kept as {kept}.", stacklevel=1
+        )
+    _write_lines(run, [json.dumps(line) for line in whole if line["iteration"] <= iteration])
 
 
-def append_metrics(run: Path, metrics: dict[str, Any]) -> None:
-    with (run / "metrics.jsonl").open("a") as file:
+def append_metrics(run: Path, metrics: Metrics) -> None:
+    with (run / METRICS_FILE).open("a") as file:
         file.write(json.dumps({"format": METRICS_FORMAT} | metrics) + "\n")
-    flush(run / "metrics.jsonl")
+    flush(run / METRICS_FILE)
 
 
-def amend_metrics(run: Path, metrics: dict[str, Any]) -> None:
+def amend_metrics(run: Path, metrics: Metrics) -> None:
     """Add to the last line. It has to be on the disk before a save, and so before that save's cost is known."""
-    *earlier, last = _lines(run)
+    *earlier, last = _read_lines(run)
     _write_lines(run, [*earlier, json.dumps(json.loads(last) | metrics)])
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    lines = [json.loads(line) for line in _lines(run)]
-    for line in lines:
-        check_format(line.get("format"), METRICS_FORMAT, run / "metrics.jsonl")
-    return lines
+def read_metrics(run: Path) -> list[Metrics]:
+    lines = [_parse(line, run) for line in _read_lines(run)]
+    if None in lines:
+        warnings.warn(f"Line {lines.index(None) + 1} of {run / METRICS_FILE} is damaged, and left out.", stacklevel=1)
+    return [line for line in lines if line is not None]
+
+
+def _read_lines(run: Path) -> list[str]:
+    path = run / METRICS_FILE
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _write_lines(run: Path, lines: list[str]) -> None:
+    write_text(run / METRICS_FILE, "".join(f"{line}\n" for line in lines))
+
+
+def _parse(line: str, run: Path) -> Metrics | None:
+    """Return None for a line that is cut short, or is not an iteration's."""
+    try:
+        metrics = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(metrics, dict) or not isinstance(metrics.get("format"), int):
+        return None
+    check_format(metrics["format"], METRICS_FORMAT, run / METRICS_FILE)
+    is_numeric = all(isinstance(value, int | float) for value in metrics.values())
+    return metrics if is_numeric and metrics.keys() >= _REQUIRED_KEYS else None

@@ -1,167 +1,166 @@
 """A copy of a run in any storage that fsspec reaches, from which another machine can resume it.
 
 The manifest `latest.json` lists the files of the copy. It is written last, so an upload that fails leaves the previous
-copy whole.
+copy whole. Before the first upload an empty one is written, which shows that the storage is this run's.
 """
 
 import json
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import re
+import secrets
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
-import fsspec
+from pydantic import BaseModel, ValidationError
 
-from vla_rl.errors import UserError
-from vla_rl.files import atomic_write, check_format, new_folder, partial_path
+from vla_rl.checkpoint.checksums import without_merged
+from vla_rl.checkpoint.inputs import INPUTS_FILE
+from vla_rl.checkpoint.lease import LEASE_FILE, require_held
+from vla_rl.checkpoint.metrics_file import METRICS_FILE
+from vla_rl.checkpoint.storage import Storage
+from vla_rl.errors import UserError, name_some
+from vla_rl.files import atomic_write, check_format, has_content, is_content, new_folder
+from vla_rl.model_files import save_info
+from vla_rl.model_files.save_info import SaveInfo, read_save_info
 
 FORMAT = 1
-T = TypeVar("T")
+_MANIFEST_FILE = "latest.json"
+_RUN_FILES = (METRICS_FILE, INPUTS_FILE, "wandb_id.txt")  # these and config.yaml are copied, where the run has them
+_FOLDER_NAME = re.compile(r"base|saves/[0-9]+")
+
+
+class _Manifest(BaseModel):
+    format: int
+    run: str | None = None
+    iteration: int
+    folders: dict[str, list[str]]  # each one's files
 
 
 class Remote:
     """The storage at `run.remote`. Every operation raises `OSError` if it fails or takes more than `timeout_s`."""
 
     def __init__(self, url: str, timeout_s: float) -> None:
+        """This refuses storage that holds anything but the copy of a run."""
         self.url = url
-        self._timeout_s = timeout_s
-        try:
-            self._filesystem, root = fsspec.url_to_fs(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise UserError(f"run.remote is {url}, which cannot be opened: {error}") from None
-        self._root: str = root.rstrip("/")
-        self._manifest = self._call_with_timeout(self._read_manifest)
+        self.storage = Storage(url, timeout_s)
+        self._manifest = self.storage.call(self._read_manifest)
 
     @property
     def iteration(self) -> int:
         """The iteration of the newest save in the copy, or 0 if nothing has been copied."""
-        return int(self._manifest.get("iteration", 0))
+        return self._manifest.iteration if self._manifest else 0
 
     @property
     def identity(self) -> str | None:
         """The `run_identity` of the run that was copied."""
-        return self._manifest.get("run")
+        return self._manifest.run if self._manifest else None
 
-    def read_config(self) -> bytes:
-        """Return the content of the copy's `config.yaml`."""
-        return self._call_with_timeout(self._read_file, "config.yaml")
+    def read(self, name: str) -> bytes | None:
+        """Return the content of one of the copy's files, or None if it has none of that name."""
+        return self.storage.call(self.storage.read, name)
 
     def check_writable(self) -> None:
-        self._call_with_timeout(self._write_probe)
+        self.storage.call(self._write_probe)
 
     def upload(self, run: Path, saves: list[Path], identity: str) -> None:
         """Copy the run with these `saves`, oldest first. Merged models are left out: they follow from the adapters."""
-        self._call_with_timeout(self._upload, run, saves, identity)
+        self.storage.call(self._upload, run, saves, identity)
 
-    def download(self, run: Path) -> Path:
-        """Fetch what the folder `run` lacks, and return its newest save."""
-        self._call_with_timeout(self._download, run)
-        return run / "saves" / f"{self.iteration:06d}"
-
-    def _remote_path(self, name: str | Path) -> str:
-        return f"{self._root}/{name}"
-
-    def _read_file(self, name: str) -> bytes:
-        return bytes(self._filesystem.cat_file(self._remote_path(name)))
-
-    def _write_file(self, name: str, content: bytes) -> None:
-        """Write under a scratch name and then rename, as `atomic_write` does on a local disk."""
-        scratch = self._remote_path(partial_path(Path(name)))
-        self._filesystem.pipe_file(scratch, content)
-        self._filesystem.mv(scratch, self._remote_path(name))
+    def download(self, run: Path) -> None:
+        """Fetch what the folder `run` lacks."""
+        self.storage.call(self._download, run)
 
     def _write_probe(self) -> None:
-        probe = self._remote_path(".probe")
-        self._filesystem.makedirs(self._root, exist_ok=True)
-        self._filesystem.pipe_file(probe, b"")
-        self._filesystem.rm(probe)
+        probe = f".probe.{secrets.token_hex(4)}.partial"
+        self.storage.write(probe, b"")
+        self.storage.remove([probe])
 
-    def _read_manifest(self) -> dict[str, Any]:
-        """Return the manifest, which is empty if nothing has been copied. Its `folders` lists each folder's files."""
+    def _read_manifest(self) -> _Manifest | None:
+        """Return the manifest, or None if the storage is empty."""
+        content = self.storage.read(_MANIFEST_FILE)
+        if content is None:
+            names = [name for name in self.storage.names() if is_content(name) and name != LEASE_FILE]
+            if names:
+                raise UserError(f"{self.url} holds {name_some(names)}, but no copy of a run. Set another run.remote.")
+            return None
+
         try:
-            manifest = json.loads(self._read_file("latest.json"))
-        except FileNotFoundError:
-            return {}
-        check_format(manifest.get("format"), FORMAT, Path("run.remote", "latest.json"))
-        for folder, names in manifest["folders"].items():
+            manifest = _Manifest.model_validate_json(content)
+        except ValidationError:
+            raise UserError(
+                f"{self.url}/{_MANIFEST_FILE} is damaged, or not a run's. Set another run.remote."
+            ) from None
+        check_format(manifest.format, FORMAT, Path("run.remote", _MANIFEST_FILE))
+        for folder, names in manifest.folders.items():
             paths = [PurePosixPath(folder, name) for name in names]
             escapes_run = any(path.is_absolute() or ".." in path.parts for path in paths)
-            if escapes_run or not _is_base_or_save(folder):
-                raise UserError(f"{self.url}/latest.json names files outside a run.")
-        return dict(manifest)
+            if escapes_run or not _FOLDER_NAME.fullmatch(folder):
+                raise UserError(f"{self.url}/{_MANIFEST_FILE} names files outside a run.")
+        return manifest
+
+    def _write_manifest(self, identity: str, iteration: int, folders: dict[str, list[str]]) -> None:
+        manifest = _Manifest(format=FORMAT, run=identity, iteration=iteration, folders=folders)
+        self.storage.write(_MANIFEST_FILE, json.dumps(manifest.model_dump()).encode())
+        self._manifest = manifest
 
     def _upload(self, run: Path, saves: list[Path], identity: str) -> None:
-        previous_manifest = self._read_manifest()
-        if previous_manifest and previous_manifest != self._manifest:
-            raise UserError(f"Another process is copying its saves to {self.url}. Stop it, or set another run.remote.")
-        remote_folders = previous_manifest.get("folders", {})
+        require_held(self.storage, run)
+        previous = self._read_manifest()
+        if previous is None:
+            self._write_manifest(identity, iteration=0, folders={})
+        elif previous.iteration and previous.run and previous.run != identity:
+            raise UserError(f"{self.url} now holds another run than {run}. Set another run.remote.")
+        remote_folders = previous.folders if previous else {}
+
         local_folders = {}
         for path in (run / "base", *saves):
             if path.is_dir():
                 local_folders[str(path.relative_to(run))] = _list_files_to_upload(path)
-
-        # A finished folder never changes, so only new ones are uploaded.
         for folder, names in local_folders.items():
-            if folder not in remote_folders:
-                self._upload_folder(run, folder, names)
-        for name in ("config.yaml", "metrics.jsonl"):
-            self._write_file(name, (run / name).read_bytes())
-
-        manifest = {"format": FORMAT, "run": identity, "iteration": int(saves[-1].name), "folders": local_folders}
-        self._write_file("latest.json", json.dumps(manifest).encode())
-        self._manifest = manifest
+            if folder in remote_folders and self._is_same_folder(run, folder):
+                local_folders[folder] = remote_folders[folder]
+                continue
+            # `state.json` tells saves apart, so it goes last.
+            for name in sorted(names, key=lambda name: name == save_info.FILE):
+                self.storage.put(run / folder / name, f"{folder}/{name}")
+        for name in ("config.yaml", *_RUN_FILES):
+            if (run / name).exists():
+                self.storage.write(name, (run / name).read_bytes())
+        self._write_manifest(identity, int(saves[-1].name), local_folders)
 
         for folder in remote_folders.keys() - local_folders.keys():
-            self._filesystem.rm(self._remote_path(folder), recursive=True)
+            self.storage.remove(f"{folder}/{name}" for name in remote_folders[folder])
 
-    def _upload_folder(self, run: Path, folder: str, names: list[str]) -> None:
-        for name in names:
-            relative_path = Path(folder, name)
-            self._filesystem.makedirs(self._remote_path(relative_path.parent), exist_ok=True)
-            self._filesystem.put_file(str(run / relative_path), self._remote_path(relative_path))
+    def _is_same_folder(self, run: Path, folder: str) -> bool:
+        """A finished folder never changes, but a save is made again after a run has gone back to an earlier one."""
+        if folder == "base":
+            return True
+        try:
+            remote_info = SaveInfo.model_validate_json(self.storage.read(f"{folder}/{save_info.FILE}") or "")
+            local_info = read_save_info(run / folder)
+        except ValidationError:
+            return False
+        except UserError:  # the damage is on this side
+            return True
+        return without_merged(remote_info.checksums) == without_merged(local_info.checksums)
 
     def _download(self, run: Path) -> None:
-        with atomic_write(run / "metrics.jsonl") as scratch:
-            self._filesystem.get_file(self._remote_path("metrics.jsonl"), str(scratch))
-        for folder, names in sorted(self._manifest["folders"].items()):
-            if not (run / folder).exists():
+        assert self._manifest
+        for name in _RUN_FILES:
+            content = self.storage.read(name)
+            if content is not None:
+                with atomic_write(run / name) as scratch:
+                    scratch.write_bytes(content)
+        for folder, names in sorted(self._manifest.folders.items()):
+            if not has_content(run / folder):
                 self._download_folder(run, folder, names)
 
     def _download_folder(self, run: Path, folder: str, names: list[str]) -> None:
         with new_folder(run / folder) as scratch:
             for name in names:
-                destination = scratch / name
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                self._filesystem.get_file(self._remote_path(f"{folder}/{name}"), str(destination))
-
-    def _call_with_timeout(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function in a thread, and turn a failure or a timeout into an `OSError`.
-
-        fsspec's backends have no common timeout, nor common exceptions. The thread is a daemon, so that a call that
-        hangs cannot keep the process from exiting.
-        """
-        future: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function(*args))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=call, daemon=True).start()
-        try:
-            return future.result(self._timeout_s)
-        except UserError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}" if future.done() else f"not done in {self._timeout_s:g} s"
-            raise OSError(f"Cannot use run.remote, {self.url}: {cause}") from None
-
-
-def _is_base_or_save(folder: str) -> bool:
-    is_save = folder.startswith("saves/") and folder.removeprefix("saves/").isdecimal()
-    return is_save or folder == "base"
+                try:
+                    self.storage.get(f"{folder}/{name}", scratch / name)
+                except FileNotFoundError:
+                    if folder == "base":  # in a save, the checksums tell, and an earlier one may be whole
+                        raise
 
 
 def _list_files_to_upload(folder: Path) -> list[str]:

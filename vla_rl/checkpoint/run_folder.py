@@ -1,23 +1,25 @@
 """A run's folder: checking it, locking it, and keeping it in step with its remote copy."""
 
 import shutil
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vla_rl.checkpoint import saves
+from vla_rl.checkpoint.checksums import merged_model_is_whole, record_merged_model
 from vla_rl.checkpoint.config_changes import check_config_changes
+from vla_rl.checkpoint.inputs import INPUTS_FILE
+from vla_rl.checkpoint.lease import LEASE_FILE, hold_lease
 from vla_rl.checkpoint.merge import merge
-from vla_rl.checkpoint.metrics_file import rewind_metrics
+from vla_rl.checkpoint.metrics_file import METRICS_FILE, rewind_metrics
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import RUN_HEADER, as_yaml, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.config.yaml_reader import parse_yaml
 from vla_rl.errors import UserError
-from vla_rl.files import make_folder, write_text
+from vla_rl.files import has_content, lock_folder, set_aside, write_text
 
 _STAGE_RESULTS = ("demos", "base", "saves", "latest")  # until one of these exists, every setting may still change
 
@@ -26,8 +28,9 @@ def check_folder(run: Path, config: Config) -> Remote | None:
     """Refuse a folder or remote storage that holds anything but this run. Return the storage, if there is one."""
     if not is_run(run) and _has_visible_files(run):
         raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
-    if any((run / name).exists() for name in _STAGE_RESULTS):
-        check_config_changes(run, load_config(run / "config.yaml"), config)
+    if any(has_content(run / name) for name in _STAGE_RESULTS):
+        recorded = load_config(run / "config.yaml")
+        check_config_changes(run, recorded, config, files_may_move=(run / INPUTS_FILE).exists())
 
     remote = _open_remote(run, config)
     iterations_done = saves.saved_iteration(run)
@@ -43,35 +46,35 @@ def check_folder(run: Path, config: Config) -> Remote | None:
 @contextmanager
 def lock_run(run: Path, config: Config) -> Iterator[None]:
     """Lock a new folder, or one that holds this same run, against other processes, and make it ready to train in."""
-    make_folder(run)
-    lock = FileLock(run / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is training in {run}. Wait for it, or set another run.dir.") from None
-    try:
-        _prepare_folder(run, config)
+    with lock_folder(run), ExitStack() as stack:
+        (run / LEASE_FILE).unlink(missing_ok=True)  # a killed process's
+        remote = check_folder(run, config)
+        if remote is not None:
+            stack.enter_context(hold_lease(remote.storage, run))
+            remote = check_folder(run, config)  # the lease's last holder may have gone further meanwhile
+        _prepare_folder(run, config, remote)
         yield
-    finally:
-        lock.release()
 
 
 def upload(run: Path, remote: Remote) -> None:
-    """Bring the remote copy up to the latest save, unless it is there already."""
-    if saves.saved_iteration(run) != remote.iteration:
-        identity = saves.run_identity(run) or ""
-        remote.upload(run, saves.kept_saves(run), identity)
+    """Bring the remote copy up to the latest save."""
+    remote.upload(run, saves.kept_saves(run), saves.run_identity(run) or "")
 
 
 def merged_model(run: Path, base: str) -> Path:
-    """Return the latest save's merged model, and merge it first if it is missing.
+    """Return the latest save's merged model, and merge it first if it is missing or damaged.
 
-    It is missing from a save that came from remote storage, or from an older one that `latest` was pointed back at.
+    It is missing from a save that came from remote storage, or from an older one that the run has gone back to.
     """
     saves.restore_link(run)
-    merged = run / "latest" / "merged"
-    if not merged.exists():
-        merge(run / "latest" / "adapter", merged, base)
+    save = (run / "latest").resolve()
+    merged = save / "merged"
+    if not merged_model_is_whole(save):
+        if has_content(merged):
+            kept = set_aside(merged, "damaged")
+            warnings.warn(f"{merged} is not whole, so it is merged again. What was there is now {kept}.", stacklevel=1)
+        merge(save / "adapter", merged, base)
+        record_merged_model(save)
     return merged
 
 
@@ -79,21 +82,29 @@ def _has_visible_files(folder: Path) -> bool:
     return any(not path.name.startswith(".") for path in folder.glob("*"))
 
 
-def _prepare_folder(run: Path, config: Config) -> None:
-    """Clean up after a crash, record the config, and fetch the remote copy if that is further on."""
-    remote = check_folder(run, config)
+def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
+    """Clean up after a crash, find the newest whole save here or in the remote copy, and record the config."""
     saves.restore_link(run)
-    for scratch in run.glob(".*.*.partial"):  # left by a stage that was killed
+    for scratch in run.glob(".ranks.*.partial"):  # where the ranks of a killed command met
         shutil.rmtree(scratch, ignore_errors=True)
+    saves.set_aside_damaged(run, has_remote_copy=remote is not None and remote.iteration > 0)
     write_text(run / "config.yaml", RUN_HEADER + as_yaml(config))
 
     if remote is not None and remote.iteration > saves.saved_iteration(run):
-        saves.clear_unfinished(run)  # so that a damaged save is fetched again
-        newest_save = remote.download(run)
-        saves.point_latest(run, newest_save)
-        if config.run.keep_best:
-            saves.point_best(run)
-    rewind_metrics(run, saves.saved_iteration(run))
+        saves.clear_unfinished(run)
+        remote.download(run)
+        saves.point_latest(run, saves.save_path(run, remote.iteration))
+        saves.set_aside_damaged(run)
+        saves.restore_link(run)
+    if config.run.keep_best:
+        saves.point_best(run)
+
+    iterations_done = saves.saved_iteration(run)
+    had_finished = has_content(run / "eval" / "after")
+    if had_finished and not iterations_done and (run / METRICS_FILE).exists():
+        kept = set_aside(run / METRICS_FILE, "earlier")
+        warnings.warn(f"{run} has lost its saves, and begins again. Its metrics are kept as {kept}.", stacklevel=1)
+    rewind_metrics(run, iterations_done)
 
 
 def _open_remote(run: Path, config: Config) -> Remote | None:
@@ -102,16 +113,23 @@ def _open_remote(run: Path, config: Config) -> Remote | None:
         return None
     try:
         remote = Remote(config.run.remote, config.faults.timeout_s)
+        if remote.storage.is_folder(run):
+            raise UserError(f"run.remote is the run's own folder, {run}. Name another place, or unset it.")
+        if remote.iteration:
+            _check_remote_config(remote, config)
+        local_identity = saves.run_identity(run)
+        if remote.iteration and local_identity is not None and local_identity != remote.identity:
+            raise UserError(f"{remote.url} holds another run than {run}. Set another run.remote, or a new run.dir.")
         remote.check_writable()
-        if remote.iteration == 0:
-            return remote
-        source = f"{remote.url}/config.yaml"
-        recorded = validate(Config, parse_yaml(remote.read_config(), source), source)
-        check_config_changes(remote.url, recorded, config)
     except OSError as error:
         raise UserError(str(error)) from None
-
-    local_identity = saves.run_identity(run)
-    if local_identity is not None and local_identity != remote.identity:
-        raise UserError(f"{remote.url} holds another run than {run}. Set another run.remote, or a new run.dir.")
     return remote
+
+
+def _check_remote_config(remote: Remote, config: Config) -> None:
+    source = f"{remote.url}/config.yaml"
+    content = remote.read("config.yaml")
+    if not content:
+        raise UserError(f"{source} is missing. Restore it, or set another run.remote.")
+    recorded = validate(Config, parse_yaml(content, source), source)
+    check_config_changes(remote.url, recorded, config, files_may_move=remote.read(INPUTS_FILE) is not None)

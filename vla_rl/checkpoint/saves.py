@@ -1,37 +1,47 @@
 """A run's saves. Each is a complete folder `saves/<iteration>`, and `latest` is a link that moves to it atomically."""
 
+import re
 import shutil
+import warnings
 from pathlib import Path
-from typing import Any
 
-from vla_rl.errors import UserError
-from vla_rl.files import atomic_write, check_format, flush, partial_path, read_json
+from vla_rl.checkpoint.checksums import MERGED_PREFIX, find_damage
+from vla_rl.errors import NewerFormat, UserError
+from vla_rl.files import atomic_write, flush, has_content, partial_path, remove_files, set_aside
+from vla_rl.model_files import save_info
+from vla_rl.model_files.save_info import SaveInfo, read_save_info
 
-FORMAT = 2
+_SAVE_NAME = re.compile(r"[0-9]{6,}")
+# What a save consists of, where it does not list its files: it is from before format 3, or its `state.json` is damaged.
+_PART_NAME = re.compile(r"adapter|merged|state|critic|prime|state\.json|state\.safetensors|buffer-[0-9]+\.safetensors")
 
 
-def read_save_info(save: Path) -> dict[str, Any]:
-    """Read a save's `state.json`: its format, its run's identity, its iteration, its base and its score."""
-    info = read_json(save / "state.json")
-    check_format(info.get("format"), FORMAT, save / "state.json")
-    return info
+def save_path(run: Path, iteration: int) -> Path:
+    return run / "saves" / f"{iteration:06d}"
 
 
 def latest_save(run: Path) -> Path | None:
     """Return the save to resume from, or None if there is none.
 
-    Some ways of copying a folder lose the link `latest`. The newest save then stands in for it.
+    Some ways of copying a folder lose the link `latest`, or make a folder of it. The save is found all the same.
     """
     link = run / "latest"
-    if link.is_dir():
-        return link
+    if link.is_symlink() and _SAVE_NAME.fullmatch(link.readlink().name):
+        target = run / "saves" / link.readlink().name
+        if _is_save(target):
+            return target
+    copied = _readable_info(link)
+    if copied:
+        original = save_path(run, copied.iteration)
+        return original if _is_save(original) else link
     saves = _finished_saves(run)
     return saves[-1] if saves else None
 
 
 def saved_iteration(run: Path) -> int:
     """Return the iteration of the latest save, or 0 if nothing has been saved."""
-    return int(_read_latest_info(run).get("iteration", 0))
+    latest = latest_save(run)
+    return _iteration(latest) if latest else 0
 
 
 def kept_saves(run: Path) -> list[Path]:
@@ -42,14 +52,43 @@ def kept_saves(run: Path) -> list[Path]:
 
 def run_identity(run: Path) -> str | None:
     """Return the random ID that a run keeps from its first save on, wherever it is copied."""
-    return _read_latest_info(run).get("run")
+    info = _newest_readable_info(run)
+    return info.run if info else None
 
 
 def check_base(run: Path, fingerprint: str) -> None:
     """Refuse base weights other than those that the run's saves were trained from."""
-    recorded = _read_latest_info(run).get("base", fingerprint)
-    if recorded != fingerprint:
+    info = _newest_readable_info(run)
+    if info and info.base != fingerprint:
         raise UserError(f"{run} began from other base weights. Restore policy.path, or use a new run.dir.")
+
+
+def find_damaged_saves(run: Path, has_remote_copy: bool = False) -> dict[Path, str]:
+    """Say what is wrong with each save that is newer than the newest whole one. Refuse a run that has no whole one."""
+    damaged: dict[Path, str] = {}
+    for save in reversed(kept_saves(run)):
+        damage = find_damage(save)
+        if damage is None:
+            return damaged
+        damaged[save] = damage
+    if damaged and not has_remote_copy:
+        causes = "\n".join(damaged.values())
+        raise UserError(f"{causes}\n{run} has no whole save. Restore one from a backup, or set a new run.dir.")
+    return damaged
+
+
+def set_aside_damaged(run: Path, has_remote_copy: bool = False) -> None:
+    """Make the newest whole save the latest. The damaged ones after it stay on the disk, under other names."""
+    damaged = find_damaged_saves(run, has_remote_copy)
+    if not damaged:
+        return
+    whole = [save for save in kept_saves(run) if save not in damaged]
+    if whole:
+        point_latest(run, whole[-1])
+    for save, damage in damaged.items():
+        kept = set_aside(save, "damaged")
+        fallback = f"the save of iteration {_iteration(whole[-1])}" if whole else "the remote copy"
+        warnings.warn(f"{damage} It is now {kept}. Going back to {fallback}.", stacklevel=1)
 
 
 def point_latest(run: Path, save: Path) -> None:
@@ -60,9 +99,9 @@ def point_best(run: Path) -> Path | None:
     """Point the link `best` at the save with the highest score, and return that. In a tie, the newer save wins."""
     scores = {}
     for save in kept_saves(run):
-        score = read_save_info(save).get("score")
-        if score is not None:
-            scores[save] = score
+        info = _readable_info(save)
+        if info and info.score is not None:
+            scores[save] = info.score
     if not scores:
         return None
     best = max(scores, key=lambda save: (scores[save], save))
@@ -71,10 +110,14 @@ def point_best(run: Path) -> Path | None:
 
 
 def restore_link(run: Path) -> None:
-    """Make the link `latest` again if it was lost."""
+    """Make the link `latest` again if it was lost, or leads to the place that the run was copied from."""
     latest = latest_save(run)
-    if latest is not None and latest.name != "latest":
-        point_latest(run, latest)
+    if latest is None:
+        return
+    link = run / "latest"
+    save = save_path(run, _iteration(latest))
+    if not link.is_symlink() or link.readlink() != save.relative_to(run):
+        point_latest(run, save)
 
 
 def prune(run: Path, keep: int, keep_best: bool) -> None:
@@ -87,44 +130,94 @@ def prune(run: Path, keep: int, keep_best: bool) -> None:
         if save != best:
             _remove_save(save)
     for save in saves[:-1]:
-        shutil.rmtree(save / "merged", ignore_errors=True)
+        remove_files(save, [name for name in _own_files(save) if name.startswith(MERGED_PREFIX)])
 
 
 def clear_unfinished(run: Path) -> None:
-    """Remove what a crash left: half-written saves, and complete ones that `latest` never came to point at."""
-    half_written = list((run / "saves").glob(".*.partial"))
-    kept = kept_saves(run)
-    after_latest = [save for save in _finished_saves(run) if save not in kept]
-    for folder in half_written + after_latest:
-        _remove_save(folder)
+    """Remove half-written saves. Set aside those after `latest`, whose numbers are needed again."""
+    for scratch in (run / "saves").glob(".*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
+    latest_iteration = saved_iteration(run)
+    for folder in _numbered_folders(run):
+        if int(folder.name) > latest_iteration:
+            set_aside(folder, "superseded")
+
+
+def _numbered_folders(run: Path) -> list[Path]:
+    folders = [path for path in (run / "saves").glob("*") if _SAVE_NAME.fullmatch(path.name) and path.is_dir()]
+    return sorted(folders, key=lambda folder: int(folder.name))
 
 
 def _finished_saves(run: Path) -> list[Path]:
     """Return every save that was written completely, oldest first."""
-    return sorted(path for path in (run / "saves").glob("*") if path.name.isdecimal())
+    return [folder for folder in _numbered_folders(run) if _is_save(folder)]
 
 
-def _read_latest_info(run: Path) -> dict[str, Any]:
-    latest = latest_save(run)
-    return {} if latest is None else read_save_info(latest)
+def _is_save(folder: Path) -> bool:
+    """A pruned save's folder stays if the user had put files in it."""
+    return (folder / save_info.FILE).exists() or (folder / "state" / ".metadata").exists()
+
+
+def _iteration(save: Path) -> int:
+    return int(save.name) if _SAVE_NAME.fullmatch(save.name) else read_save_info(save).iteration
+
+
+def _readable_info(save: Path) -> SaveInfo | None:
+    try:
+        return read_save_info(save)
+    except NewerFormat:
+        raise
+    except UserError:
+        return None
+
+
+def _newest_readable_info(run: Path) -> SaveInfo | None:
+    infos = map(_readable_info, [*reversed(kept_saves(run)), run / "latest"])
+    return next(filter(None, infos), None)
+
+
+def _own_files(save: Path) -> list[str]:
+    """Return the relative names of the files that were saved here, as against those that the user added."""
+    info = _readable_info(save)
+    if info and info.checksums:
+        return [*info.checksums, save_info.FILE]
+    paths = [path.relative_to(save) for path in save.rglob("*") if path.is_file()]
+    return [str(path) for path in paths if _PART_NAME.fullmatch(path.parts[0])]
+
+
+def _remove_save(save: Path) -> None:
+    own_files = _own_files(save)
+    all_files = {str(path.relative_to(save)) for path in save.rglob("*") if not path.is_dir()}
+    if all_files <= set(own_files):
+        hidden = save.rename(partial_path(save))  # so that an interruption leaves nothing that looks like a save
+        shutil.rmtree(hidden, ignore_errors=True)
+    else:
+        remove_files(save, own_files)
 
 
 def _set_link(run: Path, name: str, save: Path) -> None:
     link = run / name
+    if link.is_dir() and not link.is_symlink():
+        _dissolve_copied_link(run, link)
     with atomic_write(link) as new_link:
         new_link.unlink(missing_ok=True)
         new_link.symlink_to(save.relative_to(run))
-
-        # A tool that follows links has copied the run, and made a folder of this link. Move it back among the saves.
-        if link.is_dir() and not link.is_symlink():
-            iteration = read_save_info(link)["iteration"]
-            original = run / "saves" / f"{iteration:06d}"
-            shutil.rmtree(original, ignore_errors=True)
-            link.rename(original)
     flush(run)
 
 
-def _remove_save(folder: Path) -> None:
-    """Rename a save and then delete it, so that an interruption leaves nothing that looks like a save."""
-    hidden = folder.rename(partial_path(folder))
-    shutil.rmtree(hidden, ignore_errors=True)
+def _dissolve_copied_link(run: Path, folder: Path) -> None:
+    """Remove the folder that a copy or an archive made of a link. It replaces its original if that is not whole."""
+    info = _readable_info(folder)
+    if info:
+        original = save_path(run, info.iteration)
+        if find_damage(original) is None:
+            remove_files(folder, _own_files(folder))
+        else:
+            original.parent.mkdir(exist_ok=True)
+            if original.exists():
+                set_aside(original, "damaged")
+            folder.rename(original)
+    if has_content(folder):
+        set_aside(folder, "kept")
+    elif folder.exists():
+        shutil.rmtree(folder)

@@ -18,7 +18,7 @@ from vla_rl.data.live_recorder import OnRecorded, RecordingPool, record_expert
 from vla_rl.data.recorder import TRIES, Recorder
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import new_folder, require_new, safe_name
+from vla_rl.files import new_folder, safe_name
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -75,9 +75,15 @@ class _Replay(NamedTuple):
 
 def collect(settings: CollectSettings, out: Path, display: Display) -> None:
     """Write a dataset with `demos.episodes` episodes of each task."""
+    with new_folder(out) as folder:
+        total, successes = _record_dataset(settings, folder, display)
+    display.say(f"Collected {total} episodes, {successes} of them successes, in {out}")
+
+
+def _record_dataset(settings: CollectSettings, folder: Path, display: Display) -> tuple[int, int]:
+    """Return the numbers of episodes and of successes."""
     demos = settings.demos
     cameras = settings.compact.cameras
-    require_new(out)
     suite = configured_suite(settings.env)
     tasks = select_tasks(suite, settings.env.tasks)
     suite.robot.check_cameras(cameras)
@@ -104,7 +110,7 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
 
     robot = replace(suite.robot, cameras=cameras)
     successes = 0
-    with new_folder(out) as folder, closing(recordings):
+    with closing(recordings):
         lerobot_writer = LeRobotWriter(folder, robot) if demos.format == "lerobot" else None
         for task, demonstrations in zip(tasks, recordings, strict=True):
             successes += sum(demonstration.success for demonstration in demonstrations)
@@ -116,7 +122,7 @@ def collect(settings: CollectSettings, out: Path, display: Display) -> None:
                 write_task(path, demonstrations, robot)
         if lerobot_writer:
             lerobot_writer.finish()
-    display.say(f"Collected {total} episodes, {successes} of them successes, in {out}")
+    return total, successes
 
 
 def _record_in_simulators(

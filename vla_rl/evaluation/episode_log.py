@@ -7,21 +7,38 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from pydantic import BaseModel, ConfigDict
 
 from vla_rl.errors import UserError
-from vla_rl.files import check_format, write_text
+from vla_rl.evaluation.results_schema import RecordedSettings
+from vla_rl.files import atomic_write, check_format, write_text
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.units import ActionUnits
 
-FORMAT = 2
+FORMAT = 3
+LOG_FILE = "episodes.jsonl"
+_MAX_HEADER_BYTES = 64 * 2**20
+
+
+class _Header(BaseModel):
+    settings: RecordedSettings
+    action_units: ActionUnits = "unit_range"  # format 1 knew no others
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    episode: Episode
+    ending: Ending
+    actions: list[list[float]]
 
 
 class EpisodeLog:
     """Lets an evaluation continue after an interruption, and its episodes be replayed for videos."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "episodes.jsonl"
+        self.path = folder / LOG_FILE
         self._lock_path = folder / ".episodes.lock"
 
     def read_settings(self) -> dict[str, Any] | None:
@@ -31,9 +48,7 @@ class EpisodeLog:
         return dict(self._read_header()["settings"])
 
     def read_action_units(self) -> ActionUnits:
-        """Return the units of the actions. Format 1 knew only the unit range."""
-        units: ActionUnits = self._read_header().get("action_units", "unit_range")
-        return units
+        return _Header.model_validate(self._read_header()).action_units
 
     def begin(self, settings: dict[str, Any], action_units: ActionUnits) -> None:
         """Start a new log with these settings, or make an existing one ready to continue."""
@@ -44,10 +59,11 @@ class EpisodeLog:
 
     def drop_partial_line(self) -> None:
         """Remove the unfinished last line that an interruption may have left."""
-        text = self.path.read_text()
-        if not text.endswith("\n"):
-            last_newline = text.rindex("\n")
-            write_text(self.path, text[: last_newline + 1])
+        content = self.path.read_bytes()
+        if not content.endswith(b"\n"):
+            whole_lines, _, _ = content.rpartition(b"\n")
+            with atomic_write(self.path) as scratch:
+                scratch.write_bytes((whole_lines or content) + b"\n")
 
     def append(self, trajectory: Trajectory) -> None:
         assert trajectory.ending
@@ -63,25 +79,32 @@ class EpisodeLog:
         """Return the finished episodes."""
         if self.read_settings() is None:
             raise UserError(f"{self.path} is missing. Copy the whole evaluation folder.")
-        _header, *lines = self.path.read_text().splitlines()
+        _header, *lines = self.path.read_bytes().splitlines()
         units = self.read_action_units()
         trajectories = {}
-        for line in lines:
-            record = self._parse(line)
-            episode = Episode(**record["episode"])
-            actions = np.array(record["actions"])
-            ending = Ending(record["ending"])
-            trajectories[episode] = Trajectory(episode, ending, len(actions), chunks=[actions], action_units=units)
+        for number, line in enumerate(lines, start=2):
+            try:
+                record = _Line.model_validate_json(line)
+                actions = np.array(record.actions)
+            except ValueError:
+                raise UserError(
+                    f"{self.path} is damaged in line {number}. Remove that line to play it again."
+                ) from None
+            episode = record.episode
+            trajectories[episode] = Trajectory(episode, record.ending, len(actions), [actions], action_units=units)
         return trajectories
 
     def _read_header(self) -> dict[str, Any]:
-        with self.path.open() as file:
-            header = self._parse(file.readline())
-        check_format(header.get("format"), FORMAT, self.path)
-        return header
-
-    def _parse(self, line: str) -> dict[str, Any]:
+        with self.path.open("rb") as file:
+            line = file.readline(_MAX_HEADER_BYTES)
+        unreadable = UserError(f"{self.path} is damaged, or is not an evaluation's. Evaluate into a new folder.")
         try:
-            return dict(json.loads(line))
-        except (ValueError, TypeError):
-            raise UserError(f"{self.path} is damaged. Evaluate into a new folder.") from None
+            header = dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise unreadable from None
+        check_format(header.get("format"), FORMAT, self.path)
+        try:
+            _Header.model_validate(header)
+        except ValueError:
+            raise unreadable from None
+        return header

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import shutil
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,20 @@ from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
+from vla_rl.evaluation.folder import finished_results, require_empty_or_evaluation, set_aside_if_damaged
 from vla_rl.evaluation.frames import FrameWriter, frames_path
+from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
-from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, build_results
+from vla_rl.evaluation.published import mention_published_score
+from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, Results, build_results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
-from vla_rl.files import make_folder, read_json, require_new, write_json
+from vla_rl.files import make_folder, set_aside_content, write_json
+from vla_rl.model_files.checksums import checksum_user_files
+from vla_rl.plugins import source_files
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
+from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.collector import Collector, OnResult
 from vla_rl.rollout.trajectory import Trajectory
@@ -51,22 +58,26 @@ class Evaluation:
         self.episodes = evaluation_episodes(settings.eval, suite, self._tasks, self._protocol, settings.env.max_steps)
         self._temperature = self._choose_temperature()
         self._policy_options = self._choose_policy_options()
+        self._family = family
 
-    def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> dict[str, Any]:
-        """Evaluate into `out`, and return the results. The ranks of `launch` divide the episodes among them.
+    def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> Results:
+        """Evaluate into `out`, whose lock the caller holds, and return the results.
 
-        If `out` holds this same evaluation, it is continued. If it holds another, that is refused or, with `replace`,
-        removed.
+        The ranks of `launch` divide the episodes among them. If `out` holds this same evaluation, it is continued. If
+        it holds another, that is refused or, with `replace`, set aside.
         """
+        self._warn_of_other_training_env()
         recorded_settings = self._settings()
-        self._claim_folder(out, recorded_settings, replace)
-        results_path = out / RESULTS_FILE
-        max_videos = self.settings.eval.videos
-        if results_path.exists():
-            results = read_json(results_path)
-            if results["filmed"] == max_videos:
-                return results
+        self._claim_folder(out, recorded_settings, replace, display)
+        results = finished_results(out)
+        if results is None or results["filmed"] != self.settings.eval.videos:
+            results = self._complete(out, recorded_settings, display, launch)
+        if self._checkpoint.adapter is None:
+            mention_published_score(self._checkpoint.name, self.suite, results, display)
+        return results
 
+    def _complete(self, out: Path, recorded_settings: Settings, display: Display, launch: Launch) -> Results:
+        """Play the episodes that are missing, and write the videos and the results."""
         make_folder(out)
         episode_log = EpisodeLog(out)
         episode_log.begin(recorded_settings, self._action_units)
@@ -85,8 +96,9 @@ class Evaluation:
 
         adapter = self._checkpoint.adapter
         name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
+        max_videos = self.settings.eval.videos
         results = build_results(name, self.suite, self._tasks, recorded_settings, trajectories, videos, max_videos)
-        write_json(results_path, results)
+        write_json(out / RESULTS_FILE, results)
         return results
 
     def _choose_temperature(self) -> float:
@@ -104,11 +116,17 @@ class Evaluation:
             overrides = self._protocol.policy_options | overrides
         return self._checkpoint.options(self.settings.policy.model_copy(update=overrides), self.suite.name)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Settings:
         """Return all that decides how the episodes go, in the form in which it reads back from JSON."""
+        policy = self._checkpoint.meta_model(self._policy_options, self.suite.name)
+        checkpoint_files = checkpoint_checksums(self._checkpoint, policy.borrowed_files)
+        checkpoint_files |= checksum_user_files(source_files(self._policy_options.family or ""))
+        tasks = {number: self.suite.tasks[number] for number in self._tasks}
         recorded = {
             "weights": self._checkpoint.fingerprint(),
-            "policy": self._policy_options.model_dump(mode="json", exclude={"path"}),
+            "policy": self._given_policy_keys() | self._resolved_policy_keys(policy),
+            "files": {"checkpoint": checkpoint_files, "env": checksum_user_files(self.suite.user_files)},
+            "tasks": {number: [task.name, task.instruction] for number, task in tasks.items()},
             "suite": self.suite.name,
             "protocol": self._protocol.name,
             "temperature": self._temperature,
@@ -122,6 +140,29 @@ class Evaluation:
         if simulator_options:
             recorded["env"] = simulator_options
         return dict(json.loads(json.dumps(recorded)))
+
+    def _given_policy_keys(self) -> dict[str, Any]:
+        return self._policy_options.model_dump(mode="json", exclude={"path"})
+
+    def _resolved_policy_keys(self, policy: Policy) -> dict[str, Any]:
+        """Return the values that are in force, of those keys that the checkpoint's family takes."""
+        keys = {"family": self._policy_options.family or self._family.name, "action_units": policy.action_units}
+        for key in ("chunk", "horizon", "stats_key"):
+            if key in self._family.options.model_fields:
+                keys[key] = getattr(policy, key)
+        return keys
+
+    def _warn_of_other_training_env(self) -> None:
+        card = self._checkpoint.card
+        if card.env is None or card.suite != self.suite.name:
+            return
+        trained = card.env.options | {"max_steps": card.env.max_steps}
+        current = episode_options(self.suite.name, self.settings.env) | {"max_steps": self.settings.env.max_steps}
+        for key in trained | current:
+            if trained.get(key) != current.get(key):
+                before = _describe_key(key, trained.get(key))
+                now = _describe_key(key, current.get(key))
+                warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)
 
     def _run_episodes(self, out: Path, ranks: Ranks, display: Display) -> None:
         """Play this rank's unfinished episodes, and append each to the log as it ends. Every rank runs this."""
@@ -178,25 +219,29 @@ class Evaluation:
     def _render_videos(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Video]:
         """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
         folder = out / "videos"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
+        for trajectory in trajectories:  # only files of these names can be ours
+            self._describe_video(folder, trajectory).path.unlink(missing_ok=True)
         can_replay = self.suite.capabilities.replay
         if not can_replay:
             trajectories = self._with_stored_frames(trajectories, out, display)
 
         videos = []
         for trajectory in failures_first(trajectories)[: self.settings.eval.videos]:
-            outcome = "success" if trajectory.success else "failure"
             if can_replay:
                 clip = Clip.of(trajectory, self.suite)
             else:
                 clip = Clip.stored(trajectory, frames_path(out, trajectory.episode))
-            videos.append(Video.of(folder, self.suite, trajectory.episode, outcome, clip))
+            videos.append(self._describe_video(folder, trajectory, clip))
         if can_replay:
             render_videos(self.suite, videos, self.settings.pool, display)
         else:
             render_stored_videos(videos, self.suite.robot.fps, display)
         return videos
+
+    def _describe_video(self, folder: Path, trajectory: Trajectory, *clips: Clip) -> Video:
+        outcome = "success" if trajectory.success else "failure"
+        return Video.of(folder, self.suite, trajectory.episode, outcome, *clips)
 
     def _with_stored_frames(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Trajectory]:
         stored = [trajectory for trajectory in trajectories if frames_path(out, trajectory.episode).exists()]
@@ -205,32 +250,37 @@ class Evaluation:
             display.say(f"{missing} episodes can have no video: their frames were not kept, as with eval.videos=0.")
         return stored
 
-    def _claim_folder(self, out: Path, recorded_settings: dict[str, Any], replace: bool) -> None:
+    def _describe_changes(self, episode_log: EpisodeLog, stored: Settings, current: Settings) -> list[str]:
+        if not knows_files(stored):
+            current = current | {"policy": self._given_policy_keys()}
+        changes = describe_changes(stored, current)
+        if episode_log.read_action_units() != self._action_units and not units_coincide(self.suite.robot):
+            changes.append("action_units")
+        return changes
+
+    def _claim_folder(self, out: Path, settings: Settings, replace: bool, display: Display) -> None:
         """Make sure that `out` holds either nothing, or an evaluation with these settings."""
+        require_empty_or_evaluation(out)
+        if replace:
+            set_aside_if_damaged(out)
         episode_log = EpisodeLog(out)
         stored_settings = episode_log.read_settings()
         if stored_settings is None:
-            if replace:  # remove what an interrupted start or removal left
-                shutil.rmtree(out, ignore_errors=True)
-            require_new(out)
             return
 
-        stored_settings = _with_policy_defaults(stored_settings)
-        all_keys = recorded_settings | stored_settings
-        changed = [key for key in all_keys if recorded_settings.get(key) != stored_settings.get(key)]
-        if episode_log.read_action_units() != self._action_units and not units_coincide(self.suite.robot):
-            changed.append("action_units")
-        if changed:
-            if not replace:
-                raise UserError(f"{out} holds an evaluation with other {', '.join(changed)}. Name a new folder.")
-            shutil.rmtree(out)
+        changes = ", ".join(self._describe_changes(episode_log, stored_settings, settings))
+        if changes and not replace:
+            raise UserError(f"{out} holds an evaluation with other {changes}. Name a new folder.")
+        if changes:
+            kept = set_aside_content(out, "earlier")
+            display.say(f"Evaluating afresh. The evaluation with other {changes} is now {kept}.")
+        elif not knows_files(stored_settings):
+            display.say(f"{out} recorded no checksums. If you have edited its checkpoint or suite, evaluate anew.")
 
 
 def _save_model_view(images: np.ndarray, out: Path) -> None:
     Image.fromarray(np.hstack(list(images))).save(out / MODEL_VIEW_FILE)
 
 
-def _with_policy_defaults(stored_settings: dict[str, Any]) -> dict[str, Any]:
-    """Stored settings list every family's keys. Fill in those of any family that was added since they were written."""
-    defaults = schema.Policy().model_dump(mode="json", exclude={"path"})
-    return stored_settings | {"policy": defaults | stored_settings.get("policy", {})}
+def _describe_key(key: str, value: object) -> str:
+    return f"the default env.{key}" if value is None else f"env.{key}={value}"

@@ -5,9 +5,10 @@ from typing import Any
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
+from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.results import RESULTS_FILE, merge_results
-from vla_rl.files import require_new, safe_name, write_json
+from vla_rl.evaluation.results import RESULTS_FILE, merge_results, read_results
+from vla_rl.files import lock_folder, require_new, safe_name, write_json
 from vla_rl.runtime.ranks import Launch, run_alone
 
 
@@ -21,14 +22,25 @@ def evaluate_suites(
     folders = [safe_name(Path(evaluation.suite.name).name) for evaluation in evaluations]
     if len(set(folders)) < len(folders):
         raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
-    own_names = {*folders, RESULTS_FILE, "report.html"}
-    holds_other_files = out.is_file() or any(path.name not in own_names for path in out.glob("*"))
-    if holds_other_files:
-        require_new(out)
+    _require_own_folder(out, folders)
 
     results_by_folder = {}
     for folder, evaluation in zip(folders, evaluations, strict=True):
-        results_by_folder[folder] = evaluation.run(out / folder, display, launch=launch)
+        with lock_folder(out / folder):
+            results_by_folder[folder] = evaluation.run(out / folder, display, launch=launch)
     results = merge_results(results_by_folder)
     write_json(out / RESULTS_FILE, results)
     return results
+
+
+def _require_own_folder(out: Path, folders: list[str]) -> None:
+    """Refuse a folder that holds anything but the beginning or the whole of an evaluation of these suites."""
+    if not any((out / folder / LOG_FILE).is_file() for folder in folders):
+        require_new(out)
+    if (out / RESULTS_FILE).exists():
+        try:
+            stored_folders = {suite["folder"] for suite in read_results(out)["suites"]}
+        except UserError as error:
+            raise UserError(f"{error} Move it away, or name a new folder.") from None
+        if not stored_folders <= set(folders):
+            raise UserError(f"{out} holds an evaluation of other suites. Name a new folder.")

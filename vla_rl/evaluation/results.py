@@ -1,12 +1,14 @@
 """`results.json`: what a finished evaluation found."""
 
 import platform
+from collections import Counter
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from vla_rl.errors import UserError
+from vla_rl.evaluation.results_schema import check_results
 from vla_rl.evaluation.statistics import summarize
 from vla_rl.evaluation.video import Video
 from vla_rl.files import check_format, read_json
@@ -14,19 +16,38 @@ from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.robot_record import robot_to_json
 
-FORMAT = 2
+FORMAT = 3
 RESULTS_FILE = "results.json"
 MODEL_VIEW_FILE = "model_view.png"  # the first observation, as the policy sees it
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
 
 
-def read_results(folder: Path) -> dict[str, Any]:
+Results = dict[str, Any]  # the content of `results.json`
+
+
+def read_results(folder: Path) -> Results:
     path = folder / RESULTS_FILE
     if not path.is_file():
         raise UserError(f"{folder} is not a finished evaluation: it has no results.json. `vla-rl eval` writes one.")
     results = read_json(path)
     check_format(results.get("format"), FORMAT, path)
+    check_results(results, path)
     return results
+
+
+def settings_by_suite(results: Results) -> dict[str, dict[str, Any]]:
+    return {suite["suite"]: suite["settings"] for suite in results["suites"]}
+
+
+def tasks_by_name(results: Results) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the tasks by their suites and names, since their numbers change when a user's file is reordered."""
+    counts = Counter((task["suite"], task["name"]) for task in results["tasks"])
+    tasks = {}
+    for task in results["tasks"]:
+        is_unique = counts[task["suite"], task["name"]] == 1
+        name = task["name"] if is_unique else f"{task['name']} ({task['task']})"
+        tasks[task["suite"], name] = task
+    return tasks
 
 
 def build_results(

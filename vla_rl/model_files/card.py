@@ -13,7 +13,7 @@ from vla_rl.sim.robot_record import robot_from_json, robot_to_json
 from vla_rl.sim.units import ActionUnits
 
 FILE = "vla_rl.json"
-FORMAT = 2
+FORMAT = 3
 
 
 class BaseReference(Section):
@@ -33,10 +33,18 @@ class BaseReference(Section):
     def locate(self, adapter: Path) -> str:
         """Return where the base is: at its relative path from the folder `adapter` if that exists, else at `path`."""
         if self.relative:
-            folder = adapter.resolve() / self.relative
-            if folder.is_dir():
-                return os.path.normpath(folder)
+            for start in (adapter.resolve(), _place_among_saves(adapter.resolve())):
+                folder = os.path.normpath(start / self.relative)
+                if Path(folder).is_dir():
+                    return folder
         return self.path
+
+
+class TrainingEnv(Section):
+    """The `env.*` keys that it was trained with, of those that change how an episode goes."""
+
+    max_steps: int | None = None
+    options: dict[str, Any] = {}  # noqa: RUF012  (the simulator's own, where they were off their defaults)
 
 
 class ModelCard(Section):
@@ -44,6 +52,7 @@ class ModelCard(Section):
     policy: dict[str, Any] = {}  # noqa: RUF012  (the `policy.*` keys that it was trained with)
     suite: str | None = None
     tasks: tuple[str, ...] | None = None
+    env: TrainingEnv | None = None  # formats 1 and 2 have none
     base: BaseReference | None = None  # adapters only
     merged: tuple[str, ...] = ()  # fingerprints of the adapters that are already in these weights
     robot: InstanceOf[RobotSpec] | None = None  # the one that it was trained for
@@ -75,7 +84,15 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def write_card(folder: Path, card: ModelCard) -> None:
-    write_json(folder / FILE, card.model_dump(mode="json"))
+    write_json(folder / FILE, card.model_dump(mode="json") | {"format": FORMAT})
+
+
+def _place_among_saves(adapter: Path) -> Path:
+    """Return where an adapter was written, if an archive has made a folder of the link `latest` or `best`."""
+    link = adapter.parent
+    if link.name in ("latest", "best"):
+        return link.parent / "saves" / link.name / adapter.name
+    return adapter
 
 
 def _upgrade_format_1(content: dict[str, Any]) -> dict[str, Any]:

@@ -7,13 +7,17 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from vla_rl.checkpoint.inputs import describe_input_change, read_inputs
 from vla_rl.checkpoint.metrics_file import read_metrics
+from vla_rl.errors import UserError
+from vla_rl.evaluation.results import RESULTS_FILE, read_results
 from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
-from vla_rl.files import read_json, write_text
+from vla_rl.files import write_text
 
 Metrics = Sequence[dict[str, Any]]  # a line for each iteration, as in `metrics.jsonl`
 Series = list[tuple[int, float]]  # a chart's points: the iteration and the value
 
+_OWN_STYLE = b".part .bar { background: #9db8e4; }"  # every release's pages have this line, from pages/base.html
 _PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "save")
 _CHARTED_METRICS = (
     "entropy",
@@ -27,9 +31,16 @@ _CHARTED_METRICS = (
 )
 
 
+def check_report(folder: Path) -> None:
+    """Refuse a folder whose `report.html` is somebody else's."""
+    path = folder / "report.html"
+    if path.exists() and not (path.is_file() and _OWN_STYLE in path.read_bytes()):
+        raise UserError(f"vla-rl did not write {path}, and would replace it. Move it away, or name a new folder.")
+
+
 def write_evaluation_report(folder: Path) -> None:
     """Write the report of a finished evaluation and, if it covers several suites, that of each."""
-    results = read_json(folder / "results.json")
+    results = read_results(folder)
     write_report(folder, "Evaluation", {".": results})
     for suite in results["suites"]:
         if suite["folder"] != ".":
@@ -40,10 +51,10 @@ def write_run_report(run: Path, *stages: str) -> None:
     """Write a run's report, with the evaluations of these stages where they exist."""
     evaluations = {}
     for stage in stages:
-        results_file = run / "eval" / stage / "results.json"
-        if results_file.exists():
-            evaluations[f"eval/{stage}"] = read_json(results_file)
-    write_report(run, run.resolve().name, evaluations, read_metrics(run))
+        if (run / "eval" / stage / RESULTS_FILE).exists():
+            evaluations[f"eval/{stage}"] = read_results(run / "eval" / stage)
+    input_changes = [describe_input_change(change) for change in read_inputs(run).changes]
+    write_report(run, run.resolve().name, evaluations, read_metrics(run), input_changes)
 
 
 def write_comparison_report(folder: Path, comparison: dict[str, Any]) -> None:
@@ -51,7 +62,13 @@ def write_comparison_report(folder: Path, comparison: dict[str, Any]) -> None:
     write_text(folder / "report.html", page)
 
 
-def write_report(folder: Path, title: str, evaluations: dict[str, dict[str, Any]], metrics: Metrics = ()) -> None:
+def write_report(
+    folder: Path,
+    title: str,
+    evaluations: dict[str, dict[str, Any]],
+    metrics: Metrics = (),
+    input_changes: Sequence[str] = (),
+) -> None:
     """Write a page of evaluations and training curves.
 
     `evaluations` maps each one's folder, relative to `folder`, to its results.
@@ -62,6 +79,7 @@ def write_report(folder: Path, title: str, evaluations: dict[str, dict[str, Any]
         title=title,
         evaluations=evaluations,
         metrics=metrics,
+        input_changes=input_changes,
         instructions=_instructions_by_task(evaluations),
         task_success=_task_success(metrics, keys),
         charts=_update_charts(metrics, keys),

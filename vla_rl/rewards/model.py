@@ -76,6 +76,10 @@ def write_reward_model(folder: Path, config: RewardModelConfig, trained: dict[st
     save_file(trained, folder / _TENSOR_FILE)
 
 
+def reward_model_files(folder: Path) -> list[Path]:
+    return [path for path in (folder / _CONFIG_FILE, folder / _TENSOR_FILE) if path.is_file()]
+
+
 def read_reward_model_config(folder: Path) -> RewardModelConfig:
     path = folder / _CONFIG_FILE
     if not path.is_file():

@@ -1,0 +1,86 @@
+"""`inputs.json`: the checksums of the files that a run depends on, and each change of one while it went on."""
+
+import warnings
+from pathlib import Path
+
+from vla_rl.config.parsing import Section, validate
+from vla_rl.errors import UserError, name_some
+from vla_rl.files import check_format, read_json, write_json
+from vla_rl.model_files.checksums import Checksums, changed_names
+
+INPUTS_FILE = "inputs.json"
+FORMAT = 1
+# The saves hold only what was learned on top of these keys' networks, or from them, so they cannot go on with others.
+_MODEL_KEYS = ("policy.path", "critic.path", "reward.model")
+
+Inputs = dict[str, Checksums]  # by the key that names the files
+
+
+class InputChange(Section):
+    after_iteration: int
+    key: str
+    file: str
+    before: str | None  # its checksum; None if there was no such file
+    after: str | None
+
+
+class RunInputs(Section):
+    format: int = FORMAT
+    inputs: Inputs = {}  # noqa: RUF012
+    changes: tuple[InputChange, ...] = ()
+
+
+def read_inputs(run: Path) -> RunInputs:
+    """A run from release 0.1.0 has no record, and begins one when it resumes."""
+    path = run / INPUTS_FILE
+    if not path.exists():
+        return RunInputs()
+    try:
+        content = read_json(path)
+    except UserError as error:
+        raise UserError(f"{error} Remove it to go on without comparing the run's inputs.") from None
+    check_format(content.get("format"), FORMAT, path)
+    return validate(RunInputs, content, str(path))
+
+
+def check_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
+    """Refuse to resume a run if a file of one of its networks has changed."""
+    recorded = read_inputs(run).inputs
+    if not iterations_done:
+        return
+    for key in _MODEL_KEYS:
+        before = recorded.get(key, {})
+        after = inputs.get(key, {})
+        edited = [name for name in before.keys() & after.keys() if before[name] != after[name]]
+        if edited:
+            raise UserError(
+                f"{run} began with another {name_some(edited)} in {key}: it has been edited or damaged since. "
+                "Restore it, or use a new run.dir."
+            )
+
+
+def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
+    """Check these keys' files against the record, name those that have changed, and bring the record up to date."""
+    check_inputs(run, inputs, iterations_done)
+    record = read_inputs(run)
+    changes = list(record.changes)
+    for key, after in inputs.items():
+        before = record.inputs.get(key, after)
+        for name in changed_names(before, after):
+            change = InputChange(
+                after_iteration=iterations_done, key=key, file=name, before=before.get(name), after=after.get(name)
+            )
+            changes.append(change)
+            warnings.warn(f"{describe_input_change(change)} {run / INPUTS_FILE} records that.", stacklevel=1)
+    updated = RunInputs(inputs=record.inputs | inputs, changes=tuple(changes))
+    write_json(run / INPUTS_FILE, updated.model_dump(mode="json"))
+
+
+def describe_input_change(change: InputChange) -> str:
+    if change.before is None:
+        what = "was added"
+    elif change.after is None:
+        what = "was removed"
+    else:
+        what = "was changed"
+    return f"{change.file}, of {change.key}, {what} after iteration {change.after_iteration}."

@@ -1,0 +1,61 @@
+"""`state.json`, which says what a run's save is, and holds the checksums of its other files."""
+
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from pydantic import field_validator
+
+from vla_rl.config.parsing import Section, validate
+from vla_rl.files import check_format, read_json, write_json
+from vla_rl.model_files.checksums import Checksums, find_mismatches
+
+FILE = "state.json"
+FORMAT = 3
+
+
+class SaveInfo(Section):
+    format: int = FORMAT
+    run: str | None = None  # the random ID that a run keeps from its first save on. Format 1 has none.
+    iteration: int
+    base: str  # its fingerprint
+    score: float | None = None  # for `best`. Format 1 has none.
+    checksums: Checksums = {}  # noqa: RUF012  (formats 1 and 2 have none)
+
+    @field_validator("checksums")
+    @classmethod
+    def _stay_inside(cls, checksums: Checksums) -> Checksums:
+        for name in checksums:
+            path = PurePosixPath(name)
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise ValueError(f"it names '{name}', which is outside the save.")
+        return checksums
+
+
+def read_save_info(save: Path) -> SaveInfo:
+    path = save / FILE
+    content = read_json(path)
+    check_format(content.get("format"), FORMAT, path)
+    return validate(SaveInfo, content, str(path))
+
+
+def write_save_info(save: Path, info: SaveInfo) -> None:
+    write_json(save / FILE, info.model_dump(mode="json"))
+
+
+class Mismatches(NamedTuple):
+    """The files of a save that are not as they were written."""
+
+    tensors_or_missing: list[str]
+    edited: list[str]  # JSON files, which people do change on purpose
+
+
+def find_damaged_files(folder: Path) -> Mismatches:
+    """Check a save's `adapter/` or `merged/` against the save's checksums. Any other folder has none."""
+    save = folder.parent
+    if folder.name not in ("adapter", "merged") or not (save / "state").is_dir() or not (save / FILE).is_file():
+        return Mismatches([], [])
+    checksums = read_save_info(save).checksums
+    recorded = {name: checksum for name, checksum in checksums.items() if name.startswith(f"{folder.name}/")}
+    mismatches = find_mismatches(save, recorded)
+    edited = [name for name in mismatches if name.endswith(".json") and (save / name).is_file()]
+    return Mismatches([name for name in mismatches if name not in edited], edited)
