@@ -17,7 +17,7 @@ from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import CONFIG_FILE, TENSOR_FILE, UPSTREAM_FOLDER, Adapter
 from vla_rl.policies.registry import companion_patterns, open_weights
-from vla_rl.policies.source import find_folder
+from vla_rl.policies.source import find_folder, has_model_config
 
 # An adapter beside the base's shards is already merged into them, and would invite a second merge. A trainer's pickled
 # optimizer state is large, and does not belong to the merged weights.
@@ -92,7 +92,10 @@ def _copy_files(source: Path, out: Path, skip: Collection[Path]) -> None:
 
 def _copy_companion_files(source: Path, out: Path) -> None:
     """Copy the files that were trained with the adapter, such as action heads. They replace the base's."""
-    for pattern in (EXPLORATION_FILE, *companion_patterns(source)):
+    patterns = [EXPLORATION_FILE, *companion_patterns(source)]
+    if has_model_config(source):
+        patterns.append("config.json")
+    for pattern in patterns:
         companions = list(source.glob(pattern))
         if not companions:
             continue

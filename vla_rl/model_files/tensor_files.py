@@ -55,11 +55,40 @@ class _ByteRange(NamedTuple):
 
 def check_present(file: Path) -> None:
     """Refuse a file that is missing, or that is only a Git LFS pointer."""
-    if not file.is_file():
+    if not is_present(file):
         raise UserError(f"{file} is missing. Copy or download the whole checkpoint.")
-    with file.open("rb") as stream:
-        if stream.read(len(_GIT_LFS_SIGNATURE)) == _GIT_LFS_SIGNATURE:
-            raise UserError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+    try:
+        with file.open("rb") as stream:
+            signature = stream.read(len(_GIT_LFS_SIGNATURE))
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
+    if signature == _GIT_LFS_SIGNATURE:
+        raise UserError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+
+
+def is_present(path: Path) -> bool:
+    """Return whether a file or folder exists. A broken link in its place is refused, and not taken for its absence."""
+    try:
+        if path.is_symlink() and not path.exists():
+            raise UserError(
+                f"{path} is a symbolic link to {path.readlink()}, which is missing or leads in a loop. Mend the link."
+            )
+        return path.exists()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Return whether a tensor has no NaN and no infinity. Unlike `isfinite`, this needs no memory of its size."""
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return True
+    lowest, highest = tensor.aminmax()
+    return bool(lowest.isfinite() and highest.isfinite())
+
+
+def open_tensor_file(path: Path) -> TensorFile:
+    """Open a safetensors file, or else one that `torch.save` wrote."""
+    return SafetensorsFile(path) if path.suffix == ".safetensors" else TorchFile(path)
 
 
 def _as_bytes(tensor: Tensor) -> memoryview:
@@ -172,6 +201,8 @@ class TorchFile:
         self._key_by_name: dict[str, str] = {}
         for key, tensor in self._state_dict.items():
             name = rename(key)
+            if name in self.specs:
+                raise UserError(f"{path} holds {name} twice, as {self._key_by_name[name]} and as {key}.")
             self.specs[name] = TensorSpec(tensor.dtype, tuple(tensor.shape))
             self._key_by_name[name] = key
 
@@ -187,6 +218,11 @@ class TorchFile:
         plain_types = (Tensor, torch.nn.Parameter)
         if not isinstance(content, dict) or not all(type(value) in plain_types for value in content.values()):
             raise UserError(f"{self.path} should hold a plain state dict of tensors.")
+        for key, tensor in content.items():
+            if not isinstance(key, str) or tensor.is_meta or tensor.layout != torch.strided:
+                raise UserError(f"{self.path}: {key} is not a named, dense tensor with values.")
+            if tensor.dtype not in _SAFETENSORS_DTYPES.values():
+                raise UserError(f"{self.path} holds quantised tensors ({tensor.dtype}), which are not supported.")
         return content
 
     def __getstate__(self) -> dict[str, object]:

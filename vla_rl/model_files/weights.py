@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.model_files.tensor_files import Box, Edits, SafetensorsFile, TensorFile, TensorSpec, TorchFile
+from vla_rl.model_files.tensor_files import Box, Edits, SafetensorsFile, TensorFile, TensorSpec, TorchFile, is_finite
 
 EXPLORATION_FILE = "exploration.safetensors"  # learned noise scales, which no published layout has a place for
 
@@ -31,8 +31,15 @@ class Weights:
                 self._file_by_name[name] = file
 
     def read(self, name: str, box: Box = ()) -> Tensor:
-        """Read a tensor, or the slice `box` of it."""
-        return self._file_by_name[name].read(name, box)
+        """Read a tensor, or the slice `box` of it. All weights are read here, so here NaN is refused."""
+        file = self._file_by_name[name]
+        tensor = file.read(name, box)
+        if not is_finite(tensor):
+            raise UserError(
+                f"{file.path}: {name} is not finite. It holds NaN or infinity, so the file is damaged or its training "
+                "diverged. Use another checkpoint."
+            )
+        return tensor
 
     def fingerprint(self) -> str:
         """Return a hash of every tensor's name, dtype and shape, and of samples of its bytes.

@@ -60,7 +60,8 @@ class Family(ABC):
     def companion_patterns(self, folder: Path) -> list[str]:
         """Return patterns of the files that were trained with the adapter in `folder`.
 
-        In a merge, those that match a pattern replace the base's that match it.
+        In a merge, those that match a pattern replace the base's that match it, as the adapter's own `config.json`
+        always does. When loading, `source.find` and `source.config` prefer the adapter's files in the same way.
         """
         return []
 

@@ -1,5 +1,6 @@
 """Finding a checkpoint's files, and loading a network's weights from them."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,28 +15,41 @@ from vla_rl.config.options import Options, OptionsT
 from vla_rl.errors import MissingStatistics, UserError, name_some
 from vla_rl.files import read_json
 from vla_rl.model_files import hub
-from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.options import StatisticsOptions
 
+CONFIG_FILE = "config.json"
 # The names under which an adapter and its merged model keep files that the base lacked and the user supplied.
 TOKENIZER_FILE = "paligemma_tokenizer.model"
 STATISTICS_FILE = "norm_stats.json"
 
 
 def find_folder(name: str | Path) -> Path:
-    """Return a checkpoint's folder. `name` is a local path, or a hub model, which is downloaded to the hub's cache."""
+    """Return a checkpoint's folder. `name` is a local path, or a hub model, which is downloaded to the hub's cache.
+
+    Links are resolved here, once, so that all files come from one save even if a run moves its `latest` meanwhile.
+    """
     path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
+    resolved = Path(os.path.realpath(path))
+    if os.path.isdir(resolved):  # noqa: PTH112  (`Path.is_dir` raises for a name that is too long or not permitted)
+        return resolved
+    for ancestor in reversed(path.parents):
+        is_present(ancestor)  # refuses a broken link
+    if is_present(path):
         raise UserError(f"{path} is a file. Name the checkpoint's folder.")
     if not hub.is_hub_name(name):
         raise UserError(
             f"There is no folder {path}. A checkpoint is a folder, or a hub name such as openvla/openvla-7b."
         )
     return hub.download(name)
+
+
+def has_model_config(folder: Path) -> bool:
+    """Return whether a folder's `config.json` describes a model, as transformers' and LeRobot's do."""
+    path = folder / CONFIG_FILE
+    return is_present(path) and not read_json(path).keys().isdisjoint(("model_type", "type"))
 
 
 def refuse_options(options: schema.Policy, what: str, *accepted: str) -> None:
@@ -67,14 +81,16 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The content of the checkpoint's `config.json`, which is empty if there is no such file."""
-        path = self.folder / "config.json"
-        return read_json(path) if path.exists() else {}
+        """The content of the adapter's own `config.json`, else of the base's. It is empty if there is no such file."""
+        if self.adapter_folder and has_model_config(self.adapter_folder):
+            return read_json(self.adapter_folder / CONFIG_FILE)
+        path = self.folder / CONFIG_FILE
+        return read_json(path) if is_present(path) else {}
 
     def find(self, name: str) -> Path | None:
         """Return the file called `name` in the adapter's folder, else in the base's, else None."""
         for folder in (self.adapter_folder, self.folder):
-            if folder is not None and (folder / name).is_file():
+            if folder is not None and is_present(folder / name):
                 return folder / name
         return None
 
@@ -125,15 +141,21 @@ class Source:
     def explore_with(self, policy: Policy, module: nn.Module) -> None:
         """Make `module` the learned exploration noise of a loaded policy.
 
-        It takes the values that an earlier run saved, if those have the same names and shapes.
+        It takes the values that an earlier run saved, if there are any.
         """
         path = self.find(EXPLORATION_FILE)
         if path is not None:
-            file = SafetensorsFile(path)
+            saved = Weights([SafetensorsFile(path)])
             module_shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-            saved_shapes = {name: spec.shape for name, spec in file.specs.items()}
-            if module_shapes == saved_shapes:
-                module.load_state_dict({name: file.read(name) for name in file.specs})
+            saved_shapes = {name: spec.shape for name, spec in saved.specs.items()}
+            names = module_shapes.keys() | saved_shapes.keys()
+            mismatched = [name for name in names if module_shapes.get(name) != saved_shapes.get(name)]
+            if mismatched:
+                raise UserError(
+                    f"{path} does not fit this policy's exploration noise, in {name_some(mismatched)}. "
+                    "Remove the file to start with new noise."
+                )
+            module.load_state_dict({name: saved.read(name) for name in saved.specs})
         policy.exploration = module.to(policy.device).requires_grad_(False)
 
     def _check_tensors(self, policy: Policy, ignored_prefixes: tuple[str, ...]) -> None:
@@ -155,3 +177,5 @@ class Source:
                 raise UserError(
                     f"{self.folder}: {name} has the shape {list(specs[name].shape)}, where {list(shape)} was expected."
                 )
+            if not specs[name].dtype.is_floating_point:
+                raise UserError(f"{self.folder}: {name} is quantised to {specs[name].dtype}, which is not supported.")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from vla_rl.files import write_json
+from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.family import Prepared, TrainingData
 from vla_rl.policies.normalizer import compute_statistics
 from vla_rl.policies.openvla.base import LIBERO_CHUNK
@@ -53,6 +54,8 @@ def prepare(source: Source, options: OftOptions, oft: bool, out: Path, data: Tra
         torch.save(proprio_projector.state_dict(), out / "proprio_projector--0_checkpoint.pt")
     dropped = missing if robot.state_size else (*missing, "proprio_projector")
     dropped_files = [path.name for name in dropped for path in source.folder.glob(f"{name}--*_checkpoint.pt")]
+    if "action_head" in missing:
+        dropped_files.append(EXPLORATION_FILE)  # the noise around another head's actions
 
     keys: dict[str, Any] = {"stats_key": key, "gripper": "openvla" if converts_gripper else "none"}
     if not converts_gripper or robot.action_size != LIBERO_ROBOT.action_size:
