@@ -5,7 +5,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import edit_json, tiny
 from tests.support.training import graded_reward, predictions, quiz_config, run_quiz
@@ -144,3 +144,18 @@ def test_a_merge_carries_the_files_that_its_base_lacked(checkpoints, trained, tm
     np.testing.assert_allclose(predictions(load_policy(latest / "merged")), adapted, atol=1e-3)
     with pytest.raises(UserError, match="base of the adapter"):
         load_policy(latest / "adapter")
+
+
+def test_a_nan_in_a_tensor_that_is_only_copied_is_refused(checkpoints, tmp_path):
+    base = shutil.copytree(checkpoints / "compact", tmp_path / "base")
+    tensors = load_file(base / "model.safetensors")
+    changed, copied = sorted(tensors)[:2]
+    peft.LoraConfig(base_model_name_or_path=str(base)).save_pretrained(tmp_path / "adapter")
+    save_file({changed: tensors[changed] + 1}, tmp_path / "adapter/adapter_model.safetensors")
+
+    save_file(tensors | {"placeholder": torch.full([3], torch.inf)}, base / "model.safetensors")
+    merge(tmp_path / "adapter", tmp_path / "merged")
+    tensors[copied].view(-1)[0] = torch.nan
+    save_file(tensors, base / "model.safetensors")
+    with pytest.raises(UserError, match=f"{copied} is not finite"):
+        merge(tmp_path / "adapter", tmp_path / "spoilt")

@@ -36,6 +36,8 @@ def change_tensors(file, **changes):
         (lambda f: change_tensors(f / SHARD, **{"projector.fc1.bias": None}), "missing the tensors projector.fc1.bias"),
         (lambda f: change_tensors(f / SHARD, extra=torch.ones(1)), "unexpected in openvla-oft: extra"),
         (lambda f: change_tensors(f / SHARD, **{"projector.fc1.bias": torch.ones(3)}), r"fc1.bias has the shape \[3\]"),
+        (lambda f: change_tensors(f / SHARD, **{"projector.fc1.bias": torch.ones(96).char()}), "quantised"),
+        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map=[]), "no weight_map"),
         (lambda f: (f / SHARD).unlink(), f"missing the shard {SHARD}"),
         (lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda f: os.truncate(f / SHARD, 20_000), "cut short"),
@@ -227,3 +229,76 @@ def test_lerobots_cameras_are_known_by_name(tmp_path):
     path = tiny.lerobot(tmp_path / "lerobot", "pi0") / "config.json"
     edit_json(path, input_features=dict(reversed(read_json(path)["input_features"].items())))
     assert load_policy(path.parent).view.cameras == ("wrist", "scene")
+
+
+def spoil(file, value=torch.nan):
+    """Put one bad value into the last element of a file's largest tensor, and return that tensor's key."""
+    is_safetensors = file.suffix == ".safetensors"
+    tensors = load_file(file) if is_safetensors else torch.load(file)
+    used = [key for key in tensors if "gemma_expert.lm_head" not in key]
+    key = max(used, key=lambda key: tensors[key].numel())
+    tensors[key].view(-1)[-1] = value
+    (save_file if is_safetensors else torch.save)(tensors, file)
+    return key.removeprefix("module.")
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "value"),
+    [
+        ("compact", "model.safetensors", torch.nan),
+        ("openvla", SHARD, -torch.inf),
+        ("oft-l1", "action_head--100_checkpoint.pt", torch.nan),
+        ("pi05", "model.safetensors", torch.inf),
+    ],
+)
+def test_one_value_that_is_not_finite_is_refused(copy, tmp_path, kind, file, value):
+    key = spoil(copy(tiny.KINDS[kind].folder) / file, value)
+    with pytest.raises(UserError, match=f"{file}: .*{key} is not finite"):
+        tiny.load(tmp_path, kind)
+
+
+def test_a_rank_refuses_a_nan_in_its_own_slice(copy):
+    folder = copy("compact")
+    key = spoil(folder / "model.safetensors")
+    policy = Checkpoint.find(folder).meta_model(schema.Policy(), None)
+    assert policy.read_weight(key, (slice(0, 1),)).isfinite().all()
+    with pytest.raises(UserError, match="not finite"):
+        policy.read_weight(key, (slice(1, None),))
+
+
+def test_saved_exploration_noise_is_used_or_refused(copy):
+    folder = copy("l1")
+    file = folder / "exploration.safetensors"
+    save_file({"log_scale": torch.zeros(7)}, file)
+    assert load_policy(folder, stats_key="quiz").exploration().tolist() == [1] * 7
+    for log_scale, message in [(torch.zeros(14), "does not fit.*log_scale"), (torch.zeros(7) / 0, "not finite")]:
+        save_file({"log_scale": log_scale}, file)
+        with pytest.raises(UserError, match=message):
+            load_policy(folder, stats_key="quiz")
+
+
+def test_a_broken_link_is_not_taken_for_an_absent_file(copy, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path / "loop", tmp_path / "loop/adapter"):
+        with pytest.raises(UserError, match="loop is a symbolic link"):
+            load_policy(path)
+
+    folder = copy("l1")
+    for name in ("dataset_statistics.json", "config.json", SHARD, "action_head--100_checkpoint.pt", "vla_rl.json"):
+        kept = (folder / name).rename(tmp_path / name) if (folder / name).exists() else None
+        (folder / name).symlink_to(name)
+        with pytest.raises(UserError, match=f"{name} is a symbolic link"):
+            load_policy(folder, stats_key="quiz")
+        (folder / name).unlink()
+        if kept:
+            (folder / name).symlink_to(kept)
+
+
+def test_shards_without_an_index(copy):
+    folder = copy("tokens")
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / f"._{SHARD}").write_text("macOS's attributes")
+    assert load_policy(folder, **TOKENS).family == "openvla-oft"
+    shutil.copy(folder / SHARD, folder / "model-ema.safetensors")
+    with pytest.raises(UserError, match=r"both model-00001.* and model-ema"):
+        load_policy(folder, **TOKENS)

@@ -1,27 +1,24 @@
 """Merging an adapter into its base, tensor by tensor, into a new folder with the base's own layout."""
 
-import shutil
-from collections.abc import Collection
+import os
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from vla_rl.checkpoint.merge_files import copy_base_files, copy_companion_files
 from vla_rl.display import Display, Silent
 from vla_rl.errors import UserError
 from vla_rl.files import new_folder
-from vla_rl.model_files.card import read_card, write_card
-from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.card import write_card
+from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
-from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora.adapter import CONFIG_FILE, TENSOR_FILE, UPSTREAM_FOLDER, Adapter
-from vla_rl.policies.registry import companion_patterns, open_weights
-from vla_rl.policies.source import find_folder, has_model_config
+from vla_rl.policies.loading import Checkpoint, read_model_card
+from vla_rl.policies.lora.adapter import Adapter
+from vla_rl.policies.registry import extra_weight_files, open_weights
+from vla_rl.policies.source import find_folder
 
-# An adapter beside the base's shards is already merged into them, and would invite a second merge. A trainer's pickled
-# optimizer state is large, and does not belong to the merged weights.
-_NOT_COPIED = (UPSTREAM_FOLDER, CONFIG_FILE, TENSOR_FILE, "optimizer.pt")
 _BLOCK_SIZE = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
 
 
@@ -33,19 +30,18 @@ def merge(
     Return the fraction of the adapter's change that was lost by rounding to the base's dtype, by Frobenius norm.
     """
     lora_adapter = Adapter(find_folder(adapter))
-    checkpoint = Checkpoint.find(base or lora_adapter.base(), lora_adapter.folder)
-    base_folder = checkpoint.folder.resolve()
+    base_folder = Checkpoint.base_of(lora_adapter, str(base) if base else None).folder
 
-    from_other_trainer = lora_adapter.card.base is None
-    if from_other_trainer and _ships_with(lora_adapter, base_folder) and not force:
+    if lora_adapter.came_with(base_folder) and not force:
         raise UserError(
             f"{lora_adapter.folder} came with the weights in {base_folder}, and OpenVLA's trainers save those already "
             "merged. Name the original base with --base, or pass --force if these weights do not include the adapter."
         )
-    if out.resolve().is_relative_to(base_folder):
+    if Path(os.path.realpath(out)).is_relative_to(base_folder):
         raise UserError(f"{out} is inside the base checkpoint, which is never changed. Name a folder outside it.")
 
     with new_folder(out) as scratch:
+        _check_copied_weights(lora_adapter, base_folder)
         return write_merged(lora_adapter, base_folder, scratch, display or Silent())
 
 
@@ -53,56 +49,28 @@ def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> f
     """Write the merged checkpoint into `out`, with no checks. Return the rounding loss, as `merge` does."""
     weights = open_weights(base)
     merger = _TensorMerger(adapter, weights, display)
-    _copy_files(base, out, skip={file.path for file in weights.files})
-    edits = {name: partial(merger.merge_tensor, name) for name in merger.changed_names}
+    copy_base_files(base, out, weights)
+    edits = {name: partial(merger.merge_tensor, name) for name in merger.changes}
     weights.copy(base, out, edits)
     if adapter.home != base.resolve():
-        _copy_companion_files(adapter.home, out)
+        copy_companion_files(adapter.home, out)
 
-    base_card = read_card(base)
+    base_card = read_model_card(base)
     card = adapter.card if adapter.card.base else base_card
     merged_adapters = (*base_card.merged, adapter.weights.fingerprint())
     write_card(out, card.model_copy(update={"base": None, "merged": merged_adapters}))
     return merger.rounding_loss()
 
 
-def _ships_with(adapter: Adapter, base: Path) -> bool:
-    """Return whether this adapter, or a copy of it, lies beside the base's weights."""
-    shipped_fingerprints = set()
-    for path in (base / TENSOR_FILE, base / UPSTREAM_FOLDER / TENSOR_FILE):
-        if path.is_file():
-            shipped_fingerprints.add(Weights([SafetensorsFile(path)]).fingerprint())
-    is_inside_base = adapter.folder.resolve().parent == base
-    return is_inside_base or adapter.weights.fingerprint() in shipped_fingerprints
-
-
-def _copy_files(source: Path, out: Path, skip: Collection[Path]) -> None:
-    """Copy a folder's contents without permissions or links: it may be read-only, or link into the hub's cache."""
-    out.mkdir(exist_ok=True)
-    for path in source.iterdir():
-        if path.name.startswith(".") or path.name in _NOT_COPIED or path in skip:
-            continue
-        if out.is_relative_to(path.resolve()):  # the copy would contain itself
-            continue
-        if path.is_dir():
-            _copy_files(path, out / path.name, skip)
-        else:
-            shutil.copyfile(path, out / path.name)
-
-
-def _copy_companion_files(source: Path, out: Path) -> None:
-    """Copy the files that were trained with the adapter, such as action heads. They replace the base's."""
-    patterns = [EXPLORATION_FILE, *companion_patterns(source)]
-    if has_model_config(source):
-        patterns.append("config.json")
-    for pattern in patterns:
-        companions = list(source.glob(pattern))
-        if not companions:
-            continue
-        for outdated in out.glob(pattern):
-            outdated.unlink()
-        for path in companions:
-            shutil.copyfile(path, out / path.name)
+def _check_copied_weights(adapter: Adapter, base: Path) -> None:
+    """Refuse NaN in the tensors that a merge only copies. Those that it changes are checked as they are read."""
+    base_weights = open_weights(base)
+    base_weights.check_values(base_weights.specs.keys() - adapter.changes(base_weights).keys())
+    companions = extra_weight_files(adapter.home)
+    if is_present(adapter.home / EXPLORATION_FILE):
+        companions.append(SafetensorsFile(adapter.home / EXPLORATION_FILE))
+    companion_weights = Weights(companions)
+    companion_weights.check_values(companion_weights.specs)
 
 
 class _TensorMerger:
@@ -112,18 +80,17 @@ class _TensorMerger:
         self._adapter = adapter
         self._base = base
         self._display = display
-        self.changed_names = {f"{module}.weight" for module in adapter.modules} | adapter.full_tensor_keys.keys()
+        self.changes = adapter.changes(base)
         self._merged_count = 0
         self._squared_change = 0.0
         self._squared_rounding_error = 0.0
 
     def merge_tensor(self, name: str) -> Tensor:
         """Return the base's tensor `name` with the adapter applied, in the dtype that the base stores it in."""
-        adapter = self._adapter
+        change = self.changes[name]
         original = self._base.read(name)
-        before_lora = adapter.read_full_tensor(name) if name in adapter.full_tensor_keys else original
-        module = name.removesuffix(".weight")
-        lora = adapter.read_lora(module) if module in adapter.modules else None
+        before_lora = change.apply_all_but_plain_lora(original)
+        lora = change.read_lora() if change.has_plain_lora else None
         merged = torch.empty(original.shape, dtype=self._base.specs[name].dtype)
 
         original_rows = _as_matrix(original)
@@ -135,13 +102,14 @@ class _TensorMerger:
             block = slice(first_row, first_row + rows_per_block)
             exact = before_lora_rows[block].to(torch.float32, copy=True)
             if lora is not None:
-                exact.addmm_(lora.lora_b.flatten(1)[block], lora.lora_a.flatten(1), alpha=adapter.scale)
+                exact.addmm_(lora.lora_b.flatten(1)[block], lora.lora_a.flatten(1), alpha=change.scale)
             merged_rows[block] = exact
             self._squared_rounding_error += _squared_distance(exact, merged_rows[block])
             self._squared_change += _squared_distance(exact, original_rows[block])
 
+        self._adapter.check_result(name, merged)
         self._merged_count += 1
-        self._display.progress("Merging", self._merged_count, len(self.changed_names))
+        self._display.progress("Merging", self._merged_count, len(self.changes))
         return merged
 
     def rounding_loss(self) -> float:
@@ -152,7 +120,8 @@ class _TensorMerger:
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.view(len(tensor), -1)
+    rows = torch.atleast_1d(tensor)
+    return rows.reshape(len(rows), -1)
 
 
 def _squared_distance(exact: Tensor, other: Tensor) -> float:

@@ -1,21 +1,15 @@
 """All of a checkpoint's tensors under one set of names, whichever files its layout spreads them over."""
 
 import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
 from vla_rl.errors import UserError
-from vla_rl.files import read_json
-from vla_rl.model_files.tensor_files import Box, Edits, SafetensorsFile, TensorFile, TensorSpec, TorchFile, is_finite
+from vla_rl.model_files.tensor_files import Box, Edits, TensorFile, TensorSpec, is_finite
 
 EXPLORATION_FILE = "exploration.safetensors"  # learned noise scales, which no published layout has a place for
-
-_RLINF_FILES = ("model_state_dict/full_weights.pt", "actor/model_state_dict/full_weights.pt")
-_JAX_MARKERS = ("params", "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
-_NOT_A_SHARD = re.compile(rf"policy_p\w+processor|adapter_model|{EXPLORATION_FILE}")
 
 
 class Weights:
@@ -35,11 +29,23 @@ class Weights:
         file = self._file_by_name[name]
         tensor = file.read(name, box)
         if not is_finite(tensor):
-            raise UserError(
-                f"{file.path}: {name} is not finite. It holds NaN or infinity, so the file is damaged or its training "
-                "diverged. Use another checkpoint."
-            )
+            raise _not_finite(file, name)
         return tensor
+
+    def check_values(self, names: Iterable[str]) -> None:
+        """Refuse NaN and infinity in tensors that are not otherwise read.
+
+        One that is infinite throughout passes: LeRobot stores statistics that it does not have in that way.
+        """
+        for name in sorted(names):
+            file = self._file_by_name[name]
+            tensor = file.read(name)
+            if not is_finite(tensor) and not tensor.isposinf().all():
+                raise _not_finite(file, name)
+
+    def sample(self, name: str) -> bytes:
+        """Return some of a tensor's bytes, from all over it."""
+        return self._file_by_name[name].sample(name)
 
     def fingerprint(self) -> str:
         """Return a hash of every tensor's name, dtype and shape, and of samples of its bytes.
@@ -49,7 +55,7 @@ class Weights:
         digest = hashlib.sha256()
         for name, spec in sorted(self.specs.items()):
             digest.update(f"{name} {spec.dtype} {spec.shape}".encode())
-            digest.update(self._file_by_name[name].sample(name))
+            digest.update(self.sample(name))
         return digest.hexdigest()
 
     def copy(self, folder: Path, out: Path, edits: Edits) -> None:
@@ -61,36 +67,8 @@ class Weights:
             file.copy(destination, file_edits)
 
 
-def open_shards(folder: Path) -> Sequence[TensorFile]:
-    """Open the files that hold a model's main weights."""
-    for name in _RLINF_FILES:
-        if (folder / name).exists():
-            return [TorchFile(folder / name)]
-
-    names = _find_shard_names(folder)
-    if names:
-        return [SafetensorsFile(folder / name) for name in names]
-
-    if any((folder / marker).exists() for marker in _JAX_MARKERS):
-        raise UserError(
-            f"{folder} is a JAX checkpoint. Convert it with openpi's examples/convert_jax_model_to_pytorch.py."
-        )
-    raise UserError(f"{folder} holds no weights: model.safetensors is missing. Name a checkpoint's folder.")
-
-
-def _find_shard_names(folder: Path) -> list[str]:
-    """Return the single model file, else the shards that the index lists, else all the safetensors files."""
-    if (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return sorted(path.name for path in folder.glob("*.safetensors") if not _NOT_A_SHARD.match(path.name))
-
-    weight_map = read_json(index).get("weight_map", {})
-    names = sorted({str(name) for name in weight_map.values()})
-    if any(Path(name).name != name for name in names):
-        raise UserError(f"{index} names files outside its folder.")
-    missing = [name for name in names if not (folder / name).is_file()]
-    if missing:
-        raise UserError(f"{folder} is missing the shard {', '.join(missing)}. Copy or download the whole checkpoint.")
-    return names
+def _not_finite(file: TensorFile, name: str) -> UserError:
+    return UserError(
+        f"{file.path}: {name} is not finite. It holds NaN or infinity, so the file is damaged or its training "
+        "diverged. Use another checkpoint."
+    )

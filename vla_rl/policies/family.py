@@ -4,7 +4,7 @@ Every family is asked about every checkpoint, so a `family.py` imports its netwo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -64,6 +64,18 @@ class Family(ABC):
         always does. When loading, `source.find` and `source.config` prefer the adapter's files in the same way.
         """
         return []
+
+    def other_spellings(self, name: str) -> list[str]:
+        """Return other names under which this family's files may store a tensor that an adapter calls `name`."""
+        return []
+
+    def unused_adapter_prefixes(self, folder: Path, names: Collection[str]) -> list[str]:
+        """Return how those of an adapter's tensor `names` begin that the companion files in `folder` already hold."""
+        return []
+
+    def recorded_options(self, folder: Path) -> dict[str, Any]:
+        """Return the `policy.*` keys that another trainer's files record of the checkpoint in `folder`."""
+        return {}
 
     def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
         """Add what the protocol's authors do when they evaluate this family."""

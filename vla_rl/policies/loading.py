@@ -1,5 +1,6 @@
 """From a checkpoint's name to a policy."""
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,15 @@ from vla_rl.config import schema
 from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
+from vla_rl.model_files import hub
+from vla_rl.model_files.card import FILE as CARD_FILE
 from vla_rl.model_files.card import ModelCard, read_card
+from vla_rl.model_files.shards import model_folder
+from vla_rl.model_files.tensor_files import is_present
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Family
-from vla_rl.policies.lora.adapter import Adapter, is_adapter
-from vla_rl.policies.registry import extra_weight_files, family_options, find_family, open_weights
+from vla_rl.policies.lora.adapter import Adapter, has_adapter_files, is_adapter
+from vla_rl.policies.registry import extra_weight_files, family_options, find_family, open_weights, recorded_options
 from vla_rl.policies.source import Source, find_folder
 from vla_rl.runtime.devices import choose_device
 
@@ -35,23 +40,58 @@ class Checkpoint:
     @classmethod
     def find(cls, path: str | Path, adapter_path: str | Path | None = None) -> "Checkpoint":
         """Open a model, a model with an adapter, or an adapter that knows its base."""
+        adapter = Adapter(find_folder(adapter_path)) if adapter_path else None
+        if adapter:
+            path = adapter.with_revision(str(path))
+        checkpoint = cls._open(path, adapter)
+        if checkpoint.adapter and checkpoint.adapter.came_with(checkpoint.folder):
+            warnings.warn(
+                f"{checkpoint.adapter.folder} came with the weights in {checkpoint.folder}, and OpenVLA's trainers "
+                "save those already merged. If so, the adapter is now applied twice: load that folder alone.",
+                stacklevel=1,
+            )
+        return checkpoint
+
+    @classmethod
+    def base_of(cls, adapter: Adapter, path: str | None = None) -> "Checkpoint":
+        """Open an adapter on the model `path`, or else on the one that it names."""
+        if path:
+            return cls._open(adapter.with_revision(path), adapter)
+        path = adapter.base()
+        try:
+            folder = find_folder(path)
+        except UserError as error:
+            raise UserError(
+                f"The base of the adapter {adapter.folder} was not found. {error} "
+                "If it has moved, name it in `vla-rl merge --base`."
+            ) from None
+        return cls._in_folder(path, folder, adapter)
+
+    @classmethod
+    def _open(cls, path: str | Path, adapter: Adapter | None) -> "Checkpoint":
         folder = find_folder(path)
+        if adapter is None and is_adapter(folder):
+            return cls.base_of(Adapter(folder))
+        if adapter is None and has_adapter_files(folder):
+            warnings.warn(
+                f"{folder} holds a model and an adapter, which is taken to be merged into it. If it is not, run "
+                f"`vla-rl merge {folder} --base {folder} --force --out DIR`.",
+                stacklevel=1,
+            )
+        return cls._in_folder(path, folder, adapter)
+
+    @classmethod
+    def _in_folder(cls, path: str | Path, folder: Path, adapter: Adapter | None) -> "Checkpoint":
+        """Open the model that `path` was found to be in `folder`."""
         if is_run(folder):
             raise UserError(f"{folder} is a run, not a checkpoint. Use {folder / 'latest' / 'merged'}.")
-        adapter = Adapter(find_folder(adapter_path)) if adapter_path else None
         if is_adapter(folder):
-            if adapter:
-                raise UserError(f"{folder} is an adapter itself. Merge it before adding another.")
-            adapter = Adapter(folder)
-            path = adapter.base()
-            try:
-                folder = find_folder(path)
-            except UserError as error:
-                raise UserError(f"The base of the adapter {adapter.folder} was not found. {error}") from None
+            raise UserError(f"{folder} is an adapter itself. Merge it before adding another.")
+        folder = model_folder(folder)
         if adapter:
             adapter.check(folder, open_weights(folder))
-        is_local = Path(path).expanduser().is_dir()
-        name = str(folder.resolve()) if is_local else str(path)
+        is_on_hub = hub.is_hub_name(path) and not Path(path).is_dir()
+        name = str(path) if is_on_hub else str(folder)
         return cls(name, folder, adapter)
 
     @classmethod
@@ -66,7 +106,7 @@ class Checkpoint:
     def card(self) -> ModelCard:
         if self.adapter and self.adapter.card.base:
             return self.adapter.card
-        return read_card(self.folder)
+        return read_model_card(self.folder)
 
     def fingerprint(self) -> str:
         fingerprint = open_weights(self.folder).fingerprint()
@@ -123,6 +163,12 @@ class Checkpoint:
         policy.action_units = options.action_units or card.action_units or policy.action_units
         if card.square_frames:
             policy.view = replace(policy.view, keep_aspect=False)
+
+
+def read_model_card(folder: Path) -> ModelCard:
+    """Read a model's card. One from another trainer gets the `policy.*` keys that this trainer's files record."""
+    card = read_card(folder) if is_present(folder / CARD_FILE) else ModelCard()
+    return card if card.policy else card.model_copy(update={"policy": recorded_options(folder)})
 
 
 def load_policy(

@@ -1,6 +1,6 @@
 """Finding the family of a checkpoint, and asking all families about its files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ from vla_rl.config.extensions import FAMILIES
 from vla_rl.config.options import Options
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
+from vla_rl.model_files.shards import open_shards
 from vla_rl.model_files.tensor_files import TensorFile
-from vla_rl.model_files.weights import Weights, open_shards
+from vla_rl.model_files.weights import Weights
 from vla_rl.plugins import load_plugin
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Family, FromScratchFamily, PretrainedFamily
@@ -94,6 +95,28 @@ def extra_weight_files(folder: Path) -> list[TensorFile]:
 
 def companion_patterns(folder: Path) -> list[str]:
     return sorted({pattern for family in families().values() for pattern in family.companion_patterns(folder)})
+
+
+def other_spellings(names: Collection[str]) -> dict[str, list[str]]:
+    """Return, for each of an adapter's tensor `names`, the other names under which its base may store that tensor."""
+    known = families().values()
+    spellings = {}
+    for name in names:
+        bare_name = name.removeprefix("model.")  # trainers such as LeRobot hold the network under this name
+        bare_names = [bare_name, *(spelling for family in known for spelling in family.other_spellings(bare_name))]
+        spellings[name] = [*bare_names, *(f"model.{spelling}" for spelling in bare_names)]
+    return spellings
+
+
+def unused_adapter_prefixes(folder: Path, names: Collection[str]) -> list[str]:
+    return [prefix for family in families().values() for prefix in family.unused_adapter_prefixes(folder, names)]
+
+
+def recorded_options(folder: Path) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for family in families().values():
+        options |= family.recorded_options(folder)
+    return options
 
 
 def _explain_no_match(source: Source, known: dict[str, Family]) -> str:

@@ -43,7 +43,7 @@ def find_folder(name: str | Path) -> Path:
         raise UserError(
             f"There is no folder {path}. A checkpoint is a folder, or a hub name such as openvla/openvla-7b."
         )
-    return hub.download(name)
+    return hub.download(name).resolve()
 
 
 def has_model_config(folder: Path) -> bool:

@@ -24,7 +24,8 @@ from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
 
 LIBERO_CHUNK = 8  # the actions that OFT's LIBERO checkpoints predict at once
-_STOP_TOKEN_ID = 2
+BOS_TOKEN_ID = 1
+STOP_TOKEN_ID = 2
 _SPACE_TOKEN_ID = 29871  # the bare space piece, which ended every prompt in training
 
 
@@ -86,7 +87,8 @@ class OpenVlaPolicy(Policy):
 
     def tokenize(self, instruction: str) -> list[int]:
         prompt = f"In: What action should the robot take to {instruction.lower()}?\nOut:"
-        return [*self.settings.tokenizer.encode(prompt).ids, _SPACE_TOKEN_ID]
+        text_ids = self.settings.tokenizer.encode(prompt, add_special_tokens=False).ids
+        return [BOS_TOKEN_ID, *text_ids, _SPACE_TOKEN_ID]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.language_model.model.embed_tokens(token_ids)
@@ -116,7 +118,7 @@ class OpenVlaPolicy(Policy):
     def _average_language_embedding(self, bos: Tensor, text: Tensor, text_mask: Tensor) -> Tensor:
         """Return what FiLM reads: the mean embedding [B, width] of BOS, the prompt's text and the stop token."""
         total = bos[:, 0] + (text * text_mask[..., None]).sum(1)
-        total = total + self.embed(torch.tensor(_STOP_TOKEN_ID, device=text.device))
+        total = total + self.embed(torch.tensor(STOP_TOKEN_ID, device=text.device))
         num_tokens = text_mask.sum(1, keepdim=True) + 2
         return total / num_tokens
 
@@ -171,7 +173,7 @@ class OpenVlaPolicy(Policy):
         Its suffix is a slot with an all-zero embedding for each value of the chunk, and then the stop token.
         """
         num_stop_tokens = 1 if self.settings.use_stop_token else 0
-        stop_ids = inputs.prompt.new_full((len(inputs.prompt), num_stop_tokens), _STOP_TOKEN_ID)
+        stop_ids = inputs.prompt.new_full((len(inputs.prompt), num_stop_tokens), STOP_TOKEN_ID)
         num_slots = self.chunk * self.action_size
         suffix = pad(self.embed(stop_ids), (0, 0, num_slots, 0))
         return self.action_hidden_states(inputs, suffix)

@@ -1,19 +1,25 @@
 """The files in which OpenVLA-OFT keeps its components beside the shards: heads, projectors and the FiLM backbone."""
 
+import math
 import re
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from vla_rl.errors import UserError
-from vla_rl.files import read_json
-from vla_rl.model_files.tensor_files import Box, Edits, TensorFile, TorchFile
+from vla_rl.model_files import card
+from vla_rl.model_files.peft_config import read_peft_config
+from vla_rl.model_files.tensor_files import TensorFile, TorchFile
+from vla_rl.model_files.unmerged_lora import UnmergedLoraFile, without_peft_wrappers
+from vla_rl.model_files.weights import Weights
 from vla_rl.policies.source import Source
 
 COMPONENT_FILES = "*--*_checkpoint.pt"  # the component and the training step, as in action_head--150000_checkpoint.pt
+FILM_PREFIX = "vision_backbone.vision_backbone."  # FiLM wraps the backbone, so a whole model's names have this
+_HIGHEST_FILM_ALPHA = 16  # OFT's trainer takes the rank for LoRA's alpha, up to this
+
+
+def find_component_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob(COMPONENT_FILES) if not path.name.startswith("."))
 
 
 def component_name(path: Path) -> str:
@@ -28,22 +34,26 @@ def has_module(source: Source, module: str) -> bool:
 
 def open_component_files(folder: Path) -> list[TensorFile]:
     """Open the folder's component files. Each gives its tensors under their names in the whole policy."""
-    paths: dict[str, Path] = {}
-    for path in sorted(folder.glob(COMPONENT_FILES)):
-        component = component_name(path)
-        if component in paths:
-            raise UserError(
-                f"{folder} holds {component} files of several steps. Keep the one that belongs to its shards."
-            )
-        paths[component] = path
-
+    paths = find_component_files(folder)
+    _check_steps(folder, paths)
     files: list[TensorFile] = []
-    for component, path in paths.items():
+    for path in paths:
+        component = component_name(path)
         if component == "vision_backbone":
-            files.append(_FilmBackboneFile(path))
+            files.append(_open_film_backbone(path))
         else:
             files.append(TorchFile(path, partial(_full_name, component)))
     return files
+
+
+def _check_steps(folder: Path, paths: list[Path]) -> None:
+    """Refuse components of several steps. In a checkpoint of ours, a new head may lie beside the base's projector."""
+    components = {component_name(path) for path in paths}
+    steps = {path.name.partition("--")[2] for path in paths}
+    is_ours = (folder / card.FILE).exists()
+    if len(components) < len(paths) or (len(steps) > 1 and not is_ours):
+        names = ", ".join(path.name for path in paths)
+        raise UserError(f"{folder} holds components of several steps: {names}. Keep those that belong to its shards.")
 
 
 def _full_name(component: str, key: str) -> str:
@@ -52,61 +62,19 @@ def _full_name(component: str, key: str) -> str:
 
 def _without_wrappers(key: str) -> str:
     """Remove what the wrappers of distributed training, FiLM and LoRA add to a tensor's name."""
-    return re.sub(r"(?<=\d)\.block\b|\.base_layer\b", "", key.removeprefix("module."))
+    return without_peft_wrappers(re.sub(r"(?<=\d)\.block\b", "", key.removeprefix("module.")))
 
 
-class _LoraNames(NamedTuple):
-    """The names of the two matrices of a weight's LoRA."""
+def _open_film_backbone(path: Path) -> TensorFile:
+    """Open OFT's vision backbone with FiLM, which wraps each block and holds LoRA that was never merged."""
+    file = TorchFile(path)
+    adapter_config = path.parent / "lora_adapter" / "adapter_config.json"
+    config = read_peft_config(adapter_config.parent) if adapter_config.exists() else None
 
-    lora_a: str
-    lora_b: str
+    def scale_of(layer: str, rank: int) -> float:
+        alpha = config.lora_alpha if config else min(rank, _HIGHEST_FILM_ALPHA)
+        return alpha / (math.sqrt(rank) if config and config.use_rslora else rank)
 
-
-class _FilmBackboneFile:
-    """The file of OFT's vision backbone with FiLM, which wraps each block and holds LoRA that was never merged.
-
-    A weight is read with its LoRA merged in, and written with that LoRA set to zero.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = TorchFile(path, _without_wrappers)
-        self.specs = {name: spec for name, spec in self._file.specs.items() if ".lora_" not in name}
-        adapter_config = path.parent / "lora_adapter" / "adapter_config.json"
-        self._lora_alpha: float | None = None
-        if adapter_config.exists():
-            self._lora_alpha = read_json(adapter_config).get("lora_alpha")
-
-    def read(self, name: str, box: Box = ()) -> Tensor:
-        lora = self._find_lora(name)
-        if lora is None:
-            return self._file.read(name, box)
-
-        weight = self._file.read(name)
-        lora_a = self._file.read(lora.lora_a).float().flatten(1)
-        lora_b = self._file.read(lora.lora_b).float().flatten(1)
-        rank = len(lora_a)
-        alpha = self._lora_alpha or min(rank, 16)  # the rule of OFT's trainer
-        delta = (alpha / rank * lora_b) @ lora_a
-        merged = weight.float() + delta.view(weight.shape)
-        return merged[box]
-
-    def sample(self, name: str) -> bytes:
-        names = [name]
-        lora = self._find_lora(name)
-        if lora is not None:
-            names += [lora.lora_a, lora.lora_b]
-        return b"".join(map(self._file.sample, names))
-
-    def copy(self, to: Path, edits: Edits) -> None:
-        all_edits = dict(edits)
-        for name in edits:
-            lora = self._find_lora(name)
-            if lora is not None:
-                all_edits[lora.lora_b] = partial(torch.zeros, self._file.specs[lora.lora_b].shape)
-        self._file.copy(to, all_edits)
-
-    def _find_lora(self, name: str) -> _LoraNames | None:
-        layer = name.removesuffix(".weight")
-        lora = _LoraNames(f"{layer}.lora_A.default.weight", f"{layer}.lora_B.default.weight")
-        return lora if lora.lora_a in self._file.specs else None
+    # A merge leaves the adapter's config behind, so it must not depend on one that departs from the trainer's rule.
+    is_usual = config is None or (config.lora_alpha == min(config.r, _HIGHEST_FILM_ALPHA) and not config.use_rslora)
+    return UnmergedLoraFile(file, Weights([file]), _without_wrappers, scale_of, copy_merges_all=not is_usual)

@@ -1,13 +1,24 @@
 """The families `openvla` and `openvla-oft`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from vla_rl.errors import UserError
 from vla_rl.model_files.tensor_files import TensorFile
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
-from vla_rl.policies.openvla.component_files import COMPONENT_FILES, component_name, open_component_files
+from vla_rl.policies.openvla.component_files import (
+    COMPONENT_FILES,
+    FILM_PREFIX,
+    component_name,
+    find_component_files,
+    has_module,
+    open_component_files,
+)
 from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
+from vla_rl.policies.openvla.other_trainers import PREPROCESSOR_FILE, STATISTICS_FILE, TOKENIZER_FILE, rlinf_options
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import EvalProtocol
 from vla_rl.sim.robot import RobotSpec
@@ -15,6 +26,7 @@ from vla_rl.sim.robot import RobotSpec
 # Whether each protocol's authors apply the JPEG round trip and the centre crop.
 _EVAL_TRANSFORM = {"openvla": True, "simplevla": True, "openpi": False, "rlinf": False}
 _RLINF_TEMPERATURE = 1.6
+_OTHER_PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json")
 
 
 class OpenVla(PretrainedFamily):
@@ -27,7 +39,7 @@ class OpenVla(PretrainedFamily):
 
         Only OFT has component files. If `policy.family` names OpenVLA for them, the loader explains the mistake.
         """
-        has_components = any(source.folder.glob(COMPONENT_FILES))
+        has_components = bool(find_component_files(source.folder))
         return _is_openvla(source) and (not has_components or source.options.family == self.name)
 
     def load(self, source: Source, options: OpenVlaOptions) -> Policy:
@@ -51,8 +63,8 @@ class OpenVla(PretrainedFamily):
         return prepare(source, _with_oft_defaults(options), self.parallel_decoding, out, data)
 
     def companion_patterns(self, folder: Path) -> list[str]:
-        components = [component_name(path) for path in folder.glob(COMPONENT_FILES)]
-        return ["dataset_statistics.json", *(f"{component}--*_checkpoint.pt" for component in components)]
+        """OFT's trainer saves every component that it used, so none of the base's belongs beside those."""
+        return [COMPONENT_FILES, STATISTICS_FILE, PREPROCESSOR_FILE, TOKENIZER_FILE, *_OTHER_PROCESSOR_FILES]
 
     def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
         if protocol.name in _EVAL_TRANSFORM:
@@ -73,9 +85,25 @@ class OpenVlaOft(OpenVla):
     def extra_weight_files(self, folder: Path) -> list[TensorFile]:
         return open_component_files(folder)
 
+    def unused_adapter_prefixes(self, folder: Path, names: Collection[str]) -> list[str]:
+        """With FiLM, the vision backbone's own file holds that part of the adapter, and the FiLM layers."""
+        if not any(name.startswith(FILM_PREFIX) for name in names):
+            return []
+        if "vision_backbone" not in map(component_name, find_component_files(folder)):
+            raise UserError(
+                f"The adapter in {folder} was trained with FiLM, whose layers are in vision_backbone--*_checkpoint.pt. "
+                "Keep the lora_adapter folder beside that file, as OFT's trainer saves them."
+            )
+        return [FILM_PREFIX]
+
+    def recorded_options(self, folder: Path) -> dict[str, Any]:
+        return rlinf_options(folder)
+
 
 def _is_openvla(source: Source) -> bool:
-    return source.config.get("model_type") == "openvla"
+    if source.config:
+        return source.config.get("model_type") == "openvla"
+    return has_module(source, "vision_backbone.fused_featurizer")  # RLinf saves no config.json
 
 
 def _with_oft_defaults(options: OpenVlaOptions) -> OftOptions:

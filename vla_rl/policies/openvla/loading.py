@@ -1,25 +1,31 @@
 """Reading OpenVLA and OpenVLA-OFT checkpoints. Their Python files and `auto_map` entries are never looked at."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelerate import init_empty_weights
 from tokenizers import Tokenizer
 from transformers.utils import is_flash_attn_2_available
 
-from vla_rl.errors import UserError
+from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.files import read_json
-from vla_rl.model_files.tensor_files import check_present
 from vla_rl.policies.base import Policy
 from vla_rl.policies.distributions import Gaussian, Laplace
 from vla_rl.policies.images import Resize
 from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.openvla import model_config
 from vla_rl.policies.openvla.base import LIBERO_CHUNK, OpenVlaSettings
-from vla_rl.policies.openvla.component_files import has_module
+from vla_rl.policies.openvla.component_files import FILM_PREFIX, has_module
 from vla_rl.policies.openvla.images import EvalTransform
 from vla_rl.policies.openvla.options import OftOptions, OftTokenOptions
+from vla_rl.policies.openvla.other_trainers import (
+    PREPROCESSOR_FILE,
+    STATISTICS_FILE,
+    TOKENIZER_FILE,
+    ModelFiles,
+    warn_of_what_the_files_cannot_tell,
+)
 from vla_rl.policies.openvla.policy import LearnedScale, build_policy
-from vla_rl.policies.source import Source
+from vla_rl.policies.source import CONFIG_FILE, Source
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT
 
@@ -27,6 +33,7 @@ from vla_rl.sim.robot import LIBERO_ROBOT
 _RENDER_SIZE = 256
 _PUBLISHED_IMAGE_SIZE = 224
 _OFT_EPSILON = 1e-8  # which OFT adds to the range of the statistics, and the original OpenVLA does not
+_FILM_LAYER = "vision_backbone.featurizer.blocks.0.scale"
 _IGNORED_TENSORS = ("value_head.",)  # RLinf's critic
 
 
@@ -40,18 +47,26 @@ def load(source: Source, options: OftOptions, oft: bool) -> Policy:
     l1_head = has_module(source, "action_head")
     _check_head(source, options, oft, l1_head)
     distribution_class = Laplace if options.distribution == "laplace" else Gaussian
+    files = ModelFiles(source, options.config_from)
     try:
-        statistics = _read_statistics(source)
-        settings = _read_settings(source, options, oft, l1_head, statistics)
-        if oft and not l1_head:
-            source.accept_options("OFT with the token head", *OftTokenOptions.model_fields)
-        with init_empty_weights(include_buffers=False):
-            policy = build_policy(settings, oft, l1_head, distribution_class)
+        config = model_config.read_model_config(files[CONFIG_FILE])
+        _check_inputs(source, config)
+        statistics = _read_statistics(source, files, config)
+        settings = _read_settings(source, options, oft, l1_head, files, config, statistics)
     except KeyError as error:
         raise UserError(
             f"The JSON files in {source.folder} lack the key {error}. Copy or download them again."
         ) from None
+    if oft and not l1_head:
+        source.accept_options("OFT with the token head", *OftTokenOptions.model_fields)
+    try:
+        with init_empty_weights(include_buffers=False):
+            policy = build_policy(settings, oft, l1_head, distribution_class)
+    except Exception as error:  # transformers and timm check their settings with errors of many kinds
+        raise UserError(f"{files[CONFIG_FILE]} does not describe a network: {error!r:.300}") from None
 
+    warn_of_what_the_files_cannot_tell(source, oft)
+    policy.borrowed_files.update(files.borrowed)
     policy.language_model.config._attn_implementation = _attention(options, source.options.dtype)
     policy.stats_key = statistics.key
     policy.action_units = "unit_range" if _is_libero(statistics) else "robot"
@@ -81,27 +96,54 @@ def _check_head(source: Source, options: OftOptions, oft: bool, l1_head: bool) -
         )
 
 
-def _read_statistics(source: Source) -> _DatasetStatistics:
+def _check_inputs(source: Source, config: dict[str, Any]) -> None:
+    """Refuse a checkpoint that was trained with an input whose layers it lacks, or holds in another layout."""
+    if has_module(source, FILM_PREFIX.removesuffix(".")):
+        raise UserError(f"{source.folder} is RLinf's save of a model with FiLM (use_film), which is not supported.")
+    for key, module in (("use_proprio", "proprio_projector"), ("use_film", _FILM_LAYER)):
+        if config.get(key) and not has_module(source, module):
+            component = module.partition(".")[0]
+            raise UserError(
+                f"The config.json of {source.folder} sets {key}, but {component}--*_checkpoint.pt is missing. "
+                f"Copy that file, or remove {key} if the model was tuned without it."
+            )
+
+
+def _read_statistics(source: Source, files: ModelFiles, config: dict[str, Any]) -> _DatasetStatistics:
     """Choose one dataset's statistics.
 
     A fine-tune's own file comes before the pre-training sets that it inherits in config.json.
     """
-    inherited = source.config.get("norm_stats") or {}
-    path = source.find("dataset_statistics.json")
-    own = read_json(path) if path else inherited
+    inherited = model_config.read_dataset_statistics(config.get("norm_stats") or {}, f"norm_stats in {source.folder}")
+    path = files.find(STATISTICS_FILE)
+    own = model_config.read_dataset_statistics(read_json(path), str(path)) if path else inherited
     available = own | {key: values for key, values in inherited.items() if key not in own}
-    key = source.choose_statistics(list(available), list(own))
+    try:
+        key = source.choose_statistics(list(available), list(own))
+    except MissingStatistics as error:
+        if path:
+            raise
+        raise MissingStatistics(
+            f"{error} It has no {STATISTICS_FILE}. If it is a fine-tune, copy that from the base that its run started "
+            "from, or name that base in policy.config_from."
+        ) from None
     return _DatasetStatistics(key, available[key])
 
 
 def _read_settings(
-    source: Source, options: OftOptions, oft: bool, l1_head: bool, statistics: _DatasetStatistics
+    source: Source,
+    options: OftOptions,
+    oft: bool,
+    l1_head: bool,
+    files: ModelFiles,
+    config: dict[str, Any],
+    statistics: _DatasetStatistics,
 ) -> OpenVlaSettings:
-    preprocessor_config = read_json(source.folder / "preprocessor_config.json")
-    if not _has_supported_backbone(source.config, preprocessor_config):
-        raise UserError(
-            f"{source.folder} has another vision backbone than OpenVLA's DINOv2 and SigLIP, which is not supported."
-        )
+    image_size = int(config["image_sizes"][0])
+    pixel_statistics = model_config.read_pixel_statistics(files[PREPROCESSOR_FILE], image_size)
+    generation_config = None if oft else files.find("generation_config.json")
+    if generation_config:
+        model_config.check_generation_config(generation_config)
 
     use_proprio = has_module(source, "proprio_projector")
     mode = options.normalization or "quantile"
@@ -116,22 +158,21 @@ def _read_settings(
             _require_explicit_setup(source, options)
         chunk = options.chunk or LIBERO_CHUNK
 
-    view = _make_view(source.config["image_sizes"][0], options, oft, use_proprio)
-    tokenizer = _load_tokenizer(source.folder / "tokenizer.json")
+    view = _make_view(image_size, options, oft, use_proprio)
+    tokenizer = _load_tokenizer(files, config)
     state_normalizer = None
     if use_proprio:
         state_normalizer = Normalizer.of(statistics.values["proprio"], mode, _OFT_EPSILON, where)
 
     return OpenVlaSettings(
-        config=source.config,
-        # Unlike the file's `means` and `stds`, these are rounded to bfloat16, as they were in training.
-        pixel_statistics=preprocessor_config["tvf_normalize_params"],
+        config=config,
+        pixel_statistics=pixel_statistics,
         tokenizer=tokenizer,
         view=view,
         action_normalizer=action_normalizer,
         state_normalizer=state_normalizer,
         chunk=chunk,
-        use_film=has_module(source, "vision_backbone.featurizer.blocks.0.scale"),
+        use_film=has_module(source, _FILM_LAYER),
         use_stop_token=options.stop_token,
         converts_gripper=_converts_gripper(options, statistics),
     )
@@ -155,15 +196,6 @@ def _action_size(action_statistics: dict[str, Any]) -> int:
     return max(len(values) for values in action_statistics.values() if isinstance(values, list))
 
 
-def _has_supported_backbone(config: dict[str, Any], preprocessor_config: dict[str, Any]) -> bool:
-    model_ids = config["timm_model_ids"]
-    if len(model_ids) != 2 or "dinov2" not in model_ids[0] or "siglip" not in model_ids[1]:
-        return False
-    if any(config.get("timm_override_act_layers") or ()):
-        return False
-    return preprocessor_config["image_resize_strategy"] == "resize-naive"
-
-
 def _require_explicit_setup(source: Source, options: OftOptions) -> None:
     """Ask for the options that OFT's files do not record. Only the LIBERO checkpoints' values are safe to assume."""
     unset = [f"policy.{name}" for name in ("chunk", "cameras", "normalization") if getattr(options, name) is None]
@@ -182,16 +214,11 @@ def _make_view(image_size: int, options: OftOptions, oft: bool, use_proprio: boo
     return View(options.cameras or default_cameras, render_size, transform, keep_aspect=True)
 
 
-def _load_tokenizer(path: Path) -> Tokenizer:
-    check_present(path)
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from None
-    # A trainer can leave both switched on in the file.
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def _load_tokenizer(files: ModelFiles, config: dict[str, Any]) -> Tokenizer:
+    tokenizer_config = files.find("tokenizer_config.json")
+    if tokenizer_config:
+        model_config.check_tokenizer_config(tokenizer_config)
+    return model_config.load_tokenizer(files[TOKENIZER_FILE], config["text_config"]["vocab_size"])
 
 
 def _attention(options: OftOptions, dtype: str) -> str:

@@ -1,9 +1,11 @@
 """The `policy.*` keys of OpenVLA and OpenVLA-OFT."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from vla_rl.config.fields import Location
+from vla_rl.config.options import Trait
 from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, CameraOptions, StatisticsOptions
 
 
@@ -13,6 +15,9 @@ class OpenVlaOptions(CameraOptions, AttentionOptions, StatisticsOptions):
     gripper: Literal["openvla", "none"] | None = Field(
         None,
         description="OpenVLA, OFT: whether the last action value is OpenVLA's gripper. Default: by the statistics.",
+    )
+    config_from: Annotated[Location | None, Trait.LOCAL] = Field(
+        None, description="OpenVLA, OFT: the checkpoint that has the JSON files that another trainer's save lacks."
     )
 
 
