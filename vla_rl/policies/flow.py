@@ -6,7 +6,7 @@ Time runs from 1, noise, to 0, actions: step k of N starts at 1 - k/N. B is the 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +19,21 @@ from vla_rl.policies.distributions import Gaussian, standard_normal
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.observations import read_noise
 
-# The range of flow-noise's deviations.
-_MIN_DEVIATION = 0.08
-_MAX_DEVIATION = 0.16
+
+class TimeSampling(NamedTuple):
+    """Imitation draws its times as offset + scale * Beta(alpha, beta)."""
+
+    alpha: float = 1.5
+    beta: float = 1.0
+    scale: float = 0.999
+    offset: float = 0.001
+
+    def sample(self, count: int, device: torch.device) -> Tensor:
+        if self.beta == 1:  # its distribution function is x ** alpha
+            draws = torch.rand(count, device=device) ** (1 / self.alpha)
+        else:
+            draws = torch.distributions.Beta(self.alpha, self.beta).sample((count,)).to(device)
+        return self.offset + self.scale * draws
 
 
 def sde_step(x: Tensor, velocity: Tensor, step: Tensor, steps: int, noise_level: Tensor) -> Gaussian:
@@ -39,6 +51,8 @@ def sde_step(x: Tensor, velocity: Tensor, step: Tensor, steps: int, noise_level:
 
 
 def check_action_width(action_size: int, width: int) -> None:
+    if action_size == 0:
+        raise UserError("The statistics of the actions are empty, or all zero. Restore or recompute them.")
     if action_size > width:
         raise UserError(
             f"The robot has {action_size} action values (action_size), and this network predicts at most {width}. "
@@ -53,10 +67,12 @@ class NoiseHead(nn.Sequential):
         super().__init__(
             nn.Linear(width, 128), nn.Tanh(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, action_width), nn.Tanh()
         )
+        self.min_deviation = 0.08
+        self.max_deviation = 0.16
 
     def forward(self, hidden: Tensor) -> Tensor:
-        log_range = math.log(_MAX_DEVIATION / _MIN_DEVIATION)
-        return _MIN_DEVIATION * torch.exp(log_range * (super().forward(hidden) + 1) / 2)
+        log_range = math.log(self.max_deviation / self.min_deviation)
+        return self.min_deviation * torch.exp(log_range * (super().forward(hidden) + 1) / 2)
 
 
 class FlowContext(Protocol):
@@ -86,6 +102,7 @@ class FlowPolicy(Policy, Generic[ContextT]):
         self.width = width  # of the network's actions, which are padded with zeros
         self.steps = steps
         self.noise_level = noise_level
+        self.time_sampling = TimeSampling()
         self.action_normalizer = action_normalizer
         self.action_size = len(action_normalizer)
         check_action_width(self.action_size, width)
@@ -147,7 +164,7 @@ class FlowPolicy(Policy, Generic[ContextT]):
         model_actions = self.actions_to_model(actions, inputs.state.cpu().numpy())
         normalized = self.action_normalizer.normalize(torch.from_numpy(model_actions).to(self.device))
         target = pad(normalized, (0, self.width - self.action_size))
-        time = 0.001 + 0.999 * torch.rand(len(target), device=self.device) ** (1 / 1.5)  # Beta(1.5, 1)
+        time = self.time_sampling.sample(len(target), self.device)
         noise = torch.randn_like(target)
         noisy_actions = target.lerp(noise, time[:, None, None])
         velocity, _ = self.velocity(self.context(inputs), noisy_actions, time)

@@ -61,6 +61,12 @@ class Normalizer:
     def __len__(self) -> int:
         return len(self.centre)
 
+    def first(self, size: int, where: str) -> "Normalizer":
+        """Return the normalizer of the first `size` dimensions. `where` names the statistics in the error message."""
+        if size > len(self):
+            raise UserError(f"The statistics of {where} have {len(self)} values, where {size} are needed.")
+        return Normalizer(self.centre[:size], self.scale[:size])
+
     def normalize(self, raw: Tensor) -> Tensor:
         """Normalise values [..., size], and return them in float32."""
         if raw.shape[-1] != len(self):  # it could be broadcast
@@ -77,7 +83,7 @@ def read_columns(statistics: Mapping[str, Any], keys: Sequence[str], where: str)
     """Return the lists that `keys` name as an array [keys, size]."""
     problem = f"The statistics {' and '.join(keys)} of {where} should be lists of numbers, all of one length."
     try:
-        values = np.array([statistics[key] for key in keys], np.float64)
+        values = np.array([statistics.get(key) for key in keys], np.float64)
     except (ValueError, TypeError, OverflowError):
         raise UserError(problem) from None
     if values.ndim != 2:

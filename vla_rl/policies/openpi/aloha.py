@@ -3,6 +3,8 @@
 A state or an action is six joints and a gripper for the left arm, and then the same for the right.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,35 +23,44 @@ _MOTOR_OPEN = 1.491
 # The motor's horn moves a finger through a link. Both are in metres.
 _HORN_RADIUS = 0.022
 _LINK_LENGTH = 0.036
-# The motor's angles in pi0's pretraining data.
-_PI_CLOSED = 0.5476
-_PI_OPEN = 1.6296
 
 
-def state_to_pi(state: Tensor) -> Tensor:
+class Gripper(NamedTuple):
+    """How the network sees a gripper: as its motor's angle from `closed`, divided by a scale. All are in radians."""
+
+    closed: float
+    state_scale: float
+    action_scale: float
+
+
+OPENPI_GRIPPER = Gripper(closed=0.5476, state_scale=1.6296 - 0.5476, action_scale=1.0)  # from pi0's pretraining data
+LEROBOT_GRIPPER = Gripper(closed=0.4, state_scale=1.5 - 0.4, action_scale=1.5 - 0.4)  # its `adapt_to_pi_aloha`
+
+
+def state_to_pi(state: Tensor, gripper: Gripper = OPENPI_GRIPPER) -> Tensor:
     """Convert states [..., 14], in float64."""
     converted = state.to(torch.float64, copy=True)
     converted[..., _REVERSED_COLUMNS] *= -1
     finger = _FINGER_CLOSED + (_FINGER_OPEN - _FINGER_CLOSED) * converted[..., _GRIPPER_COLUMNS]
     sine = (_HORN_RADIUS**2 + finger**2 - _LINK_LENGTH**2) / (2 * _HORN_RADIUS * finger)
     angle = sine.clamp(-1, 1).asin()
-    converted[..., _GRIPPER_COLUMNS] = (angle - _PI_CLOSED) / (_PI_OPEN - _PI_CLOSED)
+    converted[..., _GRIPPER_COLUMNS] = (angle - gripper.closed) / gripper.state_scale
     return converted
 
 
-def actions_to_pi(actions: np.ndarray) -> np.ndarray:
-    """Convert actions [..., 14]. Unlike in a state, a gripper stays in radians."""
+def actions_to_pi(actions: np.ndarray, gripper: Gripper = OPENPI_GRIPPER) -> np.ndarray:
+    """Convert actions [..., 14]."""
     converted = actions.astype(np.float64)
     converted[..., _REVERSED_COLUMNS] *= -1
     angle = _MOTOR_CLOSED + (_MOTOR_OPEN - _MOTOR_CLOSED) * converted[..., _GRIPPER_COLUMNS]
-    converted[..., _GRIPPER_COLUMNS] = angle - _PI_CLOSED
+    converted[..., _GRIPPER_COLUMNS] = (angle - gripper.closed) / gripper.action_scale
     return converted
 
 
-def actions_from_pi(actions: np.ndarray) -> np.ndarray:
+def actions_from_pi(actions: np.ndarray, gripper: Gripper = OPENPI_GRIPPER) -> np.ndarray:
     """Undo `actions_to_pi`."""
     converted = actions.astype(np.float64)
     converted[..., _REVERSED_COLUMNS] *= -1
-    angle = converted[..., _GRIPPER_COLUMNS] + _PI_CLOSED
+    angle = converted[..., _GRIPPER_COLUMNS] * gripper.action_scale + gripper.closed
     converted[..., _GRIPPER_COLUMNS] = (angle - _MOTOR_CLOSED) / (_MOTOR_OPEN - _MOTOR_CLOSED)
     return converted

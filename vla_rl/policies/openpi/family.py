@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
+from vla_rl.policies.openpi.lerobot.processors import POSTPROCESSOR_FILE, PREPROCESSOR_FILE
 from vla_rl.policies.openpi.options import Pi0Options, Pi05Options
 from vla_rl.policies.openpi.preparation import prepare
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
@@ -23,12 +24,14 @@ class Pi0(PretrainedFamily):
 
     def matches(self, source: Source) -> bool:
         names = source.weights.specs
-        has_expert = any("paligemma_with_expert." in name for name in names)
+        has_expert = any("paligemma_with_expert.gemma_expert." in name for name in names)
         has_adaptive_norm = any(name.endswith("norm.dense.weight") for name in names)
         return has_expert and has_adaptive_norm == self.adaptive_norm
 
     def explain_unsupported(self, source: Source) -> str | None:
-        if any(name.startswith(("img.", "llm.")) for name in source.weights.specs):
+        if source.config.get("type") in ("pi0_fast", "pi0fast"):
+            return f"{source.folder} holds LeRobot's {source.config['type']}, which is not supported. pi0 and pi05 are."
+        if any(name.removeprefix("model.").startswith(("img.", "llm.")) for name in source.weights.specs):
             return f"{source.folder} is in RLinf's fused layout (img.*, llm.*). Convert it to openpi's PyTorch layout."
         return None
 
@@ -46,7 +49,8 @@ class Pi0(PretrainedFamily):
         return prepare(source, options, self.name, out, data)
 
     def companion_patterns(self, folder: Path) -> list[str]:
-        return [TOKENIZER_FILE, STATISTICS_FILE]
+        processor_patterns = [f"{Path(name).stem}*" for name in (PREPROCESSOR_FILE, POSTPROCESSOR_FILE)]
+        return [TOKENIZER_FILE, STATISTICS_FILE, *processor_patterns]
 
     def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
         if protocol.name in ("openpi", "rlinf"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from vla_rl.policies.base import is_image_features
+from vla_rl.policies.openpi.images import BAR_MARKER, BELOW_BLACK, Bars
 
 
 class _WriteOnceCache(DynamicCache):
@@ -45,20 +45,23 @@ class Prefix(NamedTuple):
     mean: Tensor  # float32 [B, VLM width]: the VLM's output, averaged over the tokens that are not padding
 
 
-def run_vision_tower(network: Any, images: Tensor) -> Tensor:
+def run_vision_tower(network: Any, images: Tensor, bars: Bars) -> Tensor:
     """Turn uint8 images [B, cameras, height, width, 3] into features [B, cameras * patches, tower width]."""
-    pixel_values = images.flatten(0, 1).permute(0, 3, 1, 2).float() / 255 * 2 - 1
+    frames = images.flatten(0, 1)
+    pixel_values = frames.permute(0, 3, 1, 2).float() / 255 * 2 - 1
+    if bars == "below_black":
+        is_bar = (frames == frames.new_tensor(BAR_MARKER)).all(-1)
+        pixel_values = pixel_values.masked_fill(is_bar[:, None], BELOW_BLACK)
     features = network.model.vlm.vision_tower(pixel_values).last_hidden_state
     return features.unflatten(0, images.shape[:2]).flatten(1, 2)
 
 
-def run_prefix(network: Any, images: Tensor, prompt: Tensor) -> Prefix:
-    """Run the VLM over the images and the prompt, whose tokens all attend to each other.
+def run_prefix(network: Any, image_features: Tensor, prompt: Tensor) -> Prefix:
+    """Run the VLM over the vision tower's features and the prompt, whose tokens all attend to each other.
 
     A camera that is absent is left out, which gives the same result as masking it.
     """
     vlm = network.model.vlm
-    image_features = images if is_image_features(images) else run_vision_tower(network, images)
     image_embeddings = vlm.multi_modal_projector(image_features)
     prompt_embeddings = vlm.language_model.embed_tokens(prompt.clamp(min=0))
     embeddings = torch.cat([image_embeddings, prompt_embeddings], dim=1)

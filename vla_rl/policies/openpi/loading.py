@@ -1,20 +1,24 @@
 """Reading pi0 and pi0.5 checkpoints in openpi's, RLinf's, LeRobot's and transformers' layouts."""
 
+import math
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 
 from vla_rl.errors import UserError
-from vla_rl.model_files.weights import Weights
 from vla_rl.policies.base import Policy
 from vla_rl.policies.flow import NoiseHead
 from vla_rl.policies.openpi.images import ResizeWithPad
+from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint, is_lerobot
+from vla_rl.policies.openpi.lerobot.statistics import BUFFER_PREFIXES
 from vla_rl.policies.openpi.network import build, spare_tensors
-from vla_rl.policies.openpi.norm_stats import read_norm_stats
+from vla_rl.policies.openpi.norm_stats import NormStats, read_norm_stats
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.policy import POLICY_CLASSES
-from vla_rl.policies.openpi.settings import is_lerobot, read_settings, uses_libero_preset
+from vla_rl.policies.openpi.presets import Pi0Settings
+from vla_rl.policies.openpi.recorded import check_architecture
+from vla_rl.policies.openpi.settings import read_settings, uses_libero_preset
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer, find_tokenizer_file, load_tokenizer
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
@@ -30,37 +34,42 @@ _RLINF_NOISE_LAYERS = {
     "2": "noise_head.mlp_logvar.moduleList.1.linear_1",
     "4": "noise_head.mlp_logvar.moduleList.2.linear_1",
 }
+_RLINF_NOISE_RANGE = ("noise_head.logvar_min", "noise_head.logvar_max")  # logarithms of variances
 
 
 def load(source: Source, options: Pi0Options, family: str) -> Policy:
     """Load a checkpoint of `family`, which is `pi0` or `pi05`."""
     if options.attention == "flash":
         raise UserError(f"Flash attention cannot express {family}'s attention pattern. Use policy.attention=sdpa.")
-    try:
-        settings = read_settings(source, options, family)
-        norm_stats = read_norm_stats(source, options, settings)
-    except KeyError as error:
-        raise UserError(
-            f"The JSON files of {source.folder} lack the key {error}. Copy or download them again."
-        ) from None
+    lerobot = is_lerobot(source.config)
+    settings, norm_stats = _read_conventions(source, options, family)
 
-    tensor_names = TensorNames(source.weights.specs)
-    network = _build_on_meta(source, tensor_names, family, settings.horizon, options.attention)
+    tensor_names = TensorNames(source.weights.specs, prefers_lm_head=options.lerobot_version == "legacy")
+    network = _build_on_meta(source, tensor_names, family, settings, options.attention)
+    check_architecture(source, network.config)
     vlm_config = network.config.vlm_config
 
-    lerobot = is_lerobot(source)
     tokenizer_file = find_tokenizer_file(source, options.tokenizer)
     tokenizer = load_tokenizer(tokenizer_file, vlm_config.text_config.vocab_size)
-    prompt_tokenizer = PromptTokenizer(tokenizer, settings.max_tokens, settings.state_in_prompt, lerobot)
+    prompt_tokenizer = PromptTokenizer(
+        tokenizer, settings.max_tokens, settings.state_in_prompt, lerobot, settings.prompt_state_size
+    )
 
     image_size = vlm_config.vision_config.image_size
+    if settings.image_size not in (None, (image_size, image_size)):
+        raise UserError(
+            f"The config.json of {source.folder} resizes images to {settings.image_size} (image_resolution or "
+            f"resize_imgs_with_padding), but its vision tower reads {image_size} by {image_size}."
+        )
     render_size = _RENDER_SIZE * image_size // _PUBLISHED_IMAGE_SIZE
-    view = View(settings.cameras, render_size, ResizeWithPad(image_size, antialias=not lerobot), keep_aspect=True)
+    resize = ResizeWithPad(image_size, antialias=not lerobot, bars=settings.bars)
+    view = View(settings.cameras, render_size, resize, keep_aspect=True)
 
     policy_class = POLICY_CLASSES[family]
     policy = policy_class(network, tensor_names, view, prompt_tokenizer, settings, norm_stats, options.noise_level)
     policy.action_units = "unit_range" if uses_libero_preset(options) else "robot"
-    source.fill(policy, ignored=[*_RLINF_HEADS, *spare_tensors(tensor_names)])
+    spare_prefixes = spare_tensors(source.weights.specs, tensor_names, pi05=family == "pi05")
+    source.fill(policy, ignored=[*_RLINF_HEADS, *spare_prefixes, *(BUFFER_PREFIXES if lerobot else ())])
 
     if tokenizer_file.parent != source.folder:
         policy.borrowed_files[TOKENIZER_FILE] = tokenizer_file
@@ -69,16 +78,26 @@ def load(source: Source, options: Pi0Options, family: str) -> Policy:
     if options.bf16_rope:
         _round_rope_to_bfloat16(network)
     if options.flow == "noise":
-        noise_head = _load_noise_head(source.weights, network.config.dit_config.hidden_size, policy.width)
+        noise_head = _load_noise_head(source, network.config.dit_config.hidden_size, policy.width)
         source.explore_with(policy, noise_head)
     return policy
 
 
-def _build_on_meta(source: Source, tensor_names: TensorNames, family: str, horizon: int, attention: str) -> Any:
+def _read_conventions(source: Source, options: Pi0Options, family: str) -> tuple[Pi0Settings, NormStats]:
+    if is_lerobot(source.config):
+        checkpoint = LeRobotCheckpoint(source, options, family)
+        return checkpoint.settings(), checkpoint.norm_stats()
+    settings = read_settings(source, options, family)
+    return settings, read_norm_stats(source, options, settings)
+
+
+def _build_on_meta(
+    source: Source, tensor_names: TensorNames, family: str, settings: Pi0Settings, attention: str
+) -> Any:
     shapes = {name: spec.shape for name, spec in source.weights.specs.items()}
     try:
         with init_empty_weights(include_buffers=False):
-            return build(shapes, tensor_names, pi05=family == "pi05", horizon=horizon, attention=attention)
+            return build(shapes, tensor_names, family == "pi05", settings.horizon, attention, settings.periods)
     except KeyError as error:
         raise UserError(f"{source.folder} is missing the tensor {error}. It is incomplete, or not {family}.") from None
 
@@ -90,16 +109,30 @@ def _round_rope_to_bfloat16(network: Any) -> None:
         frequencies.copy_(frequencies.bfloat16())
 
 
-def _load_noise_head(weights: Weights, expert_width: int, action_width: int) -> NoiseHead:
+def _load_noise_head(source: Source, expert_width: int, action_width: int) -> NoiseHead:
     """Return the head that RLinf trained, if the checkpoint has it, or else a new one. Every rank gets the same."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         head = NoiseHead(expert_width, action_width)
 
-    stored_names = {}
-    for layer, stored_layer in _RLINF_NOISE_LAYERS.items():
-        stored_names[f"{layer}.weight"] = f"{stored_layer}.weight"
-        stored_names[f"{layer}.bias"] = f"{stored_layer}.bias"
-    if all(stored_name in weights.specs for stored_name in stored_names.values()):
-        head.load_state_dict({name: weights.read(stored_name) for name, stored_name in stored_names.items()})
+    weights = source.weights
+    if not any(name.startswith("noise_head.") for name in weights.specs):
+        return head
+
+    state = {}
+    for name, parameter in head.state_dict().items():
+        layer, _, kind = name.partition(".")
+        stored_name = f"{_RLINF_NOISE_LAYERS[layer]}.{kind}"
+        if stored_name not in weights.specs or weights.specs[stored_name].shape != parameter.shape:
+            raise UserError(
+                f"The noise head in {source.folder} has no {stored_name} of the shape {list(parameter.shape)}. "
+                "Set policy.flow=sde, which does not use it."
+            )
+        state[name] = weights.read(stored_name)
+    head.load_state_dict(state)
+
+    if all(name in weights.specs for name in _RLINF_NOISE_RANGE):
+        lowest, highest = (weights.read(name).double().mean().item() for name in _RLINF_NOISE_RANGE)
+        head.min_deviation = math.exp(lowest / 2)
+        head.max_deviation = math.exp(highest / 2)
     return head

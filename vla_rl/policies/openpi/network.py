@@ -4,13 +4,14 @@ The network is a vision-language model (VLM), PaliGemma, beside an action expert
 calls `dit`. The variant names in openpi's config.json cannot be trusted, so they are not used.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PI0Config, PI0ForConditionalGeneration, PI05Config, PI05ForConditionalGeneration
 
-from vla_rl.policies.openpi.tensor_names import EMBEDDING, UNUSED, TensorNames
+from vla_rl.policies.openpi.flow_config import FlowConfig
+from vla_rl.policies.openpi.tensor_names import EMBEDDING, OLDER_EMBEDDING, UNUSED, TensorNames
 
 # transformers' names for the three stacks of layers.
 VISION_TOWER = "model.vlm.vision_tower"
@@ -21,7 +22,12 @@ _SIGLIP_HEADS = 16  # the one size that no shape reveals
 
 
 def build(
-    shapes: Mapping[str, tuple[int, ...]], tensor_names: TensorNames, pi05: bool, horizon: int, attention: str
+    shapes: Mapping[str, tuple[int, ...]],
+    tensor_names: TensorNames,
+    pi05: bool,
+    horizon: int,
+    attention: str,
+    periods: tuple[float, float] = FlowConfig().periods,
 ) -> Any:
     """Build the network that fits `shapes`, whose keys are the checkpoint's names. Raise KeyError if one is missing."""
     stored = _StoredShapes(shapes, tensor_names)
@@ -38,6 +44,8 @@ def build(
         "dit_config": _gemma_config(stored, ACTION_EXPERT, vocab_size),
         "chunk_size": horizon,
         "max_action_dim": stored.shape("action_out_proj.weight")[0],
+        "min_period": periods[0],
+        "max_period": periods[1],
         "attn_implementation": attention,
     }
     if pi05:
@@ -49,9 +57,13 @@ def build(
     return network
 
 
-def spare_tensors(tensor_names: TensorNames) -> list[str]:
+def spare_tensors(stored: Iterable[str], tensor_names: TensorNames, pi05: bool) -> list[str]:
     """Return how the names begin of tensors that a checkpoint may hold and the network has no parameter for."""
-    return [tensor_names.prefix + name for name in (*UNUSED, *EMBEDDING)]
+    spare = [tensor_names.prefix + name for name in (*UNUSED, *EMBEDDING, *OLDER_EMBEDDING)]
+    if pi05:  # LeRobot skips pi0's state projection, and the plain norms of its action expert
+        spare.append(f"{tensor_names.prefix}state_proj.")
+        spare += [name for name in stored if ".gemma_expert." in name and name.endswith("norm.weight")]
+    return spare
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
 from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, FlowOptions, StatisticsOptions
 
+MAX_HORIZON = 4096
+MAX_TOKENS = 8192  # Gemma's context
+
 
 class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, StatisticsOptions):
     preset: str | None = Field(None, description="pi0: the conventions that it was trained with.")
@@ -15,7 +18,9 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     stats_path: Annotated[Location | None, Trait.LOCAL] = Field(
         None, description="pi0: a `norm_stats.json` from elsewhere."
     )
-    horizon: int | None = Field(None, ge=1, description="pi0: actions predicted. Default: from the files or preset.")
+    horizon: int | None = Field(
+        None, ge=1, le=MAX_HORIZON, description="pi0: actions predicted. Default: from the files or preset."
+    )
     action_size: int | None = Field(None, ge=1, description="pi0: values per action. Default: the preset's.")
     state_size: int | None = Field(None, ge=0, description="pi0: values per state. Default: the preset's.")
     delta_actions: bool | None = Field(
@@ -29,6 +34,11 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     )
     max_tokens: int | None = Field(None, ge=2, description="pi0: prompts are cut here. Default: the preset's.")
     bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
+    lerobot_version: str | None = Field(
+        None,
+        pattern=r"^(legacy|[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?)$",
+        description="pi0: the LeRobot that trained it, such as `0.4`. `legacy` reads it as vla-rl 0.1.0 did.",
+    )
 
 
 class Pi05Options(Pi0Options):

@@ -1,5 +1,6 @@
 """pi0 and pi0.5 as flow policies."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vla_rl.errors import UserError
-from vla_rl.policies.base import Inputs, Part
+from vla_rl.policies.base import Inputs, Part, is_image_features
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.policies.openpi.forward import Prefix, run_action_expert, run_prefix, run_vision_tower
 from vla_rl.policies.openpi.norm_stats import NormStats
@@ -27,7 +28,7 @@ class Pi0Context(NamedTuple):
     """What every denoising step of a batch shares."""
 
     prefix: Prefix
-    state: Tensor  # normalised, and padded with zeros to the width of the network's actions
+    state: Tensor  # normalised, and padded with zeros to the width that the network takes
 
     @property
     def features(self) -> Tensor:
@@ -59,7 +60,11 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
         self.view = view
         self.prompt_tokenizer = prompt_tokenizer
         self.stats_key = norm_stats.asset_id
-        self.feature_size = network.config.vlm_config.text_config.hidden_size + self.width
+        self.time_sampling = settings.time_sampling
+        self._state_width = network.config.max_state_dim if self.has_state_token else self.width
+        self.feature_size = network.config.vlm_config.text_config.hidden_size + self._state_width
+        self._camera_order = settings.camera_order
+        self._bars = settings.bars
         self._tensor_names = tensor_names
         self._state_normalizer = norm_stats.state
 
@@ -69,13 +74,23 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
         self._assumes_delta_columns = settings.delta_actions and settings.delta_columns is None
         reads_state = self.has_state_token or prompt_tokenizer.state_in_prompt or self.transforms.delta_columns
         self.state_size = len(norm_stats.state) if reads_state else 0
+        if self.has_state_token and self.state_size > self._state_width:
+            raise UserError(
+                f"The statistics are for {self.state_size} state values, and this pi0 reads at most "
+                f"{self._state_width}. Set policy.state_size, or use the statistics that it was trained with."
+            )
 
     def tokenize(self, instruction: str) -> list[int]:
         return self.prompt_tokenizer.encode_instruction(instruction)
 
     def perceive(self, images: Tensor) -> Tensor:
         with self.autocast():
-            return run_vision_tower(self.network, images).to(self.dtype)
+            return self._image_features(images).to(self.dtype)
+
+    def _image_features(self, images: Tensor) -> Tensor:
+        if self._camera_order:
+            images = images[:, list(self._camera_order)]
+        return run_vision_tower(self.network, images, self._bars)
 
     def context(self, inputs: Inputs) -> Pi0Context:
         state = inputs.state[:, :0]  # for a policy that does not read it, which is all zeros once it is padded
@@ -83,8 +98,9 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
             state = self._state_normalizer.normalize(self.transforms.state_to_model(inputs.state))
         prompt = self.prompt_tokenizer.finish(inputs.prompt, state)
         with self.autocast():
-            prefix = run_prefix(self.network, inputs.images, prompt)
-        padded_state = pad(state, (0, self.width - state.shape[1]))
+            image_features = inputs.images if is_image_features(inputs.images) else self._image_features(inputs.images)
+            prefix = run_prefix(self.network, image_features, prompt)
+        padded_state = pad(state, (0, self._state_width - state.shape[1]))
         return Pi0Context(prefix, padded_state)
 
     def velocity(self, context: Pi0Context, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +131,7 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
 
     def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
         """Nothing is clipped, but a column that hardly moved for the checkpoint cannot learn to. Deltas are skipped."""
-        targets = Transforms(self.transforms.adapt_to_pi).actions_to_model(actions[:, None], actions[:, :0])
+        targets = replace(self.transforms, delta_columns=()).actions_to_model(actions[:, None], actions[:, :0])
         normalized = self.action_normalizer.normalize(torch.from_numpy(targets[:, 0])).numpy()
         magnitudes = np.percentile(np.abs(normalized), 99, axis=0)
         for column, magnitude in enumerate(magnitudes):

@@ -10,10 +10,11 @@ from vla_rl.files import safe_name, write_json
 from vla_rl.policies.family import Prepared, TrainingData
 from vla_rl.policies.flow import check_action_width
 from vla_rl.policies.openpi.dataset_statistics import Statistics, action_statistics, state_statistics
-from vla_rl.policies.openpi.lerobot_writer import write_lerobot_files
+from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint, is_lerobot
+from vla_rl.policies.openpi.lerobot.writer import write_lerobot_files
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
-from vla_rl.policies.openpi.settings import is_lerobot, read_settings, uses_libero_preset
+from vla_rl.policies.openpi.settings import read_settings, uses_libero_preset
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import max_state_tokens
 from vla_rl.policies.openpi.transforms import Transforms
@@ -28,7 +29,8 @@ def prepare(source: Source, options: Pi0Options, family: str, out: Path, data: T
     if options.stats_path:
         raise UserError("policy.stats_path and sft.statistics=dataset both give statistics. Remove one.")
     robot = data.robot
-    settings = read_settings(source, options, family)
+    lerobot = LeRobotCheckpoint(source, options, family) if is_lerobot(source.config) else None
+    settings = _lerobot_settings(lerobot, options, robot) if lerobot else read_settings(source, options, family)
     _check_sizes(source, settings, family, robot)
     transforms = _choose_transforms(settings, robot)
     states = state_statistics(data, transforms)
@@ -37,12 +39,20 @@ def prepare(source: Source, options: Pi0Options, family: str, out: Path, data: T
     recorded: dict[str, Any] = {"stats_key": None, "action_size": robot.action_size, "state_size": robot.state_size}
     if settings.delta_actions:
         recorded["delta_columns"] = list(transforms.delta_columns)
-    if is_lerobot(source):
-        write_lerobot_files(source.folder, out, robot, options.cameras, states, actions)
+    if lerobot:
+        write_lerobot_files(source, lerobot, out, robot, options.cameras, transforms.delta_columns, states, actions)
     else:
         recorded["stats_key"] = _asset_id(source.suite, options, settings)
         _write_openpi_asset(out / "assets" / recorded["stats_key"], states, actions)
     return Prepared(recorded)
+
+
+def _lerobot_settings(checkpoint: LeRobotCheckpoint, options: Pi0Options, robot: RobotSpec) -> Pi0Settings:
+    """The relative columns of a base say nothing about a robot of another size."""
+    settings = checkpoint.settings()
+    if options.delta_columns is None and settings.action_size != robot.action_size:
+        return replace(settings, delta_columns=None)
+    return settings
 
 
 def _check_sizes(source: Source, settings: Pi0Settings, family: str, robot: RobotSpec) -> None:

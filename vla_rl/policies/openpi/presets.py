@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from vla_rl.policies.clients import ClientConventions
+from vla_rl.policies.flow import TimeSampling
 from vla_rl.policies.openpi import aloha
+from vla_rl.policies.openpi.flow_config import FlowConfig
+from vla_rl.policies.openpi.images import Bars
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 LIBERO_ASSET_ID = "physical-intelligence/libero"
@@ -18,13 +21,20 @@ class Pi0Settings:
     normalization: str
     chunk: int = 5
     cameras: tuple[str, ...] = LIBERO_ROBOT.cameras
+    camera_order: tuple[int, ...] | None = None  # the indices of `cameras` as the network reads them; None: in order
+    image_size: tuple[int, int] | None = None  # if the files state one, it must be the vision tower's
+    bars: Bars = "centred"
     action_size: int | None = None  # None takes it from the length of the statistics
     state_size: int | None = None  # the same
     adapt_to_pi: bool = False
+    aloha_gripper: aloha.Gripper = aloha.OPENPI_GRIPPER
     delta_actions: bool = False
     delta_columns: tuple[int, ...] | None = None  # None: nothing says, so they are LIBERO's
     state_in_prompt: bool = False
+    prompt_state_size: int = 0  # the state in the prompt is padded with zeros to this many values
     flow_steps: int = 10
+    periods: tuple[float, float] = FlowConfig().periods
+    time_sampling: TimeSampling = field(default_factory=TimeSampling)
     asset_id: str | None = None  # of the statistics that belong to the preset's robot, whatever its suite is called
     needs_all_cameras: bool = True  # if not, it needs only the first
     clients: ClientConventions = field(default_factory=ClientConventions)

@@ -1,24 +1,15 @@
 """The settings that a checkpoint was trained with, and that say how to treat its inputs and outputs.
 
-openpi's files do not record them, so they come from a preset. LeRobot's config.json does.
+openpi's files record few of them, so they come from a preset. LeRobot's are read in `lerobot/`.
 """
 
-import re
 from dataclasses import fields, replace
-from typing import Any
 
 from vla_rl.errors import UserError, suggest
-from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import PRESETS, Pi0Settings
+from vla_rl.policies.openpi.recorded import apply_config, warn_of_disagreements
 from vla_rl.policies.source import Source
-
-_UNSUPPORTED_LEROBOT_KEYS = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
-
-
-def is_lerobot(source: Source) -> bool:
-    """Return whether the checkpoint is in LeRobot's layout, whose config.json names the family as its `type`."""
-    return source.config.get("type") in PRESETS
 
 
 def uses_libero_preset(options: Pi0Options) -> bool:
@@ -26,12 +17,13 @@ def uses_libero_preset(options: Pi0Options) -> bool:
 
 
 def read_settings(source: Source, options: Pi0Options, family: str) -> Pi0Settings:
-    """Return the checkpoint's settings, with the user's overrides."""
-    if is_lerobot(source):
-        settings = _read_lerobot_settings(source, options, family)
-    else:
-        settings = _read_preset(source, options, family)
-    return apply_overrides(settings, options)
+    """Return the settings of a checkpoint that is not in LeRobot's layout, with the user's overrides."""
+    if options.lerobot_version:
+        raise UserError(f"{source.folder} is not in LeRobot's layout. Remove policy.lerobot_version.")
+    preset = _find_preset(source, options, family)
+    settings = apply_overrides(apply_config(preset, source), options)
+    warn_of_disagreements(source, options, settings)
+    return settings
 
 
 def apply_overrides(settings: Pi0Settings, options: Pi0Options) -> Pi0Settings:
@@ -62,8 +54,7 @@ def _match_slots(cameras: tuple[str, ...], preset: Pi0Settings) -> dict[str, str
     return names
 
 
-def _read_preset(source: Source, options: Pi0Options, family: str) -> Pi0Settings:
-    """Return the preset that `policy.preset` names, with the horizon of config.json if that has one."""
+def _find_preset(source: Source, options: Pi0Options, family: str) -> Pi0Settings:
     presets = PRESETS[family]
     name = options.preset
     if name is None:
@@ -73,52 +64,4 @@ def _read_preset(source: Source, options: Pi0Options, family: str) -> Pi0Setting
         )
     if name not in presets:
         raise UserError(f"{source.folder} holds {family}, which has no preset '{name}'. {suggest(name, presets)}")
-
-    preset = presets[name]
-    # The first key is openpi's, and the second is transformers'.
-    horizon = source.config.get("action_horizon") or source.config.get("chunk_size") or preset.horizon
-    return replace(preset, horizon=horizon)
-
-
-def _read_lerobot_settings(source: Source, options: Pi0Options, family: str) -> Pi0Settings:
-    config = source.config
-    for name in ("preset", "stats_path", "stats_key", "normalization"):
-        if getattr(options, name):
-            raise UserError(
-                f"{source.folder} is in LeRobot's layout, whose files hold its conventions. Remove policy.{name}."
-            )
-    unsupported = [key for key in _UNSUPPORTED_LEROBOT_KEYS if config.get(key)]
-    if unsupported:
-        raise UserError(f"{source.folder} sets {', '.join(unsupported)}, which is not supported.")
-
-    cameras = lerobot_cameras(config["input_features"])
-    return Pi0Settings(
-        cameras=tuple(cameras),
-        horizon=config["chunk_size"],
-        max_tokens=config["tokenizer_max_length"],
-        normalization="",  # LeRobot gives each feature its own
-        chunk=config["n_action_steps"],
-        action_size=config["output_features"]["action"]["shape"][0],
-        state_size=config["input_features"]["observation.state"]["shape"][0],
-        state_in_prompt=family == "pi05",
-        flow_steps=config.get("num_inference_steps", 10),
-        clients=ClientConventions(camera_names=cameras),
-    )
-
-
-def is_lerobot_camera(key: str, feature: dict[str, Any]) -> bool:
-    return feature["type"] == "VISUAL" and "empty_camera" not in key
-
-
-def lerobot_cameras(input_features: dict[str, Any]) -> dict[str, str]:
-    """Return LeRobot's name for each camera, in order. The cameras are `scene` and `wrist` where that is possible."""
-    keys = [key for key, feature in input_features.items() if is_lerobot_camera(key, feature)]
-    names = [key.rpartition(".")[2] for key in keys]
-    if len(set(names)) < len(names):  # as in `observation.images.left.rgb`
-        names = [key.removeprefix("observation.images.") for key in keys]
-
-    cameras = tuple("wrist" if re.search("wrist|hand|image2", name) else "scene" for name in names)
-    if len(set(cameras)) < len(cameras):
-        # These are not LIBERO's pair of cameras. They keep their names, and a simulator will ask for policy.cameras.
-        cameras = tuple(names)
-    return dict(zip(cameras, names, strict=True))
+    return presets[name]

@@ -1,5 +1,6 @@
 """Finding PaliGemma's tokenizer, and turning an instruction, and for pi0.5 the state, into token ids."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from sentencepiece import SentencePieceProcessor
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.nn.functional import pad
 
 from vla_rl.errors import UserError
 from vla_rl.model_files.tensor_files import check_present
@@ -15,6 +17,7 @@ from vla_rl.policies.source import TOKENIZER_FILE, Source
 
 _HUB_REPOSITORY = "google/paligemma-3b-pt-224"
 _HUB_FILE = "tokenizer.model"
+_LEROBOT_FILE = "tokenizer/tokenizer.model"
 _BOS_TOKEN_ID = 2
 _STATE_PROMPT = "Task: {instruction}, State: {state};\nAction: "
 _MAX_BYTES_PER_STATE_VALUE = 4  # three digits and a space
@@ -32,6 +35,7 @@ class PromptTokenizer:
     max_tokens: int
     state_in_prompt: bool
     lerobot: bool  # LeRobot's pi0 does not clean the text, and tokenises the final newline together with it
+    state_size: int = 0  # a shorter state is padded with zeros to this many values
 
     def encode_instruction(self, instruction: str) -> list[int]:
         """Return the prompt's token ids, or the instruction's bytes if the state is still to be added."""
@@ -47,6 +51,7 @@ class PromptTokenizer:
         if not self.state_in_prompt:
             return prompt
 
+        state = pad(state, (0, max(0, self.state_size - state.shape[1])))
         # BOS and a token for every byte is long enough, and unlike the longest row does not vary from batch to batch.
         fixed_length = min(self.max_tokens, max_state_tokens(state.shape[1]) + prompt.shape[1])
         if is_fake(state):  # memory is being estimated, on tensors that have no values
@@ -69,6 +74,13 @@ class PromptTokenizer:
         token_ids = [self.tokenizer.bos_id()]
         for piece in pieces:
             token_ids += self.tokenizer.encode(piece)
+        if len(token_ids) > self.max_tokens:
+            lost = "its end, which holds the state" if self.state_in_prompt else "its end"
+            warnings.warn(
+                f"A prompt is longer than {self.max_tokens} tokens, so the policy does not see {lost}. "
+                "Shorten the instruction, or raise policy.max_tokens.",
+                stacklevel=1,
+            )
         return token_ids[: self.max_tokens]
 
 
@@ -83,7 +95,7 @@ def find_tokenizer_file(source: Source, given_path: str | None) -> Path:
     if given_path:
         path = Path(given_path)
         return path / _HUB_FILE if path.is_dir() else path
-    in_checkpoint = source.find(TOKENIZER_FILE) or source.find(_HUB_FILE)
+    in_checkpoint = source.find(TOKENIZER_FILE) or source.find(_HUB_FILE) or source.find(_LEROBOT_FILE)
     if in_checkpoint:
         return in_checkpoint
 

@@ -19,6 +19,7 @@ class Transforms:
 
     adapt_to_pi: bool = False
     delta_columns: tuple[int, ...] = ()  # measured from the same columns of the state at the chunk's start
+    gripper: aloha.Gripper = aloha.OPENPI_GRIPPER
 
     @classmethod
     def of(cls, settings: Pi0Settings, action_size: int, state_size: int) -> Self:
@@ -29,7 +30,7 @@ class Transforms:
                 f"{action_size} and {state_size}. Choose another policy.preset, or set policy.adapt_to_pi=false."
             )
         if not settings.delta_actions:
-            return cls(settings.adapt_to_pi)
+            return cls(settings.adapt_to_pi, gripper=settings.aloha_gripper)
 
         columns = settings.delta_columns
         if columns is None:
@@ -40,21 +41,21 @@ class Transforms:
                 f"{action_size} action and {state_size} state values. "
                 "Set policy.delta_columns, or policy.delta_actions=false."
             )
-        return cls(settings.adapt_to_pi, tuple(sorted(set(columns))))
+        return cls(settings.adapt_to_pi, tuple(sorted(set(columns))), settings.aloha_gripper)
 
     def state_to_model(self, state: Tensor) -> Tensor:
-        return aloha.state_to_pi(state) if self.adapt_to_pi else state
+        return aloha.state_to_pi(state, self.gripper) if self.adapt_to_pi else state
 
     def actions_to_model(self, chunks: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Turn demonstrated chunks into training targets. `state` is the robot's."""
         if self.adapt_to_pi:
-            chunks = aloha.actions_to_pi(chunks)
+            chunks = aloha.actions_to_pi(chunks, self.gripper)
         return chunks - self._offset(state, chunks.shape[-1])
 
     def actions_to_robot(self, chunks: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Undo `actions_to_model`."""
         chunks = chunks + self._offset(state, chunks.shape[-1])
-        return aloha.actions_from_pi(chunks) if self.adapt_to_pi else chunks
+        return aloha.actions_from_pi(chunks, self.gripper) if self.adapt_to_pi else chunks
 
     def _offset(self, state: np.ndarray, action_size: int) -> np.ndarray:
         offset = np.zeros((len(state), 1, action_size))
