@@ -1,14 +1,19 @@
 """What the user sees while a command runs: progress bars on a terminal, and plain lines when the output is piped."""
 
+import errno
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TextIO
 
 from tqdm import tqdm
 
 _BAR_FORMAT = "{desc} {bar} {n}/{total}, {remaining} left"
 _PIPED_INTERVAL_S = 15
+_READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # a closed pipe, socket or terminal
 
 
 class Display(Protocol):
@@ -29,6 +34,25 @@ class Silent:
         pass
 
 
+@contextmanager
+def reader_may_leave(stream: TextIO) -> Iterator[None]:
+    """Flush what the block writes to `stream`. If nobody reads it any more, discard that and all later output."""
+    try:
+        yield
+        stream.flush()
+    except OSError as error:
+        if error.errno not in _READER_IS_GONE:
+            raise
+        discard_output(stream)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send a stream to the null device, so that no later write fails, nor the flush as Python exits."""
+    null_device = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null_device, stream.fileno())
+    os.close(null_device)
+
+
 @dataclass
 class _ProgressTimer:
     """What is needed to estimate the remaining time without a bar. Times are `time.monotonic()` seconds."""
@@ -39,21 +63,22 @@ class _ProgressTimer:
 
 
 class Terminal:
-    """A display that writes messages to stdout and progress to stderr."""
+    """A display that writes messages to stdout and progress to stderr. Work goes on when their readers leave."""
 
     def __init__(self) -> None:
         self._bars: dict[str, tqdm] = {}
         self._timers: dict[str, _ProgressTimer] = {}
 
     def say(self, text: str) -> None:
-        tqdm.write(text, file=sys.stdout)
-        sys.stdout.flush()
+        with reader_may_leave(sys.stdout):
+            tqdm.write(text, file=sys.stdout)
 
     def progress(self, label: str, done: int, total: int) -> None:
-        if sys.stderr.isatty():
-            self._draw_bar(label, done, total)
-        else:
-            self._print_line(label, done, total)
+        with reader_may_leave(sys.stderr):
+            if sys.stderr.isatty():
+                self._draw_bar(label, done, total)
+            else:
+                self._print_line(label, done, total)
 
     def _draw_bar(self, label: str, done: int, total: int) -> None:
         if label not in self._bars:

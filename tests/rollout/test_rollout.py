@@ -1,9 +1,13 @@
 import math
+import resource
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
+from tests.support.inline_pool import InlineQuizSuite
 from vla_rl import load_policy, make_env
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.agent import Agent
@@ -74,6 +78,32 @@ def test_every_row_of_the_last_iterations_is_sampled_once(tmp_path):
     rows = np.concatenate([minibatch.all_rows for minibatch in minibatches])
     lengths = rows[["episode", "episode_actions", "episode_chunks"]].tolist()
     assert sorted(lengths) == [(0, 3, 2)] * 4 + [(1, 2, 1)] * 2
+
+
+def test_a_failed_write_of_a_spilled_buffer_is_an_error(tmp_path):
+    """A write to a mapping would get past the limit on a file's size, and die of SIGBUS on a full disk."""
+    storage = ReplayBuffer(1, 0, tmp_path).add_iteration(1, 4, 1)
+    storage.add_episodes([0, 1, 2, 3])
+    frame = {"images": torch.full((1, 2**18), 7, dtype=torch.uint8)}
+    storage.write([(0, 1)], frame)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"Cannot keep the buffer in .*: File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20 + 5, limits[1]))
+        try:
+            storage.write([(2, 0)], frame)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert storage.data["images"][0].sum(1).tolist() == [0, 7 * 2**18]
+
+
+def test_choosing_slots_does_not_go_through_all_waiting_episodes(checkpoints):
+    agent = Agent(load_policy(checkpoints / "compact"))
+    pool = InlineQuizSuite().open_pool(agent.policy.view, PoolSettings(1, 4))
+    episodes = [Episode(0, seed, 1) for seed in range(40)]
+    with mock.patch.object(pool, "choose_slots", wraps=pool.choose_slots) as choose_slots:
+        trajectories = Collector(pool, agent, ["go left"], batch_size=4).collect(episodes, 1.0)
+    assert [trajectory.steps for trajectory in trajectories] == [1] * 40
+    assert max(len(call.args[0]) for call in choose_slots.call_args_list) == 4
 
 
 def test_the_schedule_covers_all_tasks_with_new_starts():

@@ -5,15 +5,13 @@ heavy parts only when it runs, so that the help and most errors appear at once.
 """
 
 import argparse
-import io
-import signal
 import sys
-import warnings
 from collections.abc import Sequence
 
 from vla_rl import __version__
 from vla_rl.cli import collect, compare, config, doctor, evaluate, listing, merge, serve, sft, train, train_reward
-from vla_rl.errors import UserError, WorkerError
+from vla_rl.cli.failures import explain
+from vla_rl.cli.process import finish_output, report, set_up_process
 
 _COMMANDS = {
     "train": train,
@@ -30,8 +28,6 @@ _COMMANDS = {
 }
 _RESUMABLE_COMMANDS = ("train", "eval")
 
-_EXIT_FAILURE = 1
-_EXIT_BAD_INPUT = 2
 _EXIT_INTERRUPTED = 130
 
 
@@ -39,17 +35,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's, and return the exit status."""
     if argv is None:
         argv = sys.argv[1:]
-    command, arguments = _parse(list(argv))
-    _set_up_process()
+    set_up_process()
     try:
+        command, arguments = _parse(list(argv))
         _COMMANDS[command].run(arguments)
-    except (UserError, WorkerError, OSError) as error:
-        sys.stderr.write(f"error: {error}\n")
-        return _EXIT_BAD_INPUT if isinstance(error, UserError) else _EXIT_FAILURE
     except KeyboardInterrupt:
-        hint = " The same command continues from here." if command in _RESUMABLE_COMMANDS else ""
-        sys.stderr.write(f"Stopped.{hint}\n")
+        hint = " The same command continues from here." if argv and argv[0] in _RESUMABLE_COMMANDS else ""
+        report(f"Stopped.{hint}")
         return _EXIT_INTERRUPTED
+    except Exception as error:
+        failure = explain(error)
+        if failure is None:
+            raise
+        report(f"error: {failure.message}")
+        return failure.status
+    finally:
+        finish_output()
     return 0
 
 
@@ -72,10 +73,3 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     command, *command_argv = argv
     # Intermixed parsing lets key=value words follow --out. Only a parser without subcommands can do it.
     return command, subparsers.choices[command].parse_intermixed_args(command_argv)
-
-
-def _set_up_process() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops a command as Ctrl-C does
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # an instruction may not fit the locale
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

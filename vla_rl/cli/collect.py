@@ -12,9 +12,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
-    from vla_rl.data.collect import CollectSettings, collect
-    from vla_rl.display import Terminal
 
     recipe, overrides = split_settings(arguments.settings)
     config = load_config(recipe, overrides)
+
+    from vla_rl.data.collect import CollectSettings, collect
+    from vla_rl.display import Terminal
+
     collect(CollectSettings.from_config(config), arguments.out, Terminal())

@@ -1,6 +1,5 @@
 """Print a recipe with its overrides and every default, as a file that `train` accepts."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.arguments import DEFAULT_RECIPE_HELP, add_settings, split_settings
@@ -12,7 +11,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import DEFAULT, as_yaml, load_config
+    from vla_rl.display import Terminal
 
     recipe, overrides = split_settings(arguments.settings)
     config = load_config(recipe or DEFAULT, overrides)
-    sys.stdout.write(as_yaml(config))
+    Terminal().say(as_yaml(config).removesuffix("\n"))

@@ -2,12 +2,18 @@
 
 import warnings
 
+import psutil
 import torch
 
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.runtime.devices import choose_device, default_threads
+from vla_rl.runtime.profiling import GIB
+
+# The least that a process takes for its libraries alone, not counting the pages that it shares with others.
+_RANK_BYTES = 150 * 2**20
+_WORKER_BYTES = 25 * 2**20
 
 
 def check_resources(settings: ClusterSettings) -> None:
@@ -23,6 +29,20 @@ def check_resources(settings: ClusterSettings) -> None:
         )
     if settings.cluster.simulators != "beside":
         raise UserError("cluster.simulators=cpu_nodes needs a cluster. Set cluster.address.")
+    _check_process_memory(settings)
+
+
+def _check_process_memory(settings: ClusterSettings) -> None:
+    """Refuse more processes than could even start. The kernel would end them, or other programs, without a word."""
+    ranks_and_actors = settings.ranks + settings.actors
+    workers = (settings.actors or settings.ranks) * settings.workers
+    needed_bytes = ranks_and_actors * _RANK_BYTES + workers * _WORKER_BYTES
+    total_bytes = psutil.virtual_memory().total
+    if needed_bytes > total_bytes:
+        raise UserError(
+            f"{ranks_and_actors + workers:,} processes need at least {needed_bytes / GIB:.1f} GiB, and this machine "
+            f"has {total_bytes / GIB:.1f}. Lower env.workers, learner.ranks or rollout.actors."
+        )
 
 
 def fit_ranks_to_machine(config: Config) -> Config:

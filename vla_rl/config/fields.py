@@ -5,7 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+
+def _usable_path(given: str) -> str:
+    if "\0" in given:
+        raise ValueError("a path cannot hold a null character. In double quotes, write each backslash twice.")
+    return os.path.expanduser(given)  # noqa: PTH111
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_usable_path)]
 
 
 def switched_off(given: Any) -> Any:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
+from vla_rl.config.limits import MAX_NUMBER
 from vla_rl.config.yaml_reader import parse_yaml as parse_yaml
 from vla_rl.config.yaml_reader import read_yaml as read_yaml
 from vla_rl.errors import UserError, suggest
@@ -15,13 +16,21 @@ _Location = tuple[str | int, ...]  # pydantic's path to a value: keys and list i
 
 
 class Section(BaseModel):
-    """The base of every model of settings. It is frozen, and refuses unknown keys."""
+    """The base of every model of settings. It is frozen, and refuses unknown keys and numbers without bound."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @classmethod
     def known_keys(cls) -> list[str]:
         return list(cls.model_fields)
+
+    @field_validator("*")
+    @classmethod
+    def _within_limit(cls, value: Any) -> Any:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, int | float) and abs(item) > MAX_NUMBER:
+                raise ValueError(f"it is beyond the limit of {MAX_NUMBER:.0e} that holds for every number.")
+        return value
 
 
 SectionT = TypeVar("SectionT", bound=Section)
@@ -45,6 +54,8 @@ def _describe_problem(model: type[Section], problem: Mapping[str, Any]) -> str:
         return f"unknown key '{key}'. {_suggest_key(model, problem['loc'])}"
     if key == "format" and kind == "less_than_equal":
         return f"its format is {problem['input']}, which is newer than this release. Upgrade vla-rl."
+    if kind == "less_than_equal":
+        return f"{key} is {problem['input']!r:.60}, above its limit of {problem['ctx']['le']:,.15g}."
     if kind == "missing":
         return f"'{key}' is required."
     if kind == "value_error":

@@ -1,5 +1,6 @@
 """From a recipe's name and `key=value` overrides to a checked config."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ def find_recipe(recipe: str) -> Path:
     recipes = shipped_recipes()
     if recipe in recipes:
         return recipes[recipe]
-    path = Path(recipe).expanduser()
-    if path.is_file():
-        return path
+    # Unlike pathlib's, these functions never raise, whatever the name is.
+    path = os.path.expanduser(recipe)  # noqa: PTH111
+    if os.path.isfile(path):  # noqa: PTH113
+        return Path(path)
     raise UserError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(recipe, recipes)}")
 
 

@@ -1,5 +1,6 @@
 """The checks that `train` makes before any long work. `doctor` makes them too."""
 
+import math
 import os
 import shutil
 import warnings
@@ -12,12 +13,14 @@ from vla_rl.checkpoint.saves import check_base, saved_iteration
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
+from vla_rl.doctor.job_size import check_job_size
 from vla_rl.errors import UserError
 from vla_rl.evaluation.protocols import check_settings
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import check_tensor_parallel
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.reporting.trackers import check_trackers
@@ -70,6 +73,7 @@ def check_recipe(config: Config, suite: Suite) -> None:
     if suite.uses_opengl:
         choose_backend()
     check_settings(config.eval, suite)
+    check_job_size(config, suite)
     check_trackers(config.log)
     algorithm = make_algorithm(AlgorithmSettings.from_config(config))
     algorithm.check_user_code()
@@ -114,10 +118,16 @@ def _check_new_policy(config: Config, suite: Suite, tasks: list[int]) -> None:
 
 
 def estimate_save_size(agent: Agent) -> SaveSize:
-    """The merged model is counted in bfloat16. The trained weights count four times: the adapter and Adam's three."""
-    num_parameters = sum(parameter.numel() for parameter in agent.policy.parameters())
+    """The trained weights count four times: the adapter and Adam's three."""
     trainable_bytes = sum(parameter.nbytes for parameter in agent.trainable().values())
-    return SaveSize(merged_model=2 * num_parameters, training_state=4 * trainable_bytes)
+    return SaveSize(merged_model=_merged_bytes(agent.policy), training_state=4 * trainable_bytes)
+
+
+def _merged_bytes(policy: Policy) -> int:
+    """A merged model is as large as its base's files. One that has no files is counted in bfloat16."""
+    specs = policy.weights.specs.values() if hasattr(policy, "weights") else ()
+    stored_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return stored_bytes or 2 * sum(parameter.numel() for parameter in policy.parameters())
 
 
 def existing_parent(folder: Path) -> Path:

@@ -105,12 +105,14 @@ def check_disk_space(context: CheckContext) -> str:
         saves += 1
     needed = 2 * context.save_size.merged_model + saves * context.save_size.training_state
 
-    buffer_bytes = context.max_rows * config.rollout.keep_iterations * context.memory.row
+    rounds = 1 + config.algo.refills
+    rows_per_round = context.max_rows + config.rollout.episodes  # each episode's final observation has a row too
+    buffer_bytes = rounds * rows_per_round * config.rollout.keep_iterations * context.memory.row
     buffer_spills = buffer_bytes > config.rollout.spill_gib * GIB * config.learner.ranks
     if buffer_spills:
         needed += buffer_bytes
 
-    check_disk(context.run, needed if context.spec else 0)  # without its checkpoint, it is meant for another machine
+    check_disk(context.run, needed)
     free = shutil.disk_usage(existing_parent(context.run)).free
     buffer_place = "that" if buffer_spills else "memory"
     return (

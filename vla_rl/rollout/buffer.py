@@ -80,7 +80,7 @@ class ReplayBuffer:
             rows = rows[np.isin(rows["episode"], episodes)]
         rows = rows[np.lexsort((rows["chunk"], rows["episode"], rows["iteration"]))]
         rows = rows[rng.permutation(len(rows))]
-        for part in np.array_split(rows, minibatches):
+        for part in np.array_split(rows, max(1, min(minibatches, len(rows)))):
             if len(part):
                 in_read_order = part[np.argsort(part["iteration"], kind="stable")]
                 yield Minibatch(in_read_order, np.flatnonzero(in_read_order["rank"] == ranks.rank))
@@ -150,7 +150,7 @@ class ReplayBuffer:
             episodes, chunks = executed.nonzero()
             index = np.empty(len(episodes), ROW)
             index["iteration"] = iteration
-            index["episode"] = np.array(storage.episode_ids, np.int64)[episodes]
+            index["episode"] = storage.episode_ids[episodes]
             index["chunk"] = chunks
             index["rank"] = rank
             index["episode_actions"] = executed.sum(1)[episodes]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -114,7 +115,8 @@ class Collector:
 
     def _start_episodes(self, waiting: deque[_Rollout]) -> list[tuple[int, Command]]:
         """Move waiting episodes, in order, into the slots that the pool chooses."""
-        waiting_episodes = [rollout.trajectory.episode for rollout in waiting]
+        next_rollouts = islice(waiting, self._pool.capacity)  # listing all of them each time would be quadratic
+        waiting_episodes = [rollout.trajectory.episode for rollout in next_rollouts]
         running_episodes = {slot: rollout.trajectory.episode for slot, rollout in self._running.items()}
         commands: list[tuple[int, Command]] = []
         for slot in self._pool.choose_slots(waiting_episodes, running_episodes):

@@ -1,7 +1,6 @@
 """Where one iteration's observations and actions are kept. A row is one chunk of one episode."""
 
 import mmap
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from vla_rl.policies.prompts import widen
+from vla_rl.rollout.spill_file import SpillFile
+
+# The large columns. They are read only where they were written: even reading a hole takes room on some file systems.
+_SPILLED_COLUMNS = ("images", "image_features", "choice")
 
 
 class RolloutStorage:
@@ -23,19 +26,20 @@ class RolloutStorage:
     """
 
     def __init__(self, max_episodes: int, max_chunks: int, memory_bytes: float, spill_dir: Path) -> None:
-        self.episode_ids: list[int] = []  # their numbers within the iteration, over all ranks
+        self.episode_ids = np.zeros(0, np.int64)  # their numbers within the iteration, over all ranks
         self.max_chunks = max_chunks
         self.data = TensorDict(batch_size=[max_episodes, max_chunks + 1])
         self.spilled = False
         self.used_bytes = 0
         self._memory_bytes = memory_bytes
         self._spill_dir = spill_dir
+        self._spill_files: dict[str, SpillFile] = {}
         self._round_start = 0
 
     def add_episodes(self, numbers: list[int]) -> None:
         """Begin a round of collecting. `write` and `episode_rows` count episodes from the first of these."""
         self._round_start = len(self.episode_ids)
-        self.episode_ids += numbers
+        self.episode_ids = np.concatenate([self.episode_ids, np.array(numbers, np.int64)])
 
     def write(self, positions: list[tuple[int, int]], columns: dict[str, Tensor]) -> None:
         """Put each column's rows at their (episode, chunk) positions. The first write allocates a column."""
@@ -47,7 +51,12 @@ class RolloutStorage:
             columns = columns | {"prompt": widen(columns["prompt"], self.prompt_width)}
         episodes, chunks = torch.tensor(positions).T
         for key, column in columns.items():
-            self.data.get(key)[self._round_start + episodes, chunks] = column
+            if key in self._spill_files:
+                rows = (self._round_start + episodes) * (self.max_chunks + 1) + chunks
+                for row, values in zip(rows.tolist(), column, strict=True):
+                    self._spill_files[key].write(row, values)
+            else:
+                self.data.get(key)[self._round_start + episodes, chunks] = column
             self.used_bytes += column.nbytes
 
     @property
@@ -65,7 +74,7 @@ class RolloutStorage:
 
     def add_columns(self, columns: TensorDict) -> None:
         """Take this rank's part of columns [episodes, chunks] that cover all ranks' episodes."""
-        for key, column in columns[self.episode_ids].items():
+        for key, column in columns[torch.from_numpy(self.episode_ids)].items():
             episodes, chunks, *row_shape = column.shape
             self.data[key] = column.new_zeros(*self.data.shape, *row_shape)
             self.data[key][:episodes, :chunks] = column
@@ -80,15 +89,13 @@ class RolloutStorage:
         self.spilled |= rows * row_bytes > self._memory_bytes
         for key, example in example_rows.items():
             if example.nbytes:
-                memory = torch.frombuffer(self._map_zeros(rows * example.nbytes), dtype=example.dtype)
+                memory = torch.frombuffer(self._map_zeros(key, rows, example.nbytes), dtype=example.dtype)
             else:  # the state of a robot that has none
                 memory = example.new_empty(0)
             self.data[key] = memory.view(*self.data.shape, *example.shape)
 
-    def _map_zeros(self, size: int) -> mmap.mmap:
-        """Map zeroed memory. A spill file has no name, so it goes when the tensor or the process does."""
-        if not self.spilled:
-            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with tempfile.TemporaryFile(dir=self._spill_dir) as file:
-            file.truncate(size)
-            return mmap.mmap(file.fileno(), size)
+    def _map_zeros(self, key: str, rows: int, row_bytes: int) -> mmap.mmap:
+        if not (self.spilled and key in _SPILLED_COLUMNS):
+            return mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE)
+        self._spill_files[key] = SpillFile(self._spill_dir, rows, row_bytes)
+        return self._spill_files[key].memory

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from vla_rl.config.extensions import ALGORITHMS, ExtensionPoint
 from vla_rl.config.fields import Location
+from vla_rl.config.limits import MAX_EPISODES
 from vla_rl.config.options import AlgorithmOptions, OpenSection
 from vla_rl.config.parsing import Section
 from vla_rl.errors import suggest
@@ -55,7 +56,7 @@ class Algo(OpenSection):
     value_weight: float = Field(1.0, gt=0, description="PPO: weight of the value loss.")
     value_clip: float = Field(0.2, gt=0, description="PPO: clip range of the value, in units of return.")
     huber_delta: float = Field(10.0, gt=0, description="PPO: where the value loss turns linear.")
-    group_size: int = Field(8, ge=2, description="All but PPO: attempts from one start.")
+    group_size: int = Field(8, ge=2, le=MAX_EPISODES, description="All but PPO: attempts from one start.")
     group_low: float = Field(0.1, description="Where success is the only reward, groups with less of it are left out.")
     group_high: float = Field(0.9, description="So are groups with more than this.")
     refills: int = Field(0, ge=0, le=100, description="Further rounds of collecting, to replace groups left out.")

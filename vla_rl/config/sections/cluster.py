@@ -24,7 +24,9 @@ class Cluster(Section):
     simulators: Literal["beside", "cpu_nodes"] = Field(
         "beside", description="On the node that they serve, or on the nodes that have no GPU."
     )
-    placement_timeout_s: float = Field(60.0, gt=0, description="The wait for busy resources, or for a lost node.")
+    placement_timeout_s: float = Field(
+        60.0, gt=0, le=1e9, description="The wait for busy resources, or for a lost node."
+    )
 
 
 class Faults(Section):

@@ -1,11 +1,12 @@
 """Which simulator and tasks are run."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.extensions import SIMULATORS, ExtensionPoint
 from vla_rl.config.fields import Location
+from vla_rl.config.limits import MAX_BATCH, MAX_EPISODE_STEPS, MAX_WORKERS, check_product
 from vla_rl.config.options import OpenSection
 
 
@@ -35,6 +36,16 @@ class Env(OpenSection):
         "tabletop", description="A built-in suite, your scene or BDDL files, or `gym:...`."
     )
     tasks: Tasks = Field(None, description="Numbers or names. Default: `all`.")
-    workers: int = Field(2, ge=1, le=1024, description="Simulator processes for each rank, or each rollout actor.")
+    workers: int = Field(
+        2, ge=1, le=MAX_WORKERS, description="Simulator processes for each rank, or each rollout actor."
+    )
     episodes_per_worker: int = Field(16, ge=1, le=256, description="Episodes that a worker hosts at once.")
-    max_steps: int | None = Field(None, ge=1, description="Replaces each task's step limit, in evaluation too.")
+    max_steps: int | None = Field(
+        None, ge=1, le=MAX_EPISODE_STEPS, description="Replaces each task's step limit, in evaluation too."
+    )
+
+    @model_validator(mode="after")
+    def _slots_within_limit(self) -> Self:
+        slots = {"workers": self.workers, "episodes_per_worker": self.episodes_per_worker}
+        check_product(slots, MAX_BATCH, "episodes at once")
+        return self

@@ -4,13 +4,16 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from vla_rl.config.limits import MAX_RANKS, MAX_TRAINING_BATCH
 from vla_rl.config.parsing import Section
 
 
 class Learner(Section):
-    ranks: int = Field(1, ge=1, description="More than one shards the policy with FSDP2, on Ray.")
-    replicas: int = Field(1, ge=1, description="Hybrid sharding: groups of ranks that each hold the whole policy.")
-    tensor_parallel: int = Field(1, ge=1, description="Ranks that split each large layer between them.")
+    ranks: int = Field(1, ge=1, le=MAX_RANKS, description="More than one shards the policy with FSDP2, on Ray.")
+    replicas: int = Field(
+        1, ge=1, le=MAX_RANKS, description="Hybrid sharding: groups of ranks that each hold the whole policy."
+    )
+    tensor_parallel: int = Field(1, ge=1, le=MAX_RANKS, description="Ranks that split each large layer between them.")
     offload: bool = Field(False, description="Keep weights, gradients and Adam's state in host memory.")
     lr: float = Field(1e-4, gt=0, description="The policy's learning rate (AdamW).")
     value_lr: float = Field(1e-3, gt=0, description="The value head's learning rate.")
@@ -20,9 +23,11 @@ class Learner(Section):
     beta2: float = Field(0.999, gt=0, lt=1, description="AdamW's decay of the second moment.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
-    epochs: int = Field(2, ge=1, description="Passes over the buffer per iteration.")
-    minibatches: int = Field(4, ge=1, description="Optimizer steps per pass.")
-    micro_batch: int = Field(64, ge=1, description="Chunks per forward pass on a rank. Sets memory, not the gradient.")
+    epochs: int = Field(2, ge=1, le=1000, description="Passes over the buffer per iteration.")
+    minibatches: int = Field(4, ge=1, le=10**6, description="Optimizer steps per pass.")
+    micro_batch: int = Field(
+        64, ge=1, le=MAX_TRAINING_BATCH, description="Chunks per forward pass on a rank. Sets memory, not the gradient."
+    )
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
     reuse_vision: bool = Field(
         False, description="Where the vision towers are frozen, store their output while acting."

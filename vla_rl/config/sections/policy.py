@@ -58,7 +58,7 @@ class Tune(Section):
 
 
 class Lora(Section):
-    rank: int = Field(16, ge=1, description="Of the adapters.")
+    rank: int = Field(16, ge=1, le=4096, description="Of the adapters.")
     alpha: float | None = Field(None, gt=0, description="They are scaled by alpha / rank. Default: the rank.")
 
     @property

@@ -1,10 +1,11 @@
 """Where a run is kept, how long it lasts, and what it logs and evaluates."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.fields import Location, switched_off
+from vla_rl.config.limits import MAX_EPISODES, check_product
 from vla_rl.config.parsing import Section
 
 
@@ -20,7 +21,9 @@ class Run(Section):
     )
     patience: int | None = Field(5, ge=1, description="Stop after so many iterations in a row with nothing to learn.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
-    threads: int | None = Field(None, ge=1, description="Torch threads per rank. Default: the cores, shared out.")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Torch threads per rank. Default: the cores, shared out."
+    )
 
 
 class Log(Section):
@@ -34,10 +37,15 @@ class Log(Section):
 
 
 class Eval(Section):
-    episodes: int = Field(50, ge=1, description="Per task.")
-    seeds: int = Field(1, ge=1, description="Runs of each start, with consecutive seeds.")
+    episodes: int = Field(50, ge=1, le=MAX_EPISODES, description="Per task.")
+    seeds: int = Field(1, ge=1, le=MAX_EPISODES, description="Runs of each start, with consecutive seeds.")
     protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
     top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
     top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
     videos: int = Field(4, ge=0, description="Episodes to film, failures first.")
+
+    @model_validator(mode="after")
+    def _episodes_within_limit(self) -> Self:
+        check_product({"episodes": self.episodes, "seeds": self.seeds}, MAX_EPISODES, "episodes")
+        return self

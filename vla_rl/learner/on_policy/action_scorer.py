@@ -37,6 +37,6 @@ class ActionScorer:
         storage = self._buffer.newest
         own_sums = column[: len(storage.episode_ids), : storage.max_chunks].sum(-1)
         sums = torch.zeros(self.mask.shape)
-        for episodes, rank_sums in self._ranks.all_gather((storage.episode_ids, own_sums)):
+        for episodes, rank_sums in self._ranks.all_gather((storage.episode_ids.tolist(), own_sums)):
             sums[episodes] = rank_sums
         return torch.where(self.mask, sums, 0.0)
