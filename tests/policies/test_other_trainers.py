@@ -205,6 +205,14 @@ def test_rlinfs_save_is_read_by_its_runs_config(checkpoints, tmp_path):
         load_policy(moved)
 
 
+def test_rlinfs_save_with_film_is_refused_by_name(checkpoints, tmp_path):
+    tensors = read_shards(checkpoints / "tokens")
+    wrapped = {name.replace("vision_backbone.", "vision_backbone." * 2): tensor for name, tensor in tensors.items()}
+    step = write_rlinf_save(tmp_path, wrapped, model_type="openvla_oft", model_path=str(checkpoints / "tokens"))
+    with pytest.raises(UserError, match="use_film"):
+        load_policy(step)
+
+
 def test_another_experiments_config_is_not_used(checkpoints, tmp_path):
     base = checkpoints / "tokens"
     write_rlinf_save(tmp_path, read_shards(base), model_type="openvla_oft", model_path=str(base))

@@ -89,7 +89,7 @@ class _TensorMerger:
         """Return the base's tensor `name` with the adapter applied, in the dtype that the base stores it in."""
         change = self.changes[name]
         original = self._base.read(name)
-        before_lora = change.apply_all_but_plain_lora(original)
+        before_lora = change.apply_all_but_plain_lora(lambda: original)
         lora = change.read_lora() if change.has_plain_lora else None
         merged = torch.empty(original.shape, dtype=self._base.specs[name].dtype)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -184,7 +185,7 @@ class Adapter:
         new_tensors = {}
         for name, change in changes.items():
             if not change.is_only_plain_lora:
-                new_tensors[name] = change.apply_all_but_plain_lora(policy.weights.read(name))
+                new_tensors[name] = change.apply_all_but_plain_lora(partial(policy.weights.read, name))
                 self.check_result(name, new_tensors[name])
         matrices = {layer_by_weight[name]: lora_changes[name].read_lora() for name in sorted(lora_changes)}
         scales = {layer_by_weight[name]: change.scale for name, change in lora_changes.items()}

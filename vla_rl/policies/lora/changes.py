@@ -1,7 +1,7 @@
 """What the tensors in an adapter's file do to the tensors of its base."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -76,9 +76,9 @@ class TensorChange:
             return LoraMatrices(lora_a=self._read(Role.EMBEDDING_B).T, lora_b=self._read(Role.EMBEDDING_A).T)
         return LoraMatrices(lora_a=self._read(Role.LORA_A), lora_b=self._read(Role.LORA_B))
 
-    def apply_all_but_plain_lora(self, original: Tensor) -> Tensor:
+    def apply_all_but_plain_lora(self, read_original: Callable[[], Tensor]) -> Tensor:
         """Return the base's tensor with this change made. Plain LoRA is left to the caller, which can keep it apart."""
-        tensor = self.weights.read(self.keys[Role.REPLACEMENT]) if Role.REPLACEMENT in self.keys else original
+        tensor = self.weights.read(self.keys[Role.REPLACEMENT]) if Role.REPLACEMENT in self.keys else read_original()
         if Role.TOKEN_ROWS in self.keys:
             rows = torch.tensor(self.config.token_indices_of(self.module))
             tensor = tensor.float().index_copy(0, rows, self._read(Role.TOKEN_ROWS))

@@ -14,7 +14,6 @@ from vla_rl.policies.openvla.component_files import (
     FILM_PREFIX,
     component_name,
     find_component_files,
-    has_module,
     open_component_files,
 )
 from vla_rl.policies.openvla.options import OftOptions, OpenVlaOptions
@@ -103,7 +102,7 @@ class OpenVlaOft(OpenVla):
 def _is_openvla(source: Source) -> bool:
     if source.config:
         return source.config.get("model_type") == "openvla"
-    return has_module(source, "vision_backbone.fused_featurizer")  # RLinf saves no config.json
+    return any(".fused_featurizer." in name for name in source.weights.specs)  # RLinf saves no config.json
 
 
 def _with_oft_defaults(options: OpenVlaOptions) -> OftOptions:
