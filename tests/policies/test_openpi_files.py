@@ -125,3 +125,21 @@ def test_rlinfs_steering_networks_are_refused_by_name(folder):
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(UserError, match="dsrl_action_noise_net"):
         load_policy(folder, preset="pi0_libero")
+
+
+def test_rlinfs_unmerged_lora_is_added(folder):
+    layer = "paligemma_with_expert.paligemma.model.language_model.layers.0.self_attn.v_proj"
+    lora_a, lora_b = torch.ones(2, 32) / 8, torch.ones(16, 2) / 8
+    base = load_file(folder / "model.safetensors")
+    saved = {}
+    for name, tensor in base.items():
+        name = name.replace(f"{layer}.", f"{layer}.base_layer.")
+        saved[name.replace(".paligemma.", ".paligemma.base_model.model.")] = tensor
+    wrapped = layer.replace(".paligemma.", ".paligemma.base_model.model.")
+    saved |= {f"{wrapped}.lora_A.default.weight": lora_a, f"{wrapped}.lora_B.default.weight": lora_b}
+    (folder / "model_state_dict").mkdir()
+    torch.save(saved, folder / "model_state_dict/full_weights.pt")
+    with pytest.warns(UserWarning, match="unmerged LoRA"):
+        policy = load_policy(folder, preset="pi0_libero")
+    weight = policy.network.model.vlm.language_model.layers[0].self_attn.v_proj.weight
+    np.testing.assert_allclose(weight, base[f"{layer}.weight"] + 2 / 64, atol=1e-6)

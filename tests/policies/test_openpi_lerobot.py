@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import interpolate, pad
 
 from tests.support import read_json
@@ -28,6 +28,8 @@ SCENE, WRIST = RNG.integers(256, size=(2, 28, 28, 3), dtype=np.uint8)
 WIDE = RNG.integers(256, size=(40, 64, 3), dtype=np.uint8)
 NOISE = RNG.standard_normal((4, 32))
 POSE = np.arange(8) / 8 - 0.5
+VISION = "model.paligemma_with_expert.paligemma.model.vision_tower."
+OLD_VISION = "model.paligemma_with_expert.paligemma.vision_tower."
 SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
 
 
@@ -202,6 +204,29 @@ def test_an_adapters_own_config_and_statistics_replace_its_bases(pi05, tmp_path)
         load_policy(adapter)
 
 
+@pytest.mark.parametrize(
+    ("stored", "adapted"),
+    [
+        (LM_HEAD, EMBED_TOKENS),
+        ("model.action_time_mlp_out.weight", "model.time_mlp_out.weight"),
+        (f"{VISION}vision_model.post_layernorm.weight", f"{VISION}post_layernorm.weight"),
+        (f"{VISION}vision_model.post_layernorm.weight", f"{OLD_VISION}vision_model.post_layernorm.weight"),
+    ],
+    ids=["embedding", "time", "vision", "older"],
+)
+def test_an_adapter_may_spell_a_name_unlike_its_base(checkpoints, load, tmp_path, stored, adapted):
+    files = LeRobotFiles(checkpoints / "pi0", "0.4")
+    adapter = write_adapter(tmp_path / "adapter", files.write(tmp_path / "base"), files)
+    files.weights[stored] = files.weights[stored] * 2
+    tensors = load_file(adapter / "adapter_model.safetensors") | {f"base_model.model.{adapted}": files.weights[stored]}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    files.config["use_peft"] = False
+    api.merge(adapter, tmp_path / "merged", display=Silent())
+    expected = act(load(files))
+    for folder in (adapter, tmp_path / "merged"):
+        np.testing.assert_allclose(act(load_policy(folder)), expected, atol=1e-5)
+
+
 def test_pi0s_parts_in_a_pi05_are_skipped_as_in_lerobot(pi05, load):
     expected = act(load(pi05))
     pi05.weights["model.state_proj.weight"] = torch.ones(48, 32)
@@ -352,6 +377,8 @@ REFUSED = {
     "image_resolution": lambda files: files.config.update(image_resolution=[28, 56]),
     "chunk_size is 'many'": lambda files: files.config.update(chunk_size="many"),
     "'n_action_steps' is required": lambda files: files.config.pop("n_action_steps"),
+    "action has the shape": lambda files: files.config["output_features"]["action"].update(shape=[10**12]),
+    "num_inference_steps": lambda files: files.config.update(num_inference_steps=10**9),
     "min_period is 0": lambda files: files.config.update(min_period=0),
     "has the type pi0,": lambda files: files.config.update(type="pi0"),
     "list no camera": lambda files: files.config.update(input_features=None),

@@ -8,6 +8,7 @@ from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
 from vla_rl.policies.openpi.lerobot.processors import POSTPROCESSOR_FILE, PREPROCESSOR_FILE
 from vla_rl.policies.openpi.options import Pi0Options, Pi05Options
 from vla_rl.policies.openpi.preparation import prepare
+from vla_rl.policies.openpi.tensor_names import other_spellings
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import EvalProtocol
 
@@ -51,6 +52,10 @@ class Pi0(PretrainedFamily):
     def companion_patterns(self, folder: Path) -> list[str]:
         processor_patterns = [f"{Path(name).stem}*" for name in (PREPROCESSOR_FILE, POSTPROCESSOR_FILE)]
         return [TOKENIZER_FILE, STATISTICS_FILE, *processor_patterns]
+
+    def other_spellings(self, name: str) -> list[str]:
+        is_ours = name.startswith(("paligemma_with_expert.", "time_mlp", "action_time_mlp"))
+        return other_spellings(name) if is_ours else []
 
     def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
         if protocol.name in ("openpi", "rlinf"):

@@ -1,9 +1,10 @@
 """The keys of config.json that describe the flow. LeRobot and transformers have the same names for them."""
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, PositiveFloat
 
 from vla_rl.config.parsing import Section
 from vla_rl.policies.flow import TimeSampling
+from vla_rl.policies.options import MAX_FLOW_STEPS
 
 
 class FlowConfig(Section):
@@ -11,7 +12,7 @@ class FlowConfig(Section):
 
     model_config = ConfigDict(extra="ignore")
 
-    num_inference_steps: PositiveInt = 10
+    num_inference_steps: int = Field(10, ge=1, le=MAX_FLOW_STEPS)
     # The range of the periods of the time's sine and cosine embedding.
     min_period: PositiveFloat = 4e-3
     max_period: PositiveFloat = 4.0

@@ -8,6 +8,7 @@ import numpy as np
 
 from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.files import read_json
+from vla_rl.model_files.rlinf import find_run_config
 from vla_rl.policies.normalizer import MODES, Normalizer, read_columns
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
@@ -68,8 +69,11 @@ def _find_assets(folder: Path) -> dict[str, Path]:
 
 def _choose_asset_id(source: Source, options: Pi0Options, settings: Pi0Settings, asset_ids: list[str]) -> str:
     if not asset_ids:
+        run = find_run_config(source.folder)
+        hint = f" RLinf's run took it from {run.model_path}." if run and run.model_path else ""
         raise MissingStatistics(
             f"{source.folder} has no {STATISTICS_FILE}. Name the one that it was trained with in policy.stats_path."
+            f"{hint}"
         )
     may_run_on_libero = not source.suite or source.suite.startswith("libero")
     shared = [LIBERO_ASSET_ID] if uses_libero_preset(options) and may_run_on_libero else []

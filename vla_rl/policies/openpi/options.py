@@ -6,9 +6,15 @@ from pydantic import Field, NonNegativeInt
 
 from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
-from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, FlowOptions, StatisticsOptions
+from vla_rl.policies.options import (
+    MAX_HORIZON,
+    MAX_VALUES,
+    AttentionOptions,
+    CameraAndChunkOptions,
+    FlowOptions,
+    StatisticsOptions,
+)
 
-MAX_HORIZON = 4096
 MAX_TOKENS = 8192  # Gemma's context
 
 
@@ -21,8 +27,12 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     horizon: int | None = Field(
         None, ge=1, le=MAX_HORIZON, description="pi0: actions predicted. Default: from the files or preset."
     )
-    action_size: int | None = Field(None, ge=1, description="pi0: values per action. Default: the preset's.")
-    state_size: int | None = Field(None, ge=0, description="pi0: values per state. Default: the preset's.")
+    action_size: int | None = Field(
+        None, ge=1, le=MAX_VALUES, description="pi0: values per action. Default: the preset's."
+    )
+    state_size: int | None = Field(
+        None, ge=0, le=MAX_VALUES, description="pi0: values per state. Default: the preset's."
+    )
     delta_actions: bool | None = Field(
         None, description="pi0: predict `policy.delta_columns` relative to the state. Default: the preset's."
     )
@@ -32,7 +42,9 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     adapt_to_pi: bool | None = Field(
         None, description="pi0: convert ALOHA's joints and grippers as openpi does. Default: the preset's."
     )
-    max_tokens: int | None = Field(None, ge=2, description="pi0: prompts are cut here. Default: the preset's.")
+    max_tokens: int | None = Field(
+        None, ge=2, le=MAX_TOKENS, description="pi0: prompts are cut here. Default: the preset's."
+    )
     bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
     lerobot_version: str | None = Field(
         None,

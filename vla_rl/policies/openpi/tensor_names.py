@@ -52,6 +52,18 @@ class TensorNames:
         return self.prefix + (stored or spellings)[0]
 
 
+def other_spellings(name: str) -> list[str]:
+    """Return the ways in which a base may write a name that an adapter has, whichever of them the adapter uses."""
+    if name in (_EMBED_TOKENS, OLDER_EMBEDDING[0]):
+        return [_EMBED_TOKENS, _LM_HEAD, *OLDER_EMBEDDING]
+    usual_name = name
+    for prefix, older_prefix in _OLDER_PREFIXES.items():
+        if usual_name.startswith(older_prefix) and not usual_name.startswith(f"{_VLM}model."):
+            usual_name = prefix + usual_name.removeprefix(older_prefix)
+    usual_name = re.sub(r"(?<=\.vision_tower\.)(?!vision_model\.)", "vision_model.", usual_name)
+    return _spellings(usual_name)
+
+
 def _replace_prefix(name: str, replacements: Mapping[str, str]) -> str:
     for prefix, replacement in replacements.items():
         if name.startswith(prefix):

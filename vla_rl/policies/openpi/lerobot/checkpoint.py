@@ -116,6 +116,9 @@ class LeRobotCheckpoint:
             return version
 
         version = likely_version(self._source)
+        if read_card(self._source.adapter_folder or self._source.folder).robot is not None:
+            return version  # it was then trained here, with these very conventions
+
         # After a renaming, the config has the shapes of the base's cameras.
         may_have_bars = self._rename_map or not all(_is_square(camera.feature.shape) for camera in self.cameras)
         if self._family == "pi05" or may_have_bars:

@@ -1,14 +1,14 @@
 """LeRobot's config.json. Each key that LeRobot writes is a field here, or is listed as having no effect."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.policies.openpi.flow_config import FlowConfig
-from vla_rl.policies.openpi.options import MAX_HORIZON
 from vla_rl.policies.openpi.unknown_keys import warn_of_unknown_keys
+from vla_rl.policies.options import MAX_FLOW_STEPS, MAX_HORIZON, MAX_VALUES
 
 STATE = "observation.state"
 ACTION = "action"
@@ -57,16 +57,27 @@ class LeRobotConfig(FlowConfig):
     chunk_size: int = Field(ge=1, le=MAX_HORIZON)
     n_action_steps: PositiveInt
     tokenizer_max_length: int = Field(ge=2)
-    num_inference_steps: PositiveInt = Field(10, validation_alias=AliasChoices("num_inference_steps", "num_steps"))
+    num_inference_steps: int = Field(
+        10, ge=1, le=MAX_FLOW_STEPS, validation_alias=AliasChoices("num_inference_steps", "num_steps")
+    )
     image_resolution: tuple[PositiveInt, PositiveInt] | None = Field(
         None, validation_alias=AliasChoices("image_resolution", "resize_imgs_with_padding")
     )
-    max_state_dim: PositiveInt = 32
+    max_state_dim: int = Field(32, ge=1, le=MAX_VALUES)
     adapt_to_pi_aloha: bool = False
     use_relative_actions: bool = False
     use_peft: bool = False
     rtc_config: dict[str, Any] | None = None
     dtype: str | None = None
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        for key, feature in (self.input_features | self.output_features).items():
+            if key in (STATE, ACTION) and (len(feature.shape) > 1 or feature.shape[0] > MAX_VALUES):
+                raise ValueError(
+                    f"{key} has the shape {list(feature.shape)}. It should be one size, up to {MAX_VALUES}."
+                )
+        return self
 
     @field_validator("input_features", "output_features", mode="before")
     @classmethod

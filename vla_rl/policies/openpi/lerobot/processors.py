@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
 from vla_rl.policies.openpi.lerobot.config import NormalizationMode
 from vla_rl.policies.openpi.unknown_keys import warn_of_unknown_keys
+from vla_rl.policies.options import MAX_VALUES
 
 PREPROCESSOR_FILE = "policy_preprocessor.json"
 POSTPROCESSOR_FILE = "policy_postprocessor.json"
@@ -77,7 +78,8 @@ class StatePrompt(Step):
     names = ("pi05_prepare_state_tokenizer_processor_step",)
     keys_without_effect = ("task_key",)
 
-    max_state_dim: PositiveInt = 32  # LeRobot does not save it, so this is what it loads whatever config.json says
+    # LeRobot does not save this, so it loads the default whatever config.json says.
+    max_state_dim: int = Field(32, ge=1, le=MAX_VALUES)
     include_state_in_prompt: bool = True
 
 
