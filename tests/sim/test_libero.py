@@ -1,11 +1,9 @@
 """LIBERO against recorded trajectories and against the stock environment."""
 
 import os
-import pickle
 import pty
 import subprocess
 import sys
-import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from vla_rl.config.schema import Env
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.libero import assets
 from vla_rl.sim.libero.stock import import_libero, import_robosuite
-from vla_rl.sim.libero.suite import STEP_LIMITS, read_states
+from vla_rl.sim.libero.suite import STEP_LIMITS
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.robot import LIBERO_ROBOT
@@ -183,13 +181,6 @@ def test_assets_are_downloaded_once_or_named(tmp_path, monkeypatch, libero_asset
     assert calls == [("lerobot/libero-assets", "dataset")]
 
 
-def test_an_init_state_file_cannot_run_code(tmp_path):
-    with zipfile.ZipFile(tmp_path / "states", "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.dumps(os.getcwd))
-    with pytest.raises(UserError, match="Only NumPy arrays"):
-        read_states(tmp_path / "states")
-
-
 @pytest.mark.parametrize("suite", ["tabletop", "libero_goal"])
 def test_a_snapshot_replays_exactly(suite):
     actions = np.random.default_rng(0).uniform(-1, 1, (9, 7))
@@ -230,7 +221,8 @@ def test_a_folder_of_bddl_files_with_and_without_init_states(tmp_path):
     for name in ("fixed", "free"):
         (tmp_path / f"{name}.bddl").write_bytes(goal.bddl_files[7].read_bytes())
     (tmp_path / "fixed.init").write_bytes(goal.state_files[7].read_bytes())
-    suite = find_suite(str(tmp_path))
+    with pytest.warns(UserWarning, match=r"drawn for free\.bddl"):
+        suite = find_suite(str(tmp_path))
     assert [(task.name, task.instruction.lower()) for task in suite.tasks] == [
         (name, "turn on the stove") for name in ("fixed", "free")
     ]
@@ -247,12 +239,6 @@ def test_a_folder_of_bddl_files_with_and_without_init_states(tmp_path):
         third, again, fourth, drawn = (physics_state(simulator.start(episode)).tobytes() for episode in starts)
         assert third == again
         assert len({third, fourth, drawn}) == 3
-    (tmp_path / "free.bddl").write_text("(define (problem x) (:language do it)")
-    with (
-        pytest.raises(UserError, match=r"cannot build .*free.bddl"),
-        make_env(str(tmp_path), "free", cameras=[]) as env,
-    ):
-        env.reset()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from tests.sim import samples
 from vla_rl import UserError, make_env
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.protocol import Ending, Episode
@@ -155,3 +156,32 @@ def test_an_optimizer_can_be_made_after_rendering():
     code = "import vla_rl; vla_rl.make_env('tabletop').reset(); import torch; torch.optim.AdamW([torch.ones(1)]).step()"
     result = run_python(code)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("goal", ["on die can", "[[on, die, can]]"])
+def test_a_goal_may_be_one_text_or_lists_of_words(tmp_path, goal):
+    (tmp_path / "scene.YAML").write_text(samples.SCENE.replace("[on die can]", goal))
+    (tmp_path / "._scene.yaml").write_bytes(b"\0\5\26\7")
+    (scene,) = find_suite(str(tmp_path)).scenes
+    assert scene.tasks["die_on_can"].goal == (("on", "die", "can"),)
+
+
+MORE_OBJECTS = "".join(
+    f"\n  o{n}: {{shape: box, size: [0.01, 0.01, 0.01], color: red, region: mat}}" for n in range(99)
+)
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        pytest.param("objects:", "objects:" + MORE_OBJECTS, "at most 100", id="objects"),
+        pytest.param("regions:", ALIAS_BOMB + "regions:", "alias", id="aliases"),
+        ("max_steps: 80", "max_steps: 1000000000", "the most is 1,000,000"),
+        ("on die can", "on die die", "on itself"),
+    ],
+)
+def test_a_scene_beyond_the_limits_is_refused(tmp_path, old, new, message):
+    (tmp_path / "scene.yaml").write_text(samples.SCENE.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        find_suite(str(tmp_path))

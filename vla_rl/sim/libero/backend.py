@@ -8,6 +8,7 @@ from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.libero.suite import STEP_LIMITS, load_bddl, load_suite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
+from vla_rl.sim.task_files import task_files
 
 
 class LiberoBackend(SimulatorBackend):
@@ -33,5 +34,4 @@ class LiberoBackend(SimulatorBackend):
 
 
 def _bddl_files(path: Path) -> list[Path]:
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [file for file in files if file.suffix == ".bddl"]
+    return task_files(path, (".bddl",))

@@ -1,44 +1,111 @@
 """LIBERO's files of initial states, from which evaluation episodes start."""
 
-import pickle
-import zipfile
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.sim.libero.saved_arrays import MAX_BYTES, load_saved, to_array
 
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """Loads NumPy arrays and refuses everything else, so a file cannot run code."""
-
-    _ALLOWED = frozenset(
-        {("numpy", "ndarray"), ("numpy", "dtype"), ("numpy._core.multiarray", "_reconstruct"), ("_codecs", "encode")}
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core.", "numpy._core.")  # NumPy 1 wrote the first, and NumPy 2 has the second
-        if (module, name) not in self._ALLOWED:
-            raise UserError(f"An initial state file asks for {module}.{name}. Only NumPy arrays are read from it.")
-        return super().find_class(module, name)
+_MAX_VALUES = MAX_BYTES // 8
+_SUFFIXES = (".pruned_init", ".pruned_init.npz", ".init", ".init.npz")  # in order of preference
+# LIBERO-Plus's variants of wording, light and background, which start from their stock task's states.
+_PLUS_VARIANT = re.compile(r"_(language|light|table|tb)_\d+$")
+_EXPECTED = "It should hold an array [states, values], as torch.save or NumPy writes it."
 
 
 def read_states(path: Path) -> np.ndarray:
-    """Read an array that `torch.save` wrote, without torch and without running anything from the file."""
+    """Return float64 [states, values]. The file holds an array or a tensor, a list of states, or a single state."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            with archive.open(member) as file:
-                return np.asarray(_ArrayUnpickler(file).load())
-    except (zipfile.BadZipFile, StopIteration, pickle.UnpicklingError, EOFError):
-        raise UserError(f"{path} should hold a NumPy array that torch.save wrote.") from None
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for initial states.")
+    if data.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+
+    try:
+        return _as_states(load_saved(data))
+    except UserError as error:
+        raise UserError(f"{path} cannot give initial states. {error}") from None
+    except Exception:  # pickle and zipfile raise nearly every kind on damaged bytes
+        raise UserError(f"{path} is damaged, or is not a file of initial states. {_EXPECTED}") from None
+
+
+def _as_states(content: Any) -> np.ndarray:
+    if isinstance(content, dict):
+        if "states" not in content and len(content) != 1:
+            raise UserError("It has several entries, and none is called 'states'.")
+        content = content.get("states", next(iter(content.values())))
+    content = to_array(content)
+    is_list_of_states = isinstance(content, list | tuple) and content and not isinstance(content[0], int | float)
+    states = _stack_rows(content) if is_list_of_states else _as_numbers(content)
+
+    if states.size == 0:
+        raise UserError("It holds none. Remove it to have starts drawn.")
+    if states.ndim not in (1, 2):
+        raise UserError(f"It has the shape {list(states.shape)}. {_EXPECTED}")
+    if not np.isfinite(states).all():
+        raise UserError("It holds values that are not finite.")
+    return np.atleast_2d(states)
+
+
+def _stack_rows(rows: Any) -> np.ndarray:
+    first_row = _as_numbers(rows[0])
+    _check_size(len(rows) * first_row.size)
+    states = np.empty((len(rows), *first_row.shape))
+    for index, row in enumerate(rows):
+        state = _as_numbers(row)
+        if state.shape != first_row.shape:
+            raise UserError(f"Its states differ in length: {first_row.size} and {state.size}.")
+        states[index] = state
+    return states
+
+
+def _as_numbers(value: Any) -> np.ndarray:
+    """Return an array, a tensor or a flat list of numbers as float64."""
+    value = to_array(value)
+    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
+        value = np.array(value, np.float64)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiu":
+        raise UserError(_EXPECTED)
+    _check_size(value.size)
+    return value.astype(np.float64)
+
+
+def _check_size(values: int) -> None:
+    if values > _MAX_VALUES:
+        raise UserError(f"It holds more than {_MAX_VALUES:,} values.")
 
 
 def find_state_file(bddl_file: Path) -> Path | None:
-    """Return the NAME.pruned_init or NAME.init that lies beside NAME.bddl, if there is one."""
-    for suffix in (".pruned_init", ".init"):
-        state_file = bddl_file.with_suffix(suffix)
-        if state_file.exists():
-            return state_file
+    """Return the states of NAME.bddl: those beside it, or else those in the tree `init_files` beside `bddl_files`."""
+    for name in dict.fromkeys([bddl_file.stem, _PLUS_VARIANT.sub("", bddl_file.stem)]):
+        for folder in _state_folders(bddl_file.parent, in_tree_only=name != bddl_file.stem):
+            for suffix in _SUFFIXES:
+                state_file = folder / f"{name}{suffix}"
+                if state_file.is_symlink() or state_file.exists():  # a broken link is reported, not passed over
+                    return state_file
     return None
+
+
+def expects_states(bddl_file: Path) -> bool:
+    """Whether a task's place, or a file of its name in another format, suggests that it has stored states."""
+    is_in_tree = any(_state_folders(bddl_file.parent, in_tree_only=True))
+    other_formats = (bddl_file.with_suffix(suffix) for suffix in (".pt", ".pth", ".npy", ".npz", ".pkl"))
+    return is_in_tree or any(file.exists() for file in other_formats)
+
+
+def _state_folders(bddl_folder: Path, in_tree_only: bool) -> Iterator[Path]:
+    if not in_tree_only:
+        yield bddl_folder
+    tree = next((folder for folder in (bddl_folder, *bddl_folder.parents) if folder.name == "bddl_files"), None)
+    if tree:
+        suite = bddl_folder.relative_to(tree)
+        yield tree.with_name("init_files") / suite
+        yield tree.with_name("init_files") / "libero_newobj" / suite  # LIBERO-Plus's moved and added objects

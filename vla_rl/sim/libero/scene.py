@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import mujoco
 import numpy as np
 
+from vla_rl.errors import UserError
 from vla_rl.sim.libero.contacts import ContactCheck
 from vla_rl.sim.physics_state import INTEGRATION_STATE, get_physics_state
 from vla_rl.sim.protocol import Episode
@@ -147,7 +148,7 @@ class CompiledScene(SharedScene[SceneState]):
                     finished_resets += 1
                 if finished_resets > reset_index:
                     return
-        raise RuntimeError(
+        raise UserError(
             f"The objects could not be placed in {_PLACEMENT_ATTEMPTS} tries. Their regions may be too small."
         )
 

@@ -2,23 +2,25 @@
 
 import re
 import runpy
+import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
 from vla_rl.sim.libero.assets import find_assets
-from vla_rl.sim.libero.init_states import find_state_file, read_states
-from vla_rl.sim.libero.protocols import PROTOCOLS
+from vla_rl.sim.libero.bddl import Problem, read_problem
+from vla_rl.sim.libero.init_states import expects_states, find_state_file, read_states
+from vla_rl.sim.libero.protocols import PROTOCOLS, suite_protocols
 from vla_rl.sim.libero.stock import ENV_OPTIONS, import_libero, package_root
-from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
+from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Suite, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
-_LANGUAGE_CLAUSE = re.compile(r"^[^;\n]*\(:language\s+([^()]+)\)", re.MULTILINE)  # unless `;` makes it a comment
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,9 @@ class LiberoSuite(Suite):
     assets: Path
     stepping: str
     init_states: int | None
+    protocols: tuple[EvalProtocol, ...] = PROTOCOLS
     settle_steps = 10
     tasks_per_worker = 2
-    protocols = PROTOCOLS
     robot = LIBERO_ROBOT
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
@@ -62,23 +64,50 @@ class LiberoSuite(Suite):
         """Return a task's robosuite environment."""
         env_wrapper = import_libero(self.assets)
         bddl_file = self.bddl_files[task]
+        problem = read_problem(bddl_file)
+        _check_installed(problem, bddl_file)
         try:
-            env = env_wrapper.ControlEnv(str(bddl_file), **ENV_OPTIONS).env
+            with tempfile.NamedTemporaryFile("w", suffix=".bddl", errors="replace") as checked_copy:
+                checked_copy.write(problem.text)
+                checked_copy.flush()
+                env = env_wrapper.ControlEnv(checked_copy.name, **ENV_OPTIONS).env
             env._check_success()  # a mistake in the goal shows only when the goal is checked
-        except Exception as error:  # LIBERO's parser raises bare exceptions, and a wrong name is a KeyError
+        except Exception as error:  # LIBERO raises bare exceptions, and a wrong name is a KeyError
             raise UserError(
-                f"LIBERO cannot build {bddl_file}: {error!r}. Check its syntax, its names and the assets."
+                f"LIBERO cannot build {bddl_file}: {error!r}. Check its regions, its names and the assets."
             ) from None
 
         states = self.evaluation_states(task)
-        if states is not None and states.shape[1:] != env.sim.get_state().flatten().shape:
-            raise UserError(f"{self.state_files[task]} does not fit {bddl_file}: it was made for other objects.")
+        state_size = env.sim.get_state().flatten().size
+        if states is not None and states.shape[1] != state_size:
+            raise UserError(
+                f"{self.state_files[task]} does not fit {bddl_file}: it was made for other objects. "
+                f"Its states have {states.shape[1]} values, and the task's have {state_size}."
+            )
         return env
 
     def evaluation_states(self, task: int) -> np.ndarray | None:
         """Return [states, 1 + nq + nv], which are the time, positions and velocities, if the task has a state file."""
         state_file = self.state_files[task]
         return read_states(state_file) if state_file else None
+
+
+def _check_installed(problem: Problem, bddl_file: Path) -> None:
+    """LIBERO's forks add rooms and objects as Python classes, which hf-libero lacks."""
+    from libero.libero.envs.bddl_base_domain import TASK_MAPPING
+    from libero.libero.envs.objects import OBJECTS_DICT
+
+    if problem.name not in TASK_MAPPING:
+        raise UserError(
+            f"{bddl_file} has the problem '{problem.name}', which only a fork of LIBERO can build. "
+            f"Choose from: {', '.join(TASK_MAPPING)}."
+        )
+    unknown_types = [name for name in problem.object_types if name not in OBJECTS_DICT]
+    if unknown_types:
+        raise UserError(
+            f"{bddl_file} has objects of the type {name_some(unknown_types)}, which LIBERO lacks. "
+            "Check the spelling. Objects that a fork adds cannot be built."
+        )
 
 
 def _object_expert(world: Any) -> np.ndarray:
@@ -101,6 +130,7 @@ def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
         assets=find_assets(assets),
         stepping=stepping,
         init_states=50,
+        protocols=suite_protocols(name),
     )
 
 
@@ -110,12 +140,19 @@ def _benchmark_instruction(task_name: str) -> str:
 
 
 def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -> LiberoSuite:
-    """Load a user's tasks. Those with a state file beside them are evaluated from its states."""
+    """Load a user's tasks. Those with a state file are evaluated from its states."""
     package_root()  # raises if LIBERO is not installed
     max_steps = max(STEP_LIMITS.values())
-    tasks = tuple(Task(file.stem, _read_instruction(file), max_steps) for file in files)
+    tasks = tuple(Task(file.stem, read_problem(file).instruction, max_steps) for file in files)
     state_files = tuple(find_state_file(file) for file in files)
-    state_counts = [len(read_states(file)) for file in state_files if file]
+    state_counts = [len(read_states(file)) for file in dict.fromkeys(state_files) if file]
+    drawn = [file for file, state_file in zip(files, state_files, strict=True) if state_file is None]
+    if drawn and (state_counts or any(map(expects_states, drawn))):
+        warnings.warn(
+            f"Evaluation starts are drawn for {name_some(file.name for file in drawn)}, since there is no "
+            "NAME.pruned_init or NAME.init beside NAME.bddl or under init_files.",
+            stacklevel=1,
+        )
     return LiberoSuite(
         name=name,
         tasks=tasks,
@@ -125,11 +162,3 @@ def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -
         stepping=stepping,
         init_states=min(state_counts, default=None),
     )
-
-
-def _read_instruction(bddl_file: Path) -> str:
-    text = bddl_file.read_text(encoding="utf-8-sig", errors="replace")
-    clause = _LANGUAGE_CLAUSE.search(text)
-    if clause is None:
-        raise UserError(f"{bddl_file} has no instruction. Add (:language ...) to its problem.")
-    return " ".join(clause[1].split())

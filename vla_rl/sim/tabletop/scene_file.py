@@ -12,6 +12,8 @@ from vla_rl.errors import suggest
 FORMAT = 1
 REACH = 0.3  # metres from the table's centre, along x and y
 MAX_GRASP_WIDTH = 0.06  # metres: the widest object that the open fingers pass with room to spare
+MAX_OBJECTS = 100
+MAX_REGIONS = 1000
 PREDICATE_ARGUMENTS = {"lifted": ("object",), "on": ("object", "object"), "in": ("object", "region")}
 
 
@@ -19,13 +21,18 @@ def _parse_color(color: Any) -> tuple[float, ...]:
     """Return red, green and blue, each from 0 to 1."""
     try:
         channels = ImageColor.getrgb(str(color))
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ValueError(f'{color!r} is not a colour. Use a CSS name, or "#rrggbb" in quotes.') from None
     return tuple(channel / 255 for channel in channels[:3])
 
 
 def _split_words(text: Any) -> list[str]:
-    return str(text).split()
+    words = text if isinstance(text, list) else str(text).split()
+    return ["on" if word is True else str(word) for word in words]  # YAML reads a lone `on` as true
+
+
+def _as_list(goal: Any) -> Any:
+    return [goal] if isinstance(goal, str) else goal
 
 
 Color = Annotated[tuple[float, float, float], BeforeValidator(_parse_color)]
@@ -70,14 +77,14 @@ class Object(Section):
 
 class TaskSpec(Section):
     instruction: str = Field(min_length=1)
-    goal: tuple[Condition, ...] = Field(min_length=1)  # all must hold at once
+    goal: Annotated[tuple[Condition, ...], BeforeValidator(_as_list)] = Field(min_length=1)  # all must hold at once
     max_steps: int = Field(80, ge=1)
 
 
 class Scene(Section):
     format: int = Field(FORMAT, ge=1, le=FORMAT)
-    regions: dict[str, Region]
-    objects: dict[str, Object] = Field(min_length=1)
+    regions: dict[str, Region] = Field(max_length=MAX_REGIONS)
+    objects: dict[str, Object] = Field(min_length=1, max_length=MAX_OBJECTS)
     tasks: dict[str, TaskSpec] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -101,6 +108,8 @@ class Scene(Section):
             self._check_name(kind, argument, key)
 
         moved_object = arguments[0]
+        if predicate == "on" and arguments[1] == moved_object:
+            raise ValueError(f"{key}: {moved_object} cannot be on itself.")
         if self.objects[moved_object].size[1] > MAX_GRASP_WIDTH:
             raise ValueError(f"{key}: {moved_object} is too wide to grasp. Keep its y size within {MAX_GRASP_WIDTH}.")
 

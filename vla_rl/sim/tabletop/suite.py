@@ -8,6 +8,7 @@ from vla_rl.errors import UserError
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Scene
+from vla_rl.sim.task_files import task_files
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def load_suite(name: str, path: Path) -> TabletopSuite:
 def _scene_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = sorted(file for file in path.iterdir() if file.suffix in (".yaml", ".yml"))
+    files = task_files(path, (".yaml", ".yml"))
     if not files:
-        raise UserError(f"{path} holds no .yaml scene and no .bddl task.")
+        raise UserError(f"{path} holds no .yaml scene and no .bddl task. Name the folder that holds those files.")
     return files
