@@ -1,6 +1,9 @@
 """Reward functions for the tests."""
 
+import sys
+
 import numpy as np
+import torch
 
 
 def each_chunk(rollout, amount, label="x"):
@@ -24,3 +27,12 @@ def misshapen(rollout):
 
 def constant(rollout):
     return 0.3
+
+
+def exits(rollout):
+    sys.exit(0)
+
+
+def from_a_network(rollout):
+    score = torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True)
+    return {"reward": score * 1.5, "score": score[None]}

@@ -41,6 +41,7 @@ def test_rewards_add_up_by_weight_and_extras_are_logged(train, home):
     ("name", "message"),
     [
         ("raises", r"(?s)on an episode of left .*functions\.py.*rollout\.actions\[99\].*IndexError"),
+        ("exits", r"(?s)functions\.py:exits, on an episode.*SystemExit: 0"),
         ("nan", "returned nan. It should return a finite number"),
         ("misshapen", "one for each of the 1 chunks"),
         ("each_chunk", "missing a required argument: 'amount'"),
@@ -50,6 +51,11 @@ def test_rewards_add_up_by_weight_and_extras_are_logged(train, home):
 def test_a_bad_function_gets_a_clear_error(train, name, message):
     with pytest.raises(UserError, match=message):
         train(reward__function=f"{FUNCTIONS}:{name}")
+
+
+def test_a_function_may_return_tensors_that_need_a_gradient(train):
+    (line,) = train(reward__function=f"{FUNCTIONS}:from_a_network", run__iterations=1)
+    assert (line["reward/function"], line["reward/function/score"]) == (0.75, 0.5)
 
 
 def test_a_scored_episode_is_not_bootstrapped_as_well(train):

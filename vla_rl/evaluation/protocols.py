@@ -40,6 +40,7 @@ def evaluation_episodes(
             init_state=index,
             reset_index=index if protocol.seed_once_per_task else 0,
             settle_steps=settle_steps,
+            settle_opens_gripper=protocol.settle_opens_gripper,
         )
         for task in tasks
         for index in range(settings.episodes)

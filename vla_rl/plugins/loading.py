@@ -24,7 +24,7 @@ def load_plugin(name: str, key: str) -> Callable[..., Any]:
         raise UserError(f"{key} is '{name}'. It should be file.py:name or module:name.")
     try:
         module = import_user_module(location)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{key}: {location} cannot be imported.\n{describe_failure(error)}") from None
     plugin: Any = getattr(module, attribute, None)
     if not callable(plugin):
@@ -76,6 +76,8 @@ def _import_file(path: Path) -> ModuleType:
 
 def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Read numbers and booleans, which recipes and the command line leave as text, except where it takes text."""
+    if not arguments:
+        return {}
     parameters = inspect.signature(function).parameters
     parsed = {}
     for name, value in arguments.items():
@@ -83,15 +85,19 @@ def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
     return parsed
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
     """Format an exception with only those frames of its traceback that are in the user's code."""
     package = str(Path(__file__).parents[1])
     user_frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((package, "<")) and "importlib" not in frame.filename
+        if not frame.filename.startswith((package, "<")) and not _is_plumbing(frame.filename)
     ]
     return "".join([*traceback.format_list(user_frames), *traceback.format_exception_only(error)]).rstrip()
+
+
+def _is_plumbing(filename: str) -> bool:
+    return "importlib" in filename or filename.endswith("contextlib.py")
 
 
 def _defined_in(module: ModuleType) -> list[str]:

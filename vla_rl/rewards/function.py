@@ -10,6 +10,7 @@ import numpy as np
 from vla_rl.config import schema
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure, load_plugin, parse_arguments
+from vla_rl.sim.pool.arrays import to_host
 from vla_rl.sim.protocol import Ending
 
 
@@ -62,7 +63,7 @@ class RewardFunction:
         where = f"{self._name}, on an episode of {rollout.task} ({ending}),"
         try:
             returned = self._function(rollout, **self._arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"{where} raised an exception.\n{describe_failure(error)}") from None
         chunks = len(rollout.states) - 1
         output = _parse_output(returned, chunks)
@@ -74,13 +75,18 @@ class RewardFunction:
         return output
 
 
+def _on_host(value: Any) -> Any:
+    """A function that calls a network returns tensors, which may need a gradient or be on a GPU."""
+    return [to_host(item) for item in value] if isinstance(value, list | tuple) else to_host(value)
+
+
 def _parse_output(returned: Any, chunks: int) -> RewardOutput | None:
     """Return None for anything but finite numbers of the right shape."""
     values = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
     try:
-        reward = np.array(values.pop("reward"), np.float32)
-        extras = {str(key): float(value) for key, value in values.items()}
-    except (KeyError, TypeError, ValueError):
+        reward = np.array(_on_host(values.pop("reward")), np.float32)
+        extras = {str(key): float(np.asarray(_on_host(value)).item()) for key, value in values.items()}
+    except (KeyError, TypeError, ValueError, OverflowError):
         return None
     finite = np.isfinite(reward).all() and np.isfinite(list(extras.values())).all()
     return RewardOutput(reward, extras) if finite and reward.shape in ((), (chunks,)) else None

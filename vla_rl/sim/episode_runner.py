@@ -21,6 +21,8 @@ class EpisodeRunner:
 
         self._faulted = False  # a fault while settling ends the episode at its first step
         idle_action = np.array(suite.robot.idle_action, np.float64)
+        if not episode.settle_opens_gripper:
+            idle_action[list(suite.robot.gripper_columns)] = 0
         for _ in range(episode.settle_steps):
             if self.world.step(idle_action) is Ending.FAULT:
                 self._faulted = True
@@ -50,6 +52,10 @@ class EpisodeRunner:
             if self.ending:
                 break
         self.reward = total_reward
+
+    def abandon(self) -> None:
+        """Make the next step end the episode in a fault."""
+        self._faulted = True
 
     def _read_feedback(self) -> None:
         feedback = self.world.feedback()

@@ -35,6 +35,7 @@ class Episode:
     reset_index: int = 0  # resets between seeding and this one, for simulators whose resets share a random stream
     sample: int = 0  # tells apart the attempts of a group, which share their start
     settle_steps: int = 0  # idle steps before the first observation, not counted in max_steps
+    settle_opens_gripper: bool = True  # else those steps command 0, which leaves LIBERO's fingers as they are
 
     def rng(self) -> np.random.Generator:
         start = 0 if self.init_state is None else self.init_state + 1
@@ -163,6 +164,7 @@ class EvalProtocol:
     temperature: float = 0.0
     policy_options: dict[str, Any] = field(default_factory=dict)  # `policy.*` keys, in force when it is named
     render_size: int | None = None  # of the frames that a policy then resizes. None: the policy's own
+    settle_opens_gripper: bool = True
 
 
 @dataclass(frozen=True)

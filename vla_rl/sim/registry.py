@@ -1,5 +1,6 @@
 """Finding a suite by name, and its tasks by number or name."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from vla_rl.config.extensions import SIMULATORS
 from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.checks import MAX_STEP_LIMIT
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import RobotSpec
 
@@ -43,7 +45,14 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
     backend, name = _resolve(typed)
     for key in env.unused_keys(backend.options):
         warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
-    return backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
+    suite = backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
+    for task in suite.tasks:
+        if task.max_steps > MAX_STEP_LIMIT and not env.max_steps:
+            raise UserError(
+                f"{name}: the task '{task.name}' has a step limit of {task.max_steps:,}, and the most is "
+                f"{MAX_STEP_LIMIT:,}. Lower its max_steps, or set env.max_steps."
+            )
+    return suite
 
 
 def find_robot(typed: str, env: schema.Env) -> RobotSpec | None:
@@ -102,7 +111,7 @@ def _resolve(typed: str) -> tuple[SimulatorBackend, str]:
             return backend, name
 
     path = Path(typed).expanduser()
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110  (`Path.exists` raises on a name that is too long)
         raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, suite_names())}")
     path = path.resolve()
     for backend in backends:

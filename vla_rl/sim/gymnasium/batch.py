@@ -7,7 +7,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from vla_rl.errors import UserError
+from vla_rl.sim.checks import as_array, read_flag, read_reward
+from vla_rl.sim.gymnasium.conventions import fit_actions
 from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
+from vla_rl.sim.gymnasium.outcomes import SuccessReader, find_entry, unpack_reset, unpack_step
 from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.pool.arrays import Array, Device, is_tensor, select, to_host
 from vla_rl.sim.pool.batch import Batch, Reading, Transition, info_row
@@ -61,10 +64,16 @@ class GymBatch(Batch):
     """Actions are clipped to the environment's bounds. `large_seeds` says whether it takes seeds above 32 bits."""
 
     def __init__(
-        self, env: GymVectorEnv, reader: ObservationReader, cameras: tuple[str, ...], large_seeds: bool
+        self,
+        env: GymVectorEnv,
+        reader: ObservationReader,
+        success: SuccessReader,
+        cameras: tuple[str, ...],
+        large_seeds: bool,
     ) -> None:
         self._env = env
         self._reader = reader
+        self._success = success
         self._cameras = cameras
         self._large_seeds = large_seeds
         self._mode = declared_autoreset_mode(env) or AutoresetMode.NEXT_STEP
@@ -84,7 +93,7 @@ class GymBatch(Batch):
         self.seeds_each_start = env.metadata.get("seed_per_env", has_sub_envs(env))
 
         self._entries: dict[str, Array] = {}
-        self._info: dict[str, Any] = {}
+        self._info: Mapping[str, Any] = {}
         self._done: Array = None  # whose episode the environment itself ended in the last step
         self._instructions = np.full(env.num_envs, None, object)
 
@@ -98,7 +107,8 @@ class GymBatch(Batch):
             seed = start_seed(next(iter(episodes.values())), self._large_seeds, num_envs)
         starting = np.isin(np.arange(num_envs), list(episodes))
         is_partial = self.partial_resets and bool(self._entries) and not starting.all()
-        observation, self._info = self._env.reset(seed=seed, options={"reset_mask": starting} if is_partial else None)
+        result = self._env.reset(seed=seed, options={"reset_mask": starting} if is_partial else None)
+        observation, self._info = unpack_reset(result)
 
         self._entries = batched_entries(observation)
         self.device = Device(next(filter(is_tensor, self._entries.values()), None))
@@ -108,22 +118,21 @@ class GymBatch(Batch):
         self._note_instructions(list(episodes))
 
     def upload(self, actions: np.ndarray) -> Array:
-        space: Any = self._env.single_action_space
-        return self.device.upload(actions.clip(space.low, space.high).astype(space.dtype))
+        return self.device.upload(fit_actions(actions, self._env.single_action_space))
 
     def step(self, actions: Array) -> Transition:
         if self._mode is AutoresetMode.DISABLED and self.partial_resets and self._done.any():
             # Such an environment may refuse to step one whose episode has ended.
             self._env.reset(options={"reset_mask": to_host(self._done)})
-        observation, rewards, terminated, truncated, self._info = self._env.step(actions)
-        rewards = self.device.numbers(rewards)
-        terminated = self.device.flags(terminated)
-        truncated = self.device.flags(truncated)
+        observation, rewards, terminated, truncated, self._info = unpack_step(self._env.step(actions))
+        rewards = self._read_rewards(rewards)
+        terminated = self._read_flags(terminated, "`terminated`")
+        truncated = self._read_flags(truncated, "`truncated`")
         self._done = terminated | truncated
         self._entries = self._with_final_observations(batched_entries(observation))
         self._note_instructions(range(self._env.num_envs))
 
-        ended_with_reward = terminated & (rewards > 0)
+        ended_with_reward = terminated & (rewards > 0) & self._success.counts_terminal_reward
         succeeded = self._read_success(self._info, ended_with_reward)
         if "final_info" in self._info:
             succeeded = select(self._done, self._read_success(self._final_info(), ended_with_reward), succeeded)
@@ -167,6 +176,9 @@ class GymBatch(Batch):
         own_info = plain_info(info_row(batched_info, env, self._env.num_envs))
         return Reading(frames, self._reader.state(observation), info["instructions"][env], own_info)
 
+    def note_episode_end(self) -> None:
+        self._success.note_episode_end()
+
     def expert_actions(self) -> Array:
         expert = find_expert(self._env)
         return expert() if expert else super().expert_actions()
@@ -181,14 +193,33 @@ class GymBatch(Batch):
         return final_info
 
     def _read_success(self, info: Mapping[str, Any], default: Array) -> Array:
-        """Follow `conventions.read_ending`, for all environments at once."""
+        """Follow `SuccessReader.read_ending`, for all environments at once."""
         succeeded = default
-        for key in ("is_success", "success"):
-            if key in info:
-                stated = self.device.flags(info[key])
-                mask = info.get(f"_{key}")
-                succeeded = stated if mask is None else select(self.device.flags(mask), stated, succeeded)
+        for key in reversed(self._success.stated_keys(info)):
+            values, mask = find_entry(info, key)
+            stated = self._read_flags(values, f"info['{key}']")
+            succeeded = stated if mask is None else select(self.device.flags(mask), stated, succeeded)
         return succeeded
+
+    def _read_flags(self, values: Any, name: str) -> Array:
+        """Booleans need no check, and so stay on their device."""
+        rows = self._rows(values, name)
+        if not str(rows.dtype).endswith("bool"):
+            rows = np.array([read_flag(row, name) for row in to_host(rows)])
+        return self.device.flags(rows)
+
+    def _read_rewards(self, values: Any) -> Array:
+        """The pool checks that they are finite, for the steps that count."""
+        rows = self._rows(values, "reward")
+        if not is_tensor(rows) and rows.dtype.kind not in "biuf":
+            rows = np.array([read_reward(row) for row in rows])
+        return self.device.numbers(rows)
+
+    def _rows(self, values: Any, name: str) -> Array:
+        rows = (values if is_tensor(values) else as_array(values)).reshape(-1)
+        if len(rows) != self._env.num_envs:
+            raise UserError(f"Its {name} is {values!r:.60}. It should have one value for each environment.")
+        return rows
 
     def _with_final_observations(self, entries: dict[str, Array]) -> dict[str, Array]:
         """Where the step has already reset an environment, put back the observation that ended its episode."""

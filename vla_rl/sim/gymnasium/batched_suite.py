@@ -1,11 +1,13 @@
 """A user's gymnasium `VectorEnv` as a suite. `docs/maniskill.md` describes what it may declare."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.batch import (
@@ -17,6 +19,8 @@ from vla_rl.sim.gymnasium.batch import (
     has_sub_envs,
 )
 from vla_rl.sim.gymnasium.observations import ObservationReader, flatten
+from vla_rl.sim.gymnasium.options import RobotOptions
+from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
 from vla_rl.sim.pool.arrays import map_leaves, to_host
 from vla_rl.sim.pool.base import PoolSettings
@@ -32,7 +36,8 @@ class GymBatchedSuite(BatchedSuite):
     tasks: tuple[Task, ...]
     robot: RobotSpec
     reader: ObservationReader
-    create_env: Callable[[str], Any]  # takes the name of a task
+    options: RobotOptions
+    create_env: Callable[[Task], Any]
     batch_size: int
     has_expert: bool
     large_seeds: bool
@@ -48,7 +53,8 @@ class GymBatchedSuite(BatchedSuite):
         tasks: tuple[Task, ...],
         robot: RobotSpec,
         reader: ObservationReader,
-        create_env: Callable[[str], Any],
+        options: RobotOptions,
+        create_env: Callable[[Task], Any],
         env: GymVectorEnv,
         python_files: tuple[Path, ...],
     ) -> "GymBatchedSuite":
@@ -57,7 +63,7 @@ class GymBatchedSuite(BatchedSuite):
             warnings.warn(f"{name} has no metadata['autoreset_mode'], so NEXT_STEP is assumed.", stacklevel=1)
         has_expert = find_expert(env) is not None
         large_seeds = takes_large_seeds(env)
-        return cls(name, tasks, robot, reader, create_env, env.num_envs, has_expert, large_seeds, python_files)
+        return cls(name, tasks, robot, reader, options, create_env, env.num_envs, has_expert, large_seeds, python_files)
 
     @property
     def user_files(self) -> tuple[Path, ...]:
@@ -71,11 +77,11 @@ class GymBatchedSuite(BatchedSuite):
         return self.batch_size
 
     def open_batch(self, task: int, view: View, num_envs: int) -> Batch:
-        env = self.create_env(self.tasks[task].name)
+        env = self.create_env(self.tasks[task])
         if env.num_envs != num_envs:
             env.close()
             raise UserError(f"{self.name} made {num_envs} environments, then {env.num_envs}. Keep to one number.")
-        return GymBatch(env, self.reader, view.cameras, self.large_seeds)
+        return GymBatch(env, self.reader, SuccessReader(self.options), view.cameras, self.large_seeds)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -84,9 +90,13 @@ class GymBatchedSuite(BatchedSuite):
 
 def first_observation(env: GymVectorEnv) -> tuple[dict[str, Any], dict[str, Any]]:
     """Reset the batch, and return its first environment's observation and `info`."""
-    observation, info = env.reset(seed=0)
-    if not isinstance(info, Mapping):
+    result: Any = env.reset(seed=0)
+    if isinstance(result, tuple) and result and isinstance(result[-1], list):
         raise UserError("A batch's `info` should be a dict of batched values. Leave out the wrapper DictInfoToList.")
+    observation, info = unpack_reset(result)
+    for key, values in batched_entries(observation).items():
+        if np.shape(values)[:1] != (env.num_envs,):
+            raise UserError(f"Its observation's '{key}' should have a row for each of {env.num_envs} environments.")
     entries = {key: to_host(values[0]) for key, values in batched_entries(observation).items()}
     if has_sub_envs(env) and len(entries) > 1:
         entries = {key: entries[key] for key in _keys_of_single_env(env) if key in entries} | entries
@@ -100,16 +110,3 @@ def _keys_of_single_env(env: GymVectorEnv) -> list[str]:
     with closing(single_env):
         observation, _ = single_env.reset(seed=0)
     return list(flatten(observation))
-
-
-def stated_max_steps(env: GymVectorEnv) -> int | None:
-    """Return the step limit of the batch, or else that of its sub-environments."""
-    base: Any = env.unwrapped
-    if env.spec and env.spec.max_episode_steps:
-        return env.spec.max_episode_steps
-    if not has_sub_envs(env):
-        return getattr(env, "max_steps", getattr(base, "max_steps", None))
-    spec = base.get_attr("spec")[0]
-    if spec and spec.max_episode_steps:
-        return spec.max_episode_steps
-    return base.get_attr("max_steps")[0] if all(base.call("has_wrapper_attr", "max_steps")) else None

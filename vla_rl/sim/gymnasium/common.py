@@ -9,6 +9,7 @@ from gymnasium import spaces
 from vla_rl.config import schema
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
+from vla_rl.sim.checks import MAX_STEP_LIMIT
 from vla_rl.sim.protocol import Ending, Episode, Suite, View
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.units import convert_actions
@@ -17,17 +18,21 @@ _RESET_OPTIONS = ("init_state", "settle_steps", "reset_index")
 _STATE_BOUND = 1e9  # gymnasium's checker warns of infinite bounds
 
 
-def load_suite(name: str, assets: str | None, stepping: str, options: dict[str, Any]) -> Suite:
+def load_suite(name: str, assets: str | None, stepping: str, max_steps: int | None, options: dict[str, Any]) -> Suite:
     """Load a suite, with its simulator's `env.*` keys given as arguments."""
     core_keys = options.keys() & schema.Env.model_fields.keys()
     if core_keys:
         raise UserError(f"{', '.join(sorted(core_keys))} is a key of recipes, and has no meaning here.")
     keys = {"assets": str(assets) if assets else None, "stepping": stepping, **options}
+    if max_steps:  # it only lets the suite state any limit of its own, since nothing here is sized by it
+        keys["max_steps"] = min(max_steps, MAX_STEP_LIMIT)
     return find_suite(name, validate(schema.Env, keys, name))
 
 
 def make_view(suite: Suite, cameras: Sequence[str] | None, image_size: int) -> View:
     """Return a view of the given cameras. None means all of the robot's."""
+    if isinstance(cameras, str):
+        cameras = [cameras]
     chosen = suite.robot.cameras if cameras is None else tuple(cameras)
     return View(chosen, image_size, keep_aspect=not suite.square_env_images)
 
@@ -42,7 +47,20 @@ def make_spaces(suite: Suite, view: View) -> tuple[spaces.Dict, spaces.Box]:
     actions = spaces.Box(np.array(robot.action_low, np.float32), np.array(robot.action_high, np.float32))
     if suite.public_units == "unit_range":
         actions = spaces.Box(-1, 1, (robot.action_size,))
-    return spaces.Dict({"images": images, "state": state}), actions
+    return spaces.Dict({"images": images, "state": state} if view.cameras else {"state": state}), actions
+
+
+class _StateOnly(dict[str, Any]):
+    """An observation without cameras. gymnasium allows no empty space, yet `observation["images"]` is still {}."""
+
+    def __missing__(self, key: str) -> dict[str, np.ndarray]:
+        if key != "images":
+            raise KeyError(key)
+        return {}
+
+
+def make_observation(images: dict[str, np.ndarray], state: np.ndarray) -> dict[str, Any]:
+    return {"images": images, "state": state} if images else _StateOnly(state=state)
 
 
 def to_robot_units(suite: Suite, actions: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
-"""What a gymnasium environment's action space and flags mean here. `docs/own_robot.md` lists these conventions."""
+"""What a gymnasium environment's action space and frame rate mean here. `docs/own_robot.md` lists these conventions."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from vla_rl.errors import UserError
+from vla_rl.sim.checks import MAX_ACTION_SIZE
 from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader
 from vla_rl.sim.gymnasium.options import RobotOptions
-from vla_rl.sim.protocol import Ending
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec, assumed_robot
 from vla_rl.sim.units import convert_actions, scaling_bounds
 
@@ -18,10 +19,12 @@ def describe_robot(
     high: np.ndarray,
     reader: ObservationReader,
     renders: bool,
-    render_fps: float | None,
+    render_fps: Any,
     options: RobotOptions,
 ) -> RobotSpec:
     """Describe the robot of an environment whose action space has the bounds `low` and `high`."""
+    if not 1 <= len(low) <= MAX_ACTION_SIZE:
+        raise UserError(f"Its actions have {len(low):,} values. They should have from 1 to {MAX_ACTION_SIZE:,}.")
     cameras = list(reader.image_keys)
     if renders and RENDERED_CAMERA not in cameras:
         cameras.append(RENDERED_CAMERA)
@@ -33,9 +36,9 @@ def describe_robot(
         defaults,
         cameras=tuple(cameras),
         camera_sizes=reader.camera_sizes,
-        action_low=tuple(low.tolist()),
-        action_high=tuple(high.tolist()),
-        control_hz=options.control_hz or (float(render_fps) if render_fps else None),
+        action_low=tuple(low.astype(float).tolist()),
+        action_high=tuple(high.astype(float).tolist()),
+        control_hz=options.control_hz or _read_rate(render_fps),
         gripper_columns=options.gripper_columns,
         delta_columns=(),
         clips_actions=False,
@@ -48,14 +51,16 @@ def describe_robot(
     return replace(robot, action_noise_scale=tuple(noise_scale.tolist()), idle_action=tuple(idle_action.tolist()))
 
 
-def read_ending(reward: float, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> Ending | None:
-    """Return how a step ended the episode, if it did."""
-    ended_with_reward = terminated and reward > 0
-    succeeded = info.get("success", info.get("is_success", ended_with_reward))
-    if succeeded:
-        return Ending.SUCCESS
-    if terminated:
-        return Ending.LOST
-    if truncated:
-        return Ending.TIME_LIMIT
-    return None
+def _read_rate(render_fps: Any) -> float | None:
+    if not render_fps:
+        return None
+    if not isinstance(render_fps, Real) or not 0 < float(render_fps) < np.inf:
+        raise UserError(f"Its metadata['render_fps'] is {render_fps!r:.60}. Make it a rate, or set env.control_hz.")
+    return float(render_fps)
+
+
+def fit_actions(actions: np.ndarray, space: Any) -> np.ndarray:
+    """Return actions [..., action size] within a `Box`, and of its type."""
+    if space.dtype.kind != "f":
+        actions = actions.round()
+    return actions.clip(space.low, space.high).astype(space.dtype)

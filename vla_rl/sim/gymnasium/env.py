@@ -15,6 +15,7 @@ from vla_rl.sim.gymnasium.common import (
     load_suite,
     make_episode,
     make_info,
+    make_observation,
     make_spaces,
     make_view,
     sample_seed,
@@ -41,7 +42,7 @@ def make_env(
     Further keyword arguments are the `env.*` keys of the suite's simulator. `reset` takes the options `init_state`
     (default: draw one from the seed), `settle_steps` and `reset_index`.
     """
-    loaded_suite = load_suite(suite, assets, stepping, options)
+    loaded_suite = load_suite(suite, assets, stepping, max_steps, options)
     (task_number,) = select_tasks(loaded_suite, [task])
     view = make_view(loaded_suite, cameras, image_size)
     return TaskEnv(loaded_suite, task_number, view, max_steps, render_mode)
@@ -62,7 +63,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         self._task = task
         self._view = view
         self._max_steps = max_steps
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": suite.robot.fps}
+        self.metadata = {"render_modes": ["rgb_array"] if view.cameras else [], "render_fps": suite.robot.fps}
         self.render_mode = render_mode
         self.observation_space, self.action_space = make_spaces(suite, view)
 
@@ -120,7 +121,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
     def _observation(self) -> dict[str, Any]:
         world = self._require_runner().world
         images = {camera: self._view.fit(world.image(camera)).copy() for camera in self._view.cameras}
-        return {"images": images, "state": world.state()}
+        return make_observation(images, world.state())
 
     def _info(self) -> dict[str, Any]:
         runner = self._require_runner()

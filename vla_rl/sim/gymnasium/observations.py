@@ -13,12 +13,15 @@ from typing import Any, Self
 import numpy as np
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.sim.checks import MAX_FRAME_SIDE, MAX_INSTRUCTION_CHARACTERS, MAX_STATE_SIZE, as_array, read_numbers
 from vla_rl.sim.gymnasium.options import RobotOptions
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 RENDERED_CAMERA = "scene"  # what `render()` shows, and an observation that is nothing but an image
 _WHOLE_OBSERVATION = "observation"  # the key of an observation that is a single array
 _CHANNEL_COUNTS = (1, 3, 4)
+_MAX_DEPTH = 10  # of nested dicts and lists
+_ROUNDING = 1e-3  # how far floats may stray from the range 0 to 1
 _GENERIC_IMAGE_NAMES = ("pixels", "image", "rgb", _WHOLE_OBSERVATION)
 _INFO_INSTRUCTION_NAMES = ("instruction", "language_instruction", "prompt")
 _INSTRUCTION_NAMES = (*_INFO_INSTRUCTION_NAMES, "task", "mission")  # of the observation's entries
@@ -47,16 +50,20 @@ class ObservationReader:
             camera_sizes[camera] = (height, width)
         has_libero_cameras = (renders or bool(image_keys)) and set(image_keys) <= set(LIBERO_ROBOT.cameras)
         state_keys = _choose_state(observation, options.state_keys, may_be_stateless=has_libero_cameras)
-        state_size = sum(np.asarray(entries[key]).size for key in state_keys)
+        state_size = sum(as_array(entries[key]).size for key in state_keys)
+        if state_size > MAX_STATE_SIZE:
+            raise UserError(
+                f"Its state has {state_size:,} values, and the limit is {MAX_STATE_SIZE:,}. Set env.state_keys."
+            )
         instruction_key = _choose_instruction(entries, info, options.instruction_key)
         return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
 
     def state(self, observation: Any) -> np.ndarray:
         entries = flatten(observation)
-        parts = [np.asarray(_entry(entries, key)).ravel() for key in self.state_keys]
+        parts = [read_numbers(_entry(entries, key), f"state ({key})").ravel() for key in self.state_keys]
         state = np.concatenate([np.empty(0), *parts], dtype=np.float64)
         if len(state) != self.state_size:
-            raise UserError(f"The environment's state had {self.state_size} values, and now has {len(state)}.")
+            raise UserError(f"Its state had {self.state_size} values, and now has {len(state)}.")
         return state
 
     def image(self, observation: Any, camera: str) -> np.ndarray:
@@ -69,13 +76,20 @@ class ObservationReader:
         text = info.get(key)
         if text is None:
             text = flatten(observation).get(key)
-        if text is not None and not isinstance(text, str):
+        if text is None:
+            return None
+        instruction = _as_text(text)
+        if instruction is None:
             raise UserError(f"The instruction, '{key}', is {text!r:.60}. It should be text.")
-        return str(text) if text else None
+        if len(instruction) > MAX_INSTRUCTION_CHARACTERS:
+            raise UserError(f"The instruction, '{key}', is longer than {MAX_INSTRUCTION_CHARACTERS:,} characters.")
+        return instruction or None
 
 
-def flatten(observation: Any, key: str | None = None) -> dict[str, Any]:
+def flatten(observation: Any, key: str | None = None, depth: int = 0) -> dict[str, Any]:
     """Return an observation's arrays, numbers and texts by their keys."""
+    if depth > _MAX_DEPTH:
+        raise UserError(f"Its observation is nested more than {_MAX_DEPTH} levels deep, at '{key!s:.60}'.")
     if isinstance(observation, Mapping):
         children = observation.items()
     elif isinstance(observation, tuple | list) and not all(np.isscalar(item) for item in observation):
@@ -85,7 +99,7 @@ def flatten(observation: Any, key: str | None = None) -> dict[str, Any]:
 
     entries: dict[str, Any] = {}
     for name, child in children:
-        entries |= flatten(child, f"{key}.{name}" if key else str(name))
+        entries |= flatten(child, f"{key}.{name}" if key else str(name), depth + 1)
     return entries
 
 
@@ -93,23 +107,33 @@ def to_rgb(image: Any, name: str) -> np.ndarray:
     """Return an image as uint8 [height, width, 3]. It may be grey, have alpha or its channels first, or be floats."""
     pixels = _channels_last(image, name)
     if pixels.dtype != np.uint8:
-        highest = 1 if pixels.dtype.kind == "f" else 255
-        if pixels.dtype.kind not in "fiu" or not ((pixels >= 0) & (pixels <= highest)).all():
-            raise UserError(f"'{name}' holds {pixels.dtype} that are not from 0 to {highest}. Give images as uint8.")
-        pixels = (pixels * (255 / highest)).round().astype(np.uint8)
+        pixels = _to_bytes(pixels, name)
     return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
 
 
-def plain_info(info: Mapping[Any, Any]) -> dict[str, Any]:
+def _to_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
+    """Floats run from 0 to 1, unless they are whole numbers that go beyond 1."""
+    kind = pixels.dtype.kind
+    if kind == "f" and ((pixels >= -_ROUNDING) & (pixels <= 1 + _ROUNDING)).all():
+        return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+    if kind in "fiu" and ((pixels >= 0) & (pixels <= 255) & (pixels == pixels.round())).all():
+        return pixels.astype(np.uint8)
+    highest = 1 if kind == "f" else 255
+    raise UserError(f"'{name}' holds {pixels.dtype} that are not from 0 to {highest}. Give images as uint8.")
+
+
+def plain_info(info: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
     """Copy the numbers, texts and arrays of an `info`. Other objects may not reach another process, and become None."""
-    return {str(key): _plain_value(value) for key, value in info.items()}
+    return {str(key): _plain_value(value, depth + 1) for key, value in info.items()}
 
 
-def _plain_value(value: Any) -> Any:
+def _plain_value(value: Any, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        return None
     if isinstance(value, Mapping):
-        return plain_info(value)
+        return plain_info(value, depth)
     if isinstance(value, list | tuple):
-        return [_plain_value(item) for item in value]
+        return [_plain_value(item, depth + 1) for item in value]
     if isinstance(value, np.generic) or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, np.ndarray):
@@ -120,13 +144,18 @@ def _plain_value(value: Any) -> Any:
 
 
 def _channels_last(image: Any, name: str) -> np.ndarray:
-    pixels = np.asarray(image)
+    pixels = as_array(image)
+    shape = list(pixels.shape)
+    if pixels.ndim == 4 and len(pixels) == 1:  # a batch of one
+        pixels = pixels[0]
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNEL_COUNTS or pixels.size == 0:
-        raise UserError(f"'{name}' has the shape {list(np.shape(image))}. An image is [height, width, 3].")
+        raise UserError(f"'{name}' has the shape {shape}. An image is [height, width, 3].")
+    if max(pixels.shape) > MAX_FRAME_SIDE:
+        raise UserError(f"'{name}' has the shape {shape}. An image may have {MAX_FRAME_SIDE:,} pixels a side.")
     return pixels
 
 
@@ -136,13 +165,24 @@ def _entry(entries: dict[str, Any], key: str) -> Any:
     return entries[key]
 
 
+def _as_text(value: Any) -> str | None:
+    """Return a text, which may be bytes or alone in a list or an array. Return None for any other value."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value) if isinstance(value, str) else None
+
+
 def _is_numeric(value: Any) -> bool:
-    return np.asarray(value).dtype.kind in "biuf"
+    return as_array(value).dtype.kind in "biuf"
 
 
 def _looks_like_picture(key: str, value: Any) -> bool:
     """Whether an entry is an image of any kind, such as a depth map or a stack of frames, and so is not state."""
-    array = np.asarray(value)
+    array = as_array(value)
     return array.ndim >= 3 or (array.ndim == 2 and (array.dtype == np.uint8 or _is_map(key)))
 
 
@@ -151,7 +191,9 @@ def _is_map(key: str) -> bool:
 
 
 def _is_camera(key: str, value: Any) -> bool:
-    shape = np.shape(value)
+    shape = as_array(value).shape
+    if len(shape) == 4 and shape[0] == 1:  # a batch of one
+        shape = shape[1:]
     has_channels = len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNEL_COUNTS or shape[2] in _CHANNEL_COUNTS))
     return _looks_like_picture(key, value) and has_channels and not _is_map(key)
 
@@ -164,6 +206,11 @@ def _choose_images(entries: dict[str, Any], named: dict[str, str], renders: bool
         return dict(named)
 
     keys = [key for key, value in entries.items() if _is_camera(key, value)]
+    unread = [key for key, value in entries.items() if as_array(value).ndim >= 3 and not _is_map(key)]
+    unread = [key for key in unread if key not in keys]
+    if unread:
+        advice = "An image is [height, width, 3], and not a stack of frames."
+        warnings.warn(f"The policy does not read the observation's {', '.join(unread)}. {advice}", stacklevel=1)
     names = [_camera_name(key) for key in keys]
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
@@ -219,10 +266,10 @@ def _choose_instruction(entries: dict[str, Any], info: Mapping[str, Any], named:
             raise UserError(f"env.instruction_key: neither the observation nor `info` has '{named}'. {choices}")
         return named
     for name in _INFO_INSTRUCTION_NAMES:
-        if isinstance(info.get(name), str):
+        if _as_text(info.get(name)) is not None:
             return name
 
-    texts = [key for key, value in entries.items() if isinstance(value, str)]
+    texts = [key for key, value in entries.items() if _as_text(value) is not None]
     candidates = [key for key in texts if key.rpartition(".")[2] in _INSTRUCTION_NAMES]
     if texts and not candidates:
         advice = "If one of them is the instruction, name it in env.instruction_key."

@@ -1,6 +1,6 @@
 """The `env.*` keys of a user's gymnasium environment."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
@@ -18,6 +18,14 @@ class RobotOptions(Options):
         {}, description="gymnasium: each camera's entry, as in `env.image_keys.top=cam0.rgb`. Default: by their names."
     )
     instruction_key: str | None = Field(None, description="gymnasium: the entry, or key of `info`, that instructs.")
+    success_key: str | None = Field(
+        None, description="gymnasium: the key of `info` that states success. Default: `success` or `is_success`."
+    )
+    success_rule: Literal["info", "terminal_reward"] = Field(
+        "info",
+        description="gymnasium: `terminal_reward` makes terminating with a positive reward a success, "
+        "where `info` states nothing.",
+    )
     control_hz: float | None = Field(None, gt=0, description="gymnasium: actions a second. Default: its `render_fps`.")
     gripper_columns: Columns = Field((), description="gymnasium: the action values that -1 opens and +1 closes.")
 

@@ -11,7 +11,7 @@ def takes_large_seeds(env: Any) -> bool:
     """Whether it can be reset with more than 32 bits, which is all that NumPy's `RandomState` takes."""
     try:
         env.reset(seed=_SEED_LIMIT)
-    except (ValueError, OverflowError, TypeError):
+    except Exception:  # each library has its own error for it, and a small seed has just worked
         return False
     return True
 

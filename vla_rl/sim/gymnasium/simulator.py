@@ -9,70 +9,87 @@ import gymnasium as gym
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.sim.gymnasium.conventions import read_ending
+from vla_rl.sim.checks import naming_env, read_expert_action, read_reward
+from vla_rl.sim.gymnasium.conventions import fit_actions
 from vla_rl.sim.gymnasium.observations import ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset, unpack_step
 from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.protocol import Ending, Episode, Feedback, World
 
 GymEnv = gym.Env[Any, Any]
 
 
-def reset_env(env: GymEnv, seed: int) -> tuple[Any, dict[str, Any]]:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise UserError("The environment's reset should return (observation, info), as gymnasium's do, and not gym's.")
-    return result
-
-
 class GymWorld(World):
-    """One episode. Actions are clipped to the environment's bounds."""
+    """One episode of the environment called `name`. Actions are clipped to its bounds."""
 
-    def __init__(self, env: GymEnv, seed: int, reader: ObservationReader) -> None:
+    def __init__(
+        self, name: str, env: GymEnv, seed: int, max_steps: int, reader: ObservationReader, success: SuccessReader
+    ) -> None:
         self.env = env
+        self._name = name
         self._reader = reader
-        self._observation, self._info = reset_env(env, seed)
+        self._success = success
+        self._steps_left = max_steps
         self._reward = 0.0
+        with naming_env(name):
+            self._observation, self._info = unpack_reset(env.reset(seed=seed))
 
     def step(self, action: np.ndarray) -> Ending | None:
-        space: Any = self.env.action_space
-        result = self.env.step(action.clip(space.low, space.high).astype(space.dtype))
-        if len(result) != 5:
-            raise UserError("The environment's step should return (observation, reward, terminated, truncated, info).")
-        self._observation, reward, terminated, truncated, self._info = result
-        self._reward = 0.0 if reward is None else float(np.asarray(reward).item())
-        return read_ending(self._reward, terminated, truncated, self._info)
+        with naming_env(self._name):
+            result = self.env.step(fit_actions(action, self.env.action_space))
+            self._observation, reward, terminated, truncated, self._info = unpack_step(result)
+            self._reward = read_reward(reward)
+            ending = self._success.read_ending(self._reward, terminated, truncated, self._info)
+        self._steps_left -= 1
+        if ending or self._steps_left == 0:
+            self._success.note_episode_end()
+        return ending
 
     def state(self) -> np.ndarray:
-        return self._reader.state(self._observation)
+        with naming_env(self._name):
+            return self._reader.state(self._observation)
 
     def image(self, camera: str) -> np.ndarray:
-        if camera in self._reader.image_keys:
-            return self._reader.image(self._observation, camera)
-        frame: Any = self.env.render()
-        if frame is None:
-            raise UserError(
-                f"The camera '{camera}' is the environment's render(), which gave nothing. "
-                "Choose other cameras, or add env.arguments.render_mode=rgb_array."
-            )
-        return to_rgb(frame, "render()")
+        with naming_env(self._name):
+            if camera in self._reader.image_keys:
+                return self._reader.image(self._observation, camera)
+            frame: Any = self.env.render()
+            if frame is None:
+                raise UserError(
+                    f"The camera '{camera}' is the environment's render(), which gave nothing. "
+                    "Choose other cameras, or add env.arguments.render_mode=rgb_array."
+                )
+            return to_rgb(frame, "render()")
 
     def feedback(self) -> Feedback:
-        instruction = self._reader.instruction(self._observation, self._info)
+        with naming_env(self._name):
+            instruction = self._reader.instruction(self._observation, self._info)
         return Feedback(self._reward, plain_info(self._info), instruction)
 
     def expert_action(self) -> np.ndarray:
         """Return the action of the environment's own `expert_action()`."""
         env_expert = self.env.get_wrapper_attr("expert_action")
-        return np.array(env_expert(), np.float64)
+        space: Any = self.env.action_space
+        with naming_env(self._name):
+            return read_expert_action(env_expert(), len(space.low))
 
 
 class GymSimulator:
     """Each running episode has an environment of its own, which is reused once the episode is dropped."""
 
-    def __init__(self, create_env: Callable[[int], GymEnv], reader: ObservationReader, large_seeds: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        create_env: Callable[[int], GymEnv],
+        reader: ObservationReader,
+        success: SuccessReader,
+        large_seeds: bool,
+    ) -> None:
         """`create_env` takes the number of a task."""
+        self._name = name
         self._create_env = create_env
         self._reader = reader
+        self._success = success
         self._large_seeds = large_seeds
         self._all_envs: list[GymEnv] = []
         self._idle_envs: defaultdict[int, list[GymEnv]] = defaultdict(list)  # by task
@@ -84,10 +101,13 @@ class GymSimulator:
         else:
             env = self._create_env(episode.task)
             self._all_envs.append(env)
-        world = GymWorld(env, start_seed(episode, self._large_seeds), self._reader)
+        seed = start_seed(episode, self._large_seeds)
+        max_steps = episode.settle_steps + episode.max_steps
+        world = GymWorld(self._name, env, seed, max_steps, self._reader, self._success)
         weakref.finalize(world, idle_envs.append, env)
         return world
 
     def close(self) -> None:
         while self._all_envs:
-            self._all_envs.pop().close()
+            with naming_env(self._name):
+                self._all_envs.pop().close()

@@ -4,7 +4,8 @@
 batched suite.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,23 +13,27 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+import numpy as np
+from gymnasium.vector import VectorEnv
 
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments, source_files
+from vla_rl.sim.checks import EnvWarning, naming_env
+from vla_rl.sim.gymnasium import declarations
 from vla_rl.sim.gymnasium.batch import GymVectorEnv
-from vla_rl.sim.gymnasium.batched_suite import GymBatchedSuite, first_observation, stated_max_steps
+from vla_rl.sim.gymnasium.batched_suite import GymBatchedSuite, first_observation
 from vla_rl.sim.gymnasium.conventions import describe_robot
 from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.gymnasium.options import GymOptions
+from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
-from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld, reset_env
+from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec
 
 PREFIX = "gym:"
-_DEFAULT_MAX_STEPS = 200
+_NAME_ADVICE = "Write gym:Id, gym:module:name or gym:file.py:name."
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,9 @@ class GymSuite(Suite):
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         def create_env(task: int) -> GymEnv:
-            return _create_env(self.name, self.tasks[task].name, self.options)
+            return _create_task_env(self.name, self.options, self.robot, self.tasks[task])
 
-        return GymSimulator(create_env, self.reader, self.large_seeds)
+        return GymSimulator(self.name, create_env, self.reader, SuccessReader(self.options), self.large_seeds)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -75,45 +80,51 @@ def absolute_name(suite_name: str) -> str:
 def load_suite(name: str, options: GymOptions) -> Suite:
     """Make the environment once, to learn its tasks and its robot."""
     import_triton_first()  # the environment may load Mesa into this process
-    try:
-        instructions: dict[str, str] | None = getattr(_find_factory(name), "tasks", None)  # by task
-        first_task = next(iter(instructions)) if instructions else ""
-        env = _create_env(name, first_task, options)
-    except (ImportError, OSError, SyntaxError, gym.error.Error) as error:
-        raise UserError(f"{name} cannot be made: {error}. Write gym:Id, gym:module:name or gym:file.py:name.") from None
-
-    with closing(env):
-        is_batched = isinstance(env, VectorEnv)
-        space = env.single_action_space if is_batched else env.action_space
-        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
-            raise UserError(f"{name} has the action space {space}. It should be a Box with one axis.")
-        observation, info = _first_reset(name, env)
-        renders = _renders(env)
-        reader = ObservationReader.from_example(observation, info, options, renders)
-        if not instructions:
-            _, env_name = _split_name(name)
-            instructions = {env_name: reader.instruction(observation, info) or env_name}
-
-        max_steps = _max_steps(env)
-        tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
-        robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
-        python_files = _python_files(name, options)
-        if is_batched:
-            create_env = partial(_create_env, name, options=options)
-            return GymBatchedSuite.from_example(name, tasks, robot, reader, create_env, env, python_files)
-        has_expert = env.has_wrapper_attr("expert_action")
-        return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env), python_files)
+    with naming_env(name):
+        instructions = {str(task): text for task, text in declarations.declared_tasks(_find_factory(name)).items()}
+        env = _create_env(name, next(iter(instructions), ""), options)
+        with closing(env):
+            return _describe_suite(name, env, instructions, options)
 
 
-def _python_files(suite_name: str, options: GymOptions) -> tuple[Path, ...]:
-    """Return the user's modules behind an environment that has been made, so that its id is registered."""
-    names = [suite_name.removeprefix(PREFIX), *options.wrapper]
-    _, env_name = _split_name(suite_name)
-    for spec in gym.registry.values():
-        if env_name in (spec.id, spec.id.removesuffix(f"-v{spec.version}")):
-            entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
-            names += [_plugin_name(entry_point) for entry_point in entry_points]
-    files = [file for name in names for file in source_files(name)]
+def _describe_suite(name: str, env: Any, instructions: dict[str, str], options: GymOptions) -> Suite:
+    """`instructions` is by task, and is empty if the environment lists none."""
+    space = declarations.action_box(env)
+    observation, info = _first_reset(name, env)
+    renders = declarations.renders(env)
+    reader = ObservationReader.from_example(observation, info, options, renders)
+    first_state = reader.state(observation)
+    if not instructions:
+        _, env_name = _split_name(name)
+        instructions = {env_name: reader.instruction(observation, info) or env_name}
+
+    max_steps = declarations.step_limit(env)
+    tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
+    robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
+    python_files = _python_files(name, env, options)
+    if isinstance(env, VectorEnv):
+        create_env = partial(_create_task_env, name, options, robot)
+        return GymBatchedSuite.from_example(name, tasks, robot, reader, options, create_env, env, python_files)
+
+    observation, _ = _first_reset(name, env)
+    if not np.allclose(reader.state(observation), first_state):
+        warnings.warn(
+            f"{name} gave two different starts for one seed. So evaluations cannot be repeated or paired, videos "
+            "show other episodes, and a group's attempts do not share their start. Draw all that is random from "
+            "self.np_random, after super().reset(seed=seed).",
+            stacklevel=1,
+        )
+    has_expert = env.has_wrapper_attr("expert_action")
+    return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env), python_files)
+
+
+def _python_files(suite_name: str, env: Any, options: GymOptions) -> tuple[Path, ...]:
+    """Return the user's modules behind an environment: those that name, register, define and wrap it."""
+    entry_points = [suite_name.removeprefix(PREFIX), *options.wrapper, type(env.unwrapped)]
+    registered = gym.registry.get(getattr(env.unwrapped.spec, "id", ""))
+    if registered:
+        entry_points += [registered.entry_point, *(wrapper.entry_point for wrapper in registered.additional_wrappers)]
+    files = [file for entry_point in entry_points for file in source_files(_plugin_name(entry_point))]
     return tuple(dict.fromkeys(files))
 
 
@@ -125,26 +136,14 @@ def _plugin_name(entry_point: Any) -> str:
     return f"{getattr(function, '__module__', '')}:"
 
 
-def _first_reset(name: str, env: GymEnv | GymVectorEnv) -> tuple[Any, dict[str, Any]]:
+def _first_reset(name: str, env: GymEnv | GymVectorEnv) -> tuple[Any, Mapping[str, Any]]:
     try:
-        return first_observation(env) if isinstance(env, VectorEnv) else reset_env(env, seed=0)
+        return first_observation(env) if isinstance(env, VectorEnv) else unpack_reset(env.reset(seed=0))
     except UserError:
         raise
     except Exception as error:
         advice = "If it renders with MuJoCo and this machine has no display, set MUJOCO_GL to egl or osmesa."
         raise UserError(f"{name} failed to reset. {advice}\n{describe_failure(error)}") from None
-
-
-def _renders(env: GymEnv | GymVectorEnv) -> bool:
-    """Whether it, or a wrapper, has a `render` of its own. Calling it may need OpenGL, which workers set up."""
-    if isinstance(env, VectorEnv):
-        base = env.unwrapped
-        return _renders(base.envs[0]) if isinstance(base, SyncVectorEnv) else env.render_mode == "rgb_array"
-    while isinstance(env, gym.Wrapper):
-        if type(env).render is not gym.Wrapper.render and not type(env).__module__.startswith("gymnasium."):
-            return True
-        env = env.env
-    return type(env).render is not gym.Env.render
 
 
 def _split_name(suite_name: str) -> tuple[str, str]:
@@ -157,21 +156,31 @@ def _split_name(suite_name: str) -> tuple[str, str]:
 def _find_factory(suite_name: str) -> Callable[..., GymEnv]:
     """Return the module's class or function of that name. Any other name is an id, which the module may register."""
     module, env_name = _split_name(suite_name)
-    if module:
-        factory = vars(import_user_module(module)).get(env_name)
-        if factory:
-            return factory
-    return partial(gym.make, env_name, render_mode="rgb_array")
+    try:
+        factory = vars(import_user_module(module)).get(env_name) if module else None
+    except (Exception, SystemExit) as error:
+        advice = _NAME_ADVICE if isinstance(error, ImportError | OSError) else "Importing it failed."
+        raise UserError(f"{suite_name} cannot be made. {advice}\n{describe_failure(error)}") from None
+    if factory is None:
+        return partial(gym.make, env_name, render_mode="rgb_array")
+    if not callable(factory):
+        raise UserError(f"'{env_name}' is {factory!r:.60}. Name a class or a function that makes the environment.")
+    return factory
 
 
 def _create_env(suite_name: str, task_name: str, options: GymOptions) -> Any:
     """Call the factory, and wrap the result. Only a factory that lists its `tasks` is given the name of the task."""
     factory = _find_factory(suite_name)
-    task = [task_name] if hasattr(factory, "tasks") else []
+    task = [name for name in declarations.declared_tasks(factory) if str(name) == task_name]
     try:
         env = factory(*task, **parse_arguments(factory, options.arguments))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{suite_name} cannot be made. Check env.arguments.\n{describe_failure(error)}") from None
+    except gym.error.Error as error:
+        raise UserError(f"{suite_name} cannot be made: {error} {_NAME_ADVICE}") from None
+    except Exception as error:
+        advice = " Check env.arguments." if isinstance(error, TypeError | ValueError) else ""
+        if task and advice:
+            advice += " Since it has `tasks`, it is called with a task's name."
+        raise UserError(f"{suite_name} cannot be made.{advice}\n{describe_failure(error)}") from None
 
     for name in options.wrapper:
         wrapper = load_plugin(name, "env.wrapper")
@@ -181,12 +190,24 @@ def _create_env(suite_name: str, task_name: str, options: GymOptions) -> Any:
             raise UserError(f"env.wrapper: {name} failed on the environment.\n{describe_failure(error)}") from None
         if not isinstance(env, gym.Env | VectorEnv):
             raise UserError(f"env.wrapper: {name} returned {env!r:.60}. It should return the wrapped environment.")
+    declarations.check_api(env)
     return env
 
 
-def _max_steps(env: GymEnv | GymVectorEnv) -> int:
-    if isinstance(env, VectorEnv):
-        return stated_max_steps(env) or _DEFAULT_MAX_STEPS
-    if env.spec and env.spec.max_episode_steps:
-        return env.spec.max_episode_steps
-    return getattr(env.unwrapped, "max_steps", _DEFAULT_MAX_STEPS)
+def _create_task_env(suite_name: str, options: GymOptions, robot: RobotSpec, task: Task) -> Any:
+    """Make a task's environment, and check it against the first task's, which gave the robot and the step limit."""
+    with naming_env(suite_name):
+        env = _create_env(suite_name, task.name, options)
+        space = declarations.action_box(env)
+        if not (np.array_equal(space.low, robot.action_low) and np.array_equal(space.high, robot.action_high)):
+            env.close()
+            raise UserError(f"Its task '{task.name}' has the action space {space}. All tasks need the first one's.")
+        own_limit = declarations.step_limit(env)
+    if own_limit != task.max_steps:
+        warnings.warn(
+            f"{suite_name}: its task '{task.name}' states a step limit of {own_limit}. All tasks have the first "
+            f"one's, {task.max_steps}, unless env.max_steps gives another.",
+            EnvWarning,
+            stacklevel=1,
+        )
+    return env

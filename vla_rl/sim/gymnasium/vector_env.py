@@ -17,6 +17,7 @@ from vla_rl.sim.gymnasium.common import (
     load_suite,
     make_episode,
     make_info,
+    make_observation,
     make_spaces,
     make_view,
     sample_seed,
@@ -43,7 +44,7 @@ def make_vector_env(
     """Make a gymnasium vector environment. Several tasks are dealt out over the environments in turn."""
     if num_envs < 1 or workers < 1:
         raise UserError("num_envs and workers should each be at least 1.")
-    loaded_suite = load_suite(suite, assets, stepping, options)
+    loaded_suite = load_suite(suite, assets, stepping, max_steps, options)
     task_numbers = select_tasks(loaded_suite, [task] if isinstance(task, int | str) else task)
     env_tasks = [task_numbers[index % len(task_numbers)] for index in range(num_envs)]
     view = make_view(loaded_suite, cameras, image_size)
@@ -72,33 +73,35 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
             self._pool.close()
             raise UserError(f"{suite.name} runs at most {self._pool.capacity} episodes at once. Lower num_envs.")
         self._rngs = [np.random.default_rng() for _ in tasks]
-        self._ended: list[bool] | None = None  # None until the first reset
+        self._latest: dict[int, StepResult] = {}  # by environment, in order; empty until the first reset
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """With the option `reset_mask` [envs], only those environments are reset."""
         seeds: Sequence[int | None]
         if seed is None:
             seeds = [None] * self.num_envs
-        elif isinstance(seed, int):
-            super().reset(seed=seed)
+        elif isinstance(seed, int | np.integer):
+            super().reset(seed=int(seed))
             seeds = range(seed, seed + self.num_envs)
         else:
             seeds = seed
         if len(seeds) != self.num_envs:
             raise UserError(f"{len(seeds)} seeds were given for {self.num_envs} environments.")
 
-        episodes = [self._next_episode(index, env_seed, options) for index, env_seed in enumerate(seeds)]
-        results = self._run_commands(episodes)
-        return self._batch_observations(results), self._batch_infos(results)
+        options = dict(options or {})
+        chosen = self._envs_to_reset(options.pop("reset_mask", None))
+        results = self._run_commands({index: self._next_episode(index, seeds[index], options) for index in chosen})
+        return self._batch_observations(list(self._latest.values())), self._batch_infos(results)
 
     def step(self, actions: np.ndarray) -> tuple[dict[str, Any], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        if self._ended is None:
+        if not self._latest:
             raise gym.error.ResetNeeded("Call reset() first.")
         chunks = self._to_chunks(actions)
-        commands: list[Command] = []
-        for index, ended in enumerate(self._ended):
-            commands.append(self._next_episode(index) if ended else chunks[index])
+        commands: dict[int, Command] = {}
+        for index, result in self._latest.items():
+            commands[index] = self._next_episode(index) if result.ending else chunks[index]
 
         results = self._run_commands(commands)
         rewards = np.array([float(result.ending is Ending.SUCCESS) for result in results])
@@ -108,6 +111,16 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
 
     def close_extras(self, **_: Any) -> None:
         self._pool.close()
+
+    def _envs_to_reset(self, reset_mask: Any) -> list[int]:
+        if reset_mask is None:
+            return list(range(self.num_envs))
+        mask = np.asarray(reset_mask)
+        if mask.dtype != bool or mask.shape != (self.num_envs,):
+            raise UserError(f"reset_mask is {reset_mask!r:.60}. It should be {self.num_envs} booleans.")
+        if not self._latest and not mask.all():
+            raise gym.error.ResetNeeded("Reset all environments first.")
+        return np.flatnonzero(mask).tolist()
 
     def _to_chunks(self, actions: np.ndarray) -> np.ndarray:
         """Check the actions, and return them in the robot's units as [envs, n, action size]."""
@@ -125,24 +138,25 @@ class PoolEnv(VectorEnv[dict[str, Any], np.ndarray, np.ndarray]):
         if seed is None:
             seed = sample_seed(self._rngs[index])
         else:
+            seed = int(seed)
             self._rngs[index], _ = seeding.np_random(seed)
         return make_episode(self._pool.suite, self._tasks[index], seed, self._max_steps, options)
 
-    def _run_commands(self, commands: Sequence[Command]) -> list[StepResult]:
-        """Give each environment its command, and return their results in the same order."""
-        self._pool.submit(enumerate(commands))
+    def _run_commands(self, commands: dict[int, Command]) -> list[StepResult]:
+        """Give some environments their commands, and return their results in the order of the environments."""
+        self._pool.submit(commands.items())
         results: list[StepResult] = []
-        while len(results) < self.num_envs:
+        while len(results) < len(commands):
             results += self._pool.ready()
         results.sort(key=lambda result: result.slot)
-        self._ended = [result.ending is not None for result in results]
+        self._latest |= {result.slot: result for result in results}
         return results
 
     def _batch_observations(self, results: list[StepResult]) -> dict[str, Any]:
         images = {}
         for index, camera in enumerate(self._view.cameras):
             images[camera] = np.stack([result.images[index] for result in results])
-        return {"images": images, "state": np.stack([result.state for result in results])}
+        return make_observation(images, np.stack([result.state for result in results]))
 
     def _batch_infos(self, results: list[StepResult]) -> dict[str, Any]:
         infos: dict[str, Any] = {}

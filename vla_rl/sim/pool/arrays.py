@@ -17,7 +17,11 @@ def is_tensor(value: Any) -> bool:
 
 def to_host(value: Any) -> Any:
     """Return a tensor as a NumPy array, and anything else as it is."""
-    return value.detach().cpu().numpy() if is_tensor(value) else value
+    if not is_tensor(value):
+        return value
+    tensor = value.detach().cpu()
+    is_half = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_half else tensor).numpy()  # NumPy has no bfloat16
 
 
 def copy_in_place(value: Any) -> Any:

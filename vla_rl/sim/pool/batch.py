@@ -63,6 +63,9 @@ class Batch(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def note_episode_end(self) -> None:  # noqa: B027  (few need it)
+        """Called whenever an episode has ended."""
+
     def expert_actions(self) -> Array:
         """Return a scripted controller's actions [envs, action size], in the robot's units."""
         raise UserError("This environment has no scripted expert.")

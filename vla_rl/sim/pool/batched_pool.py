@@ -11,8 +11,8 @@ from itertools import takewhile
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.sim.checks import naming_env, observe_frame, read_expert_action, read_numbers, read_reward
 from vla_rl.sim.episode_runner import ending_info
-from vla_rl.sim.pool.arrays import to_host
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PooledSuite, PoolSettings, ResultT, StepResult, Usage
 from vla_rl.sim.pool.batch import Batch
 from vla_rl.sim.pool.batched_chunk import ChunkOutcome, read_starts, run_chunk
@@ -55,6 +55,7 @@ class BatchedPool(EnvPool):
         super().__init__(suite, view, capacity)
         self._frame_cameras = frame_cameras
         self._batch_view = replace(view, cameras=tuple(dict.fromkeys(view.cameras + frame_cameras)))
+        self._image_shape = view.shape(suite.robot)[1:]
         self.batch: Batch | None = None
         self._task: int | None = None  # the batch's
         self._running: dict[int, _Running] = {}  # by slot, as are the commands that wait
@@ -83,15 +84,17 @@ class BatchedPool(EnvPool):
 
     def ready(self, block: bool = True) -> list[StepResult]:
         has_commands = bool(self._chunks or self._starts)
-        if not has_commands or self._chunks.keys() != self._running.keys():
+        only_starts = block and not self._chunks  # the running episodes can wait, since nothing is stepped
+        if not has_commands or not (only_starts or self._chunks.keys() == self._running.keys()):
             if block:
                 raise RuntimeError("Nothing will be ready until every running episode has been given a command.")
             return []
 
         start_time = time.perf_counter()
-        results = self._run_chunks() if self._chunks else []
-        if self._starts:  # last, so that the new episodes are not stepped before a policy has seen them
-            results += self._start_episodes()
+        with naming_env(self.suite.name):
+            results = self._run_chunks() if self._chunks else []
+            if self._starts:  # last, so that the new episodes are not stepped before a policy has seen them
+                results += self._start_episodes()
         self._seconds += time.perf_counter() - start_time
         return results
 
@@ -114,7 +117,8 @@ class BatchedPool(EnvPool):
         self.batch = None
         self._running = {}
         if batch is not None:
-            batch.close()
+            with naming_env(self.suite.name):
+                batch.close()
 
     def _run_chunks(self) -> list[StepResult]:
         assert self.batch is not None
@@ -175,18 +179,20 @@ class BatchedPool(EnvPool):
         running = self._running[slot]
         running.steps += outcome.steps
         if outcome.ending:
+            assert self.batch is not None
+            self.batch.note_episode_end()
             del self._running[slot]
         reading = outcome.reading
         frames = dict(zip(self._batch_view.cameras, reading.frames, strict=True))
-        images = [self.view.observe(frames[camera]) for camera in self.view.cameras]
+        images = [observe_frame(self.view, frames[camera], camera, self._image_shape) for camera in self.view.cameras]
         return StepResult(
             slot=slot,
             steps=running.steps,
             ending=outcome.ending,
             images=np.stack(images) if images else np.zeros(self.view.shape(self.suite.robot), np.uint8),
-            state=reading.state,
+            state=read_numbers(reading.state, "state"),
             instruction=reading.instruction or self.suite.tasks[running.episode.task].instruction,
-            reward=outcome.reward,
+            reward=read_reward(outcome.reward),
             info=reading.info | ending_info(outcome.ending),
             frames={camera: frames[camera] for camera in self._frame_cameras},
         )
@@ -196,7 +202,8 @@ class FirstSlotSimulator:
     """Plays one episode at a time in a batch's first environment, for `make_env` and for recording an expert."""
 
     def __init__(self, suite: BatchedSuite, view: View) -> None:
-        self._pool = suite.open_pool(view, PoolSettings())
+        view.check(suite.robot)
+        self._pool = suite.open_pool(replace(view, cameras=()), PoolSettings(frame_cameras=view.cameras))
 
     def start(self, episode: Episode) -> "FirstSlotWorld":
         return FirstSlotWorld(self._pool, episode)
@@ -220,14 +227,16 @@ class FirstSlotWorld(World):
         return self._result.state
 
     def image(self, camera: str) -> np.ndarray:
-        return self._result.images[self._pool.view.cameras.index(camera)]
+        return self._result.frames[camera]
 
     def feedback(self) -> Feedback:
         return Feedback(self._result.reward, self._result.info, self._result.instruction)
 
     def expert_action(self) -> np.ndarray:
         assert self._pool.batch is not None
-        return np.array(to_host(self._pool.batch.expert_actions()[0]), np.float64)
+        suite = self._pool.suite
+        with naming_env(suite.name):
+            return read_expert_action(self._pool.batch.expert_actions()[0], suite.robot.action_size)
 
     def _run(self, command: Command) -> None:
         self._pool.submit([(0, command)])

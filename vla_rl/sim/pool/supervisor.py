@@ -11,6 +11,7 @@ from typing import Any
 
 from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
+from vla_rl.sim.checks import EnvWarning
 from vla_rl.sim.pool.base import Command
 from vla_rl.sim.pool.links import StartWorker
 from vla_rl.sim.pool.worker import Call, Message, Replay, SlotStatus, WorkerSetup
@@ -30,6 +31,7 @@ class SupervisedWorker:
         self._faults = faults
         self.pending: deque[Message] = deque()  # sent, and not yet answered
         self._history: dict[int, list[Command]] = {}  # by slot: the commands that its running episode has done
+        self._checksums: dict[int, int] = {}  # by slot: of the latest answer
         self._consecutive_failures = 0
         self._start()
 
@@ -40,11 +42,14 @@ class SupervisedWorker:
         self._write(message)
 
     def receive(self) -> list[Any]:
-        """Return the next answer in a list. It is empty if the worker had to be restarted, or finished a replay."""
+        """Return the next answer in a list. It is empty if the worker was restarted, warned or finished a replay."""
         try:
             answer = self.link.connection.recv()
         except (EOFError, OSError):
             self.restart("A simulator worker was lost.")
+            return []
+        if isinstance(answer, EnvWarning):
+            warnings.warn(answer, stacklevel=1)
             return []
         if isinstance(answer, Exception):
             raise answer
@@ -73,7 +78,7 @@ class SupervisedWorker:
         self.pending.clear()
         self._start()
         for slot, commands in self._history.items():
-            self.send(Replay(slot, commands))
+            self.send(Replay(slot, commands, self._checksums[slot]))
         for message in unanswered:
             self.send(message)
 
@@ -100,6 +105,7 @@ class SupervisedWorker:
             if isinstance(command, Episode):
                 self._history[slot] = []
             self._history[slot].append(command)
+            self._checksums[slot] = status.checksum
             if status.ending:
                 del self._history[slot]
 

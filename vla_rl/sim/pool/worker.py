@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 import traceback
+import warnings
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.errors import UserError, WorkerError
+from vla_rl.sim.checks import EnvWarning, naming_env, observe_frame, read_numbers
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import Command
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
@@ -31,6 +34,7 @@ class SlotStatus(NamedTuple):
     instruction: str
     reward: float
     info: dict[str, Any]
+    checksum: int  # of the moment, by which a replay is checked
 
 
 class WorkerSetup(NamedTuple):
@@ -53,6 +57,7 @@ class Replay(NamedTuple):
 
     slot: int
     commands: list[Command]
+    checksum: int  # from the last of their answers
 
 
 # A list of (slot, command) pairs is answered by a `SlotStatus` for each.
@@ -92,17 +97,34 @@ class SimulatorHost:
         self.observations = SharedObservations(memory_fd, setup)
         self._view = setup.view
         self._suite = setup.suite
-        self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
+        with naming_env(setup.suite.name):
+            self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
         self._runners: dict[int, EpisodeRunner] = {}  # by slot
 
     def answer(self, message: Message) -> Any:
         if isinstance(message, Call):
             return message.function(self._simulator, message.argument)
-        if isinstance(message, Replay):
-            for command in message.commands:
-                self._simulate(message.slot, command)
-            return []
-        return [self._simulate_and_observe(slot, command) for slot, command in message]
+        with naming_env(self._suite.name):
+            if isinstance(message, Replay):
+                self._replay(message)
+                return []
+            return [self._simulate_and_observe(slot, command) for slot, command in message]
+
+    def _replay(self, replay: Replay) -> None:
+        """An episode that goes another way this time is no longer the one that the policy saw."""
+        for command in replay.commands:
+            runner = self._simulate(replay.slot, command)
+            if runner.ending:
+                break
+        if runner.ending or _checksum(runner, runner.world.state()) != replay.checksum:
+            runner.abandon()
+            self._runners[replay.slot] = runner
+            warnings.warn(
+                f"{self._suite.name} did not repeat an episode from its seed, so that episode ends in a fault. "
+                "All of its randomness should come from the seed given to reset.",
+                EnvWarning,
+                stacklevel=1,
+            )
 
     def _simulate(self, slot: int, command: Command) -> EpisodeRunner:
         """Start an episode or run a chunk, and return the episode. One that has ended leaves its slot."""
@@ -119,18 +141,28 @@ class SimulatorHost:
     def _simulate_and_observe(self, slot: int, command: Command) -> SlotStatus:
         start_time = time.perf_counter()
         runner = self._simulate(slot, command)
-        self.observations.states[slot] = runner.world.state()
+        state = runner.world.state()
+        if runner.ending is not Ending.FAULT:
+            state = read_numbers(state, "state")
+        self.observations.states[slot] = state
         simulated_time = time.perf_counter()
 
+        images = self.observations.images[slot]
         for index, camera in enumerate(self._view.cameras):
-            self.observations.images[slot, index] = self._view.observe(runner.world.image(camera))
+            images[index] = observe_frame(self._view, runner.world.image(camera), camera, images.shape[1:])
         rendered_time = time.perf_counter()
 
         self.observations.seconds[slot] = (simulated_time - start_time, rendered_time - simulated_time)
-        return SlotStatus(slot, runner.steps, runner.ending, runner.instruction, runner.reward, runner.info)
+        checksum = _checksum(runner, state)
+        return SlotStatus(slot, runner.steps, runner.ending, runner.instruction, runner.reward, runner.info, checksum)
 
     def close(self) -> None:
         self._simulator.close()
+
+
+def _checksum(runner: EpisodeRunner, state: np.ndarray) -> int:
+    numbers = np.append(state, runner.reward).astype(np.float64)
+    return zlib.crc32(numbers.tobytes() + runner.instruction.encode(errors="replace"))
 
 
 def report(error: Exception) -> Exception:
@@ -138,6 +170,19 @@ def report(error: Exception) -> Exception:
     if isinstance(error, UserError):
         return error
     return WorkerError(f"A simulator worker failed.\n{traceback.format_exc()}")
+
+
+def _pass_on_warnings(connection: Connection) -> None:
+    """Send warnings about the environment to the pool, which shows each once however many workers there are."""
+    show_here = warnings.showwarning
+
+    def show(message: Warning | str, *details: Any) -> None:
+        if isinstance(message, EnvWarning):
+            connection.send(message)
+        else:
+            show_here(message, *details)
+
+    warnings.showwarning = show  # type: ignore[assignment]
 
 
 def _exit_with_parent() -> None:
@@ -155,6 +200,7 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1, stack_fd, all_threads=False)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = Connection(connection_fd)
+    _pass_on_warnings(connection)
 
     # The pool's end of the connection closes when the pool does, or when its process dies. Either ends this one.
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:

@@ -1,5 +1,6 @@
 """A pool of worker processes. Each hosts several episodes, and one that dies or freezes is replaced."""
 
+import errno
 import math
 import os
 import tempfile
@@ -11,6 +12,9 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
+import psutil
+
+from vla_rl.errors import UserError
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PoolSettings, ResultT, StepResult, Usage
 from vla_rl.sim.pool.links import ChildProcess
 from vla_rl.sim.pool.supervisor import SupervisedWorker
@@ -18,15 +22,31 @@ from vla_rl.sim.pool.worker import Call, SharedObservations, SlotStatus, WorkerS
 from vla_rl.sim.protocol import Episode, Simulator, Suite, View
 
 
-def _create_anonymous_memory(size: int) -> int:
+def _create_anonymous_memory() -> int:
     """Return a descriptor of memory that has no name, so it cannot outlive the processes, however they end."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("vla-rl")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
     return descriptor
+
+
+def _reserve_observations(memory_fd: int, setup: WorkerSetup) -> SharedObservations:
+    """Take all of the memory now. A page that cannot be backed later would end a worker with SIGBUS."""
+    size = SharedObservations.size(setup)
+    try:
+        if size > psutil.virtual_memory().available:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        os.ftruncate(memory_fd, size)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(memory_fd, 0, size)
+        return SharedObservations(memory_fd, setup)
+    except OSError as error:
+        raise UserError(
+            f"The simulators need {size / 2**20:,.1f} MiB of shared memory for {setup.slots:,} episodes at once: "
+            f"{error.strerror}. Free some memory, or lower env.workers or env.episodes_per_worker."
+        ) from None
 
 
 def _shut_down(workers: list[SupervisedWorker], memory_fd: int) -> None:
@@ -48,9 +68,9 @@ class WorkerPool(EnvPool):
         self._workers: list[SupervisedWorker] = []
 
         setup = WorkerSetup(suite, view, self.capacity)
-        memory_fd = _create_anonymous_memory(SharedObservations.size(setup))
+        memory_fd = _create_anonymous_memory()
         self._finalizer = weakref.finalize(self, _shut_down, self._workers, memory_fd)
-        self._observations = SharedObservations(memory_fd, setup)
+        self._observations = _reserve_observations(memory_fd, setup)
         start_worker = settings.start_worker or ChildProcess
         for number in range(settings.workers):
             self._workers.append(SupervisedWorker(number, setup, memory_fd, start_worker, settings.faults))

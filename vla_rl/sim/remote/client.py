@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import inspect
+import math
 import os
 import signal
 import socket
@@ -29,9 +31,10 @@ from websockets.sync import client as websocket_client
 
 PROTOCOL = 1
 _DEFAULT_MAX_STEPS = 200
+_STEP_LIMIT_ATTRIBUTES = ("max_steps", "max_episode_steps", "_max_episode_steps", "max_path_length")
+_SUCCESS_KEYS = ("success", "is_success.task", "is_success")
 _RETRY_S = 0.5
 _UNREACHABLE_MS = 30_000  # how long the trainer's machine may leave data unacknowledged
-_LABELS = {"s": {"success": True}, "f": {"success": False}, "a": {"abort": True}}
 
 
 class ClientError(ValueError):
@@ -77,16 +80,20 @@ class _Robot:
         self._create_env = None if isinstance(source, gym.Env) else source
 
         tasks = getattr(source, "tasks", None)
+        if isinstance(tasks, property) or callable(tasks):
+            tasks = None
         if tasks and self._create_env is None and not instruction:
             raise ClientError("This environment has several tasks. Pass its class, or give this one's instruction.")
         if tasks and self._create_env is not None:
             if instruction:
                 raise ClientError("This environment's `tasks` give its instructions. Leave the instruction out.")
-            self._tasks = dict(tasks)
+            self._tasks = dict(tasks) if isinstance(tasks, Mapping) else {name: name for name in tasks}
             self._task = next(iter(tasks))
             self._env = source(self._task)
         else:
             self._env = source if self._create_env is None else source()
+            if not isinstance(self._env, gym.Env):
+                raise ClientError(f"{self._env!r:.60} is not a gymnasium.Env.")
             spec = self._env.spec
             self._task = spec.id if spec else type(self._env.unwrapped).__name__
             self._tasks = {self._task: instruction or self._task}
@@ -94,6 +101,9 @@ class _Robot:
     def describe(self) -> dict[str, Any]:
         """Describe it by its spaces. Without an observation space, reset it, and keep that for the first episode."""
         env = self._env
+        parameters = inspect.signature(env.reset).parameters
+        if "seed" not in parameters and not any(other.kind is other.VAR_KEYWORD for other in parameters.values()):
+            raise ClientError("reset should take a `seed`, as gymnasium's do, and not gym's.")
         if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
             raise ClientError(f"The action space is {env.action_space}. It should be a Box with one axis.")
         if getattr(env, "observation_space", None) is None:
@@ -101,12 +111,11 @@ class _Robot:
             example, _ = self._unused_reset
         else:
             example = _example(env.observation_space)
-        max_steps = env.spec and env.spec.max_episode_steps
         fps = env.metadata.get("render_fps")
         return {
             "protocol": PROTOCOL,
             "tasks": self._tasks,
-            "max_steps": int(max_steps or getattr(env.unwrapped, "max_steps", _DEFAULT_MAX_STEPS)),
+            "max_steps": _step_limit(env),
             "action_low": env.action_space.low.tolist(),
             "action_high": env.action_space.high.tolist(),
             "render_fps": float(fps) if fps else None,
@@ -145,21 +154,22 @@ class _Robot:
         for action in actions:
             if is_over or self._is_stopped:
                 break
-            result = self._env.step(action.clip(space.low, space.high).astype(space.dtype))
-            if len(result) != 5:
+            rounded = action if space.dtype.kind == "f" else action.round()
+            result = self._env.step(rounded.clip(space.low, space.high).astype(space.dtype))
+            if not (isinstance(result, (tuple, list)) and len(result) == 5 and isinstance(result[4], Mapping)):
                 raise ClientError("step should return (observation, reward, terminated, truncated, info).")
             self._observation, reward, terminated, truncated, self._info = result
-            rewards.append(0.0 if reward is None else float(np.asarray(reward).item()))
+            rewards.append(0.0 if reward is None else _scalar(reward))
             texts.append({"observation": _texts(self._observation), "info": _texts(self._info)})
             self._steps_left -= 1
-            succeeded = self._info.get("success", self._info.get("is_success"))
-            is_over = terminated or truncated or succeeded or self._info.get("abort") or self._steps_left == 0
+            flags = (terminated, truncated, self._stated_success(), self._info.get("abort"))
+            is_over = any(_scalar(flag) not in (None, 0) for flag in flags) or self._steps_left == 0
 
         self.is_playing = not (is_over or self._is_stopped)
-        reply = self._reply(rewards, bool(terminated), bool(truncated))
+        reply = self._reply(rewards, _plain(terminated), _plain(truncated))
         reply["texts"] = texts
         if self._ask and not self.is_playing and not self._info.get("abort"):
-            reply["info"].update(_ask_for_label())
+            reply["info"].update(_ask_for_label(self._request.get("success_key") or "success"))
             ran_out_of_time = truncated or self._steps_left == 0
             reply["terminated"] = bool(terminated or not ran_out_of_time)
         return reply
@@ -188,10 +198,15 @@ class _Robot:
         if self._create_env is not None:
             self._env.close()
 
+    def _stated_success(self) -> Any:
+        named_key = self._request.get("success_key")
+        values = [_find_entry(self._info, key) for key in ([named_key] if named_key else _SUCCESS_KEYS)]
+        return next((value for value in values if value is not None), None)
+
     def _reset_env(self, seeds: list[Any]) -> tuple[Any, dict[str, Any]]:
         try:
             result = self._env.reset(seed=seeds[0])
-        except (ValueError, OverflowError, TypeError):
+        except (ValueError, OverflowError, TypeError, AssertionError):
             if len(seeds) == 1:
                 raise
             result = self._env.reset(seed=seeds[1])  # it has 32 bits, for NumPy's RandomState
@@ -199,7 +214,7 @@ class _Robot:
             raise ClientError("reset should return (observation, info), as gymnasium's do, and not gym's.")
         return result
 
-    def _reply(self, rewards: list[float], terminated: bool, truncated: bool) -> dict[str, Any]:
+    def _reply(self, rewards: list[Any], terminated: Any, truncated: Any) -> dict[str, Any]:
         reply = {
             "observation": _plain(self._observation),
             "info": _plain(self._info),
@@ -211,19 +226,20 @@ class _Robot:
             reply["render"] = _plain(self._env.render())
         if self._request["expert"] and self.is_playing:
             expert = self._env.get_wrapper_attr("expert_action")
-            reply["expert_action"] = np.array(expert(), np.float64).tolist()
+            reply["expert_action"] = np.array(_plain(expert()), np.float64).ravel().tolist()
         return reply
 
 
-def _ask_for_label() -> dict[str, bool]:
+def _ask_for_label(success_key: str) -> dict[str, bool]:
+    labels = {"s": {success_key: True}, "f": {success_key: False}, "a": {"abort": True}}
     while True:
         try:
             answer = input("The episode is over. [s]uccess, [f]ailure or [a]bort? ")
         except EOFError:
             raise ClientError("Asking for labels needs a terminal.") from None
         letter = answer.strip().lower()[:1]
-        if letter in _LABELS:
-            return _LABELS[letter]
+        if letter in labels:
+            return labels[letter]
 
 
 # The connection.
@@ -297,16 +313,35 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    if isinstance(value, str):
-        return str(value)
+    if isinstance(value, (str, bytes)):
+        return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     if hasattr(value, "detach"):  # a tensor, on any device
         value = value.detach().cpu()
-    if hasattr(value, "__array__"):
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         if array.dtype.kind not in "biufU":
             return None
         return array.item() if isinstance(value, np.generic) else array.copy()
     return value if type(value) in (bool, int, float) else None
+
+
+def _scalar(value: Any) -> Any:
+    """Return one number, alone or in an array, as a float. Anything else is left for the trainer to refuse."""
+    plain = _plain(value)
+    if isinstance(plain, list) and len(plain) == 1:
+        plain = plain[0]
+    is_number = isinstance(plain, (int, float)) or (isinstance(plain, np.ndarray) and plain.dtype.kind != "U")
+    if is_number and np.size(plain) == 1:
+        return float(np.asarray(plain).item())
+    return plain.tolist() if isinstance(plain, np.ndarray) else plain
+
+
+def _find_entry(info: Mapping[str, Any], key: str) -> Any:
+    """The key's dots may lead into nested dicts."""
+    outer_key, _, inner_key = key.partition(".")
+    if key not in info and inner_key and isinstance(info.get(outer_key), Mapping):
+        return _find_entry(info[outer_key], inner_key)
+    return info.get(key)
 
 
 def _texts(value: Any) -> Any:
@@ -328,6 +363,20 @@ def _example(space: gym.Space) -> Any:
     if isinstance(space, gym.spaces.Box):
         return np.zeros(space.shape, space.dtype)
     return space.sample()
+
+
+def _step_limit(env: gym.Env) -> int:
+    """Return its registered limit, or else its wrappers' from the outside in, or else its own."""
+    limits = [env.spec and env.spec.max_episode_steps]
+    layer: Any = env
+    while layer is not None:
+        limits += [getattr(layer, name, None) for name in _STEP_LIMIT_ATTRIBUTES]
+        layer = layer.env if isinstance(layer, gym.Wrapper) else None
+    stated = [limit for limit in limits if limit is not None and not callable(limit) and limit != math.inf]
+    try:
+        return math.ceil(stated[0]) if stated else _DEFAULT_MAX_STEPS
+    except (TypeError, ValueError):
+        raise ClientError(f"The step limit is {stated[0]!r}. It should be a number of steps, or None.") from None
 
 
 def _renders(env: gym.Env) -> bool:

@@ -9,6 +9,7 @@ from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.conventions import describe_robot
 from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.gymnasium.options import RobotOptions
+from vla_rl.sim.gymnasium.outcomes import SuccessReader
 from vla_rl.sim.protocol import Task
 from vla_rl.sim.remote.messages import Hello, Reply, refusing_malformed
 from vla_rl.sim.robot import RobotSpec
@@ -21,6 +22,7 @@ class Description:
     has_expert: bool
     renders: bool
     options: RobotOptions
+    success: SuccessReader
     declared_reader: ObservationReader  # made from the example in a hello
     frame_sizes: dict[str, tuple[int, ...]]  # by camera; that of `render()` is learnt from its first frame
     observed_reader: ObservationReader | None = None  # made from the first real observation
@@ -34,7 +36,8 @@ class Description:
         high = np.array(hello.action_high)
         robot = describe_robot(low, high, reader, hello.renders, hello.render_fps, options)
         tasks = tuple(Task(name, instruction, hello.max_steps) for name, instruction in hello.tasks.items())
-        return cls(robot, tasks, hello.has_expert, hello.renders, options, reader, dict(reader.camera_sizes))
+        success = SuccessReader(options)
+        return cls(robot, tasks, hello.has_expert, hello.renders, options, success, reader, dict(reader.camera_sizes))
 
     def check_same(self, other: "Description") -> None:
         """Refuse another robot, or other tasks."""

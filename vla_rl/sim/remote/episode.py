@@ -6,14 +6,14 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.network.messages import MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS
+from vla_rl.sim.checks import observe_frame, read_expert_action, read_flag
 from vla_rl.sim.episode_runner import ending_info
-from vla_rl.sim.gymnasium.conventions import read_ending
 from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader, plain_info, to_rgb
 from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.pool.base import PoolSettings, StepResult
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.remote.description import Description
-from vla_rl.sim.remote.messages import Reply, check_finite, refusing_malformed
+from vla_rl.sim.remote.messages import Reply, refusing_malformed
 
 
 class RemoteEpisode:
@@ -26,6 +26,7 @@ class RemoteEpisode:
         self._episode = episode
         self._description = description
         self._view = view
+        self._image_shape = view.shape(description.robot)[1:]
         self._cameras = tuple(dict.fromkeys(view.cameras + settings.frame_cameras))
         self._asks_expert = settings.asks_expert
         self._actions_sent = 0
@@ -44,6 +45,7 @@ class RemoteEpisode:
             "max_steps": episode.max_steps,
             "render": is_rendered and RENDERED_CAMERA in self._cameras,
             "expert": self._asks_expert,
+            "success_key": self._description.options.success_key,
         }
 
     def step_request(self, chunk: np.ndarray) -> dict[str, Any]:
@@ -60,16 +62,22 @@ class RemoteEpisode:
         if len(reply.rewards) > self._actions_sent:
             raise UserError(f"It sent {len(reply.rewards)} rewards for {self._actions_sent} actions.")
         steps = previous.steps + len(reply.rewards) if previous else 0
-        ending = self._read_ending(reply, steps) if previous else None
+        is_aborted = read_flag(reply.info.get("abort"), "info['abort']")
+        ending = None
+        if previous:
+            ending = Ending.FAULT if is_aborted else self._read_ending(reply, steps)
+        if ending in (Ending.LOST, Ending.TIME_LIMIT):
+            self._description.success.note_episode_end()
 
         with refusing_malformed("observation"):
             reader = self._description.reader(reply)
             frames = {camera: self._read_frame(reader, reply, camera) for camera in self._cameras}
-            images = [self._view.observe(frames[camera]) for camera in self._view.cameras]
+            images = [
+                observe_frame(self._view, frames[camera], camera, self._image_shape) for camera in self._view.cameras
+            ]
             instruction = _read_instruction(reader, reply)
         with refusing_malformed("state"):
             state = reader.state(reply.observation)
-            check_finite(state, f"state ({', '.join(reader.state_keys)})")
         with refusing_malformed("info"):
             info = plain_info(reply.info)
 
@@ -86,7 +94,7 @@ class RemoteEpisode:
             frames=frames,
             expert_action=self._read_expert_action(reply) if self._asks_expert and not ending else None,
         )
-        self.is_aborted = bool(reply.info.get("abort"))
+        self.is_aborted = is_aborted
         return self.last_result
 
     def lost_result(self) -> StepResult:
@@ -97,8 +105,8 @@ class RemoteEpisode:
     def _read_ending(self, reply: Reply, steps: int) -> Ending | None:
         """A person may end an episode between two actions. One that ends before its first has no outcome."""
         last_reward = reply.rewards[-1] if reply.rewards else 0.0
-        ending = read_ending(last_reward, reply.terminated, reply.truncated, reply.info)
-        if reply.info.get("abort") or (ending and steps == 0):
+        ending = self._description.success.read_ending(last_reward, reply.terminated, reply.truncated, reply.info)
+        if ending and steps == 0:
             return Ending.FAULT
         if ending is None and len(reply.rewards) < self._actions_sent:
             raise UserError(f"It sent {len(reply.rewards)} rewards for {self._actions_sent} actions.")
@@ -123,10 +131,7 @@ class RemoteEpisode:
         return frame
 
     def _read_expert_action(self, reply: Reply) -> np.ndarray:
-        action_size = self._description.robot.action_size
-        if reply.expert_action is None or len(reply.expert_action) != action_size:
-            raise UserError(f"Its expert_action should be {action_size} numbers.")
-        return np.array(reply.expert_action)
+        return read_expert_action(reply.expert_action, self._description.robot.action_size)
 
 
 def _read_instruction(reader: ObservationReader, reply: Reply) -> str | None:

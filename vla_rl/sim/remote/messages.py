@@ -9,10 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from vla_rl.errors import UserError
 from vla_rl.network.messages import MALFORMED, MAX_PROMPT_CHARACTERS, unpack
+from vla_rl.sim.checks import LARGEST_NUMBER, MAX_STEP_LIMIT
 
-_LARGEST = 1e30  # well within float32, in which a policy computes
-
-Finite = Annotated[float, Field(allow_inf_nan=False, gt=-_LARGEST, lt=_LARGEST)]
+Finite = Annotated[float, Field(allow_inf_nan=False, gt=-LARGEST_NUMBER, lt=LARGEST_NUMBER)]
 Text = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
 
 
@@ -25,7 +24,7 @@ class Hello(_Message):
 
     protocol: Literal[1]
     tasks: dict[Text, Text] = Field(min_length=1)  # each task's instruction, by its name
-    max_steps: int = Field(ge=1, le=10**6)
+    max_steps: int = Field(ge=1, le=MAX_STEP_LIMIT)
     action_low: list[float] = Field(min_length=1)
     action_high: list[float]
     render_fps: Annotated[Finite, Field(gt=0)] | None
@@ -56,20 +55,10 @@ class Reply(_Message):
     info: dict[str, Any]
     rewards: list[Finite]  # one for each action that ran
     texts: list[StepTexts] = []  # likewise
-    terminated: bool
-    truncated: bool
+    terminated: Any
+    truncated: Any
     render: Any = None
     expert_action: list[Finite] | None = None
-
-    @model_validator(mode="after")
-    def _labels_are_flags(self) -> Self:
-        for key in ("success", "is_success", "abort"):
-            if self.info.get(key) is None:
-                continue
-            flag = np.asarray(self.info[key])
-            if flag.size != 1 or flag.dtype.kind not in "biuf" or not np.isfinite(flag).all():
-                raise ValueError(f"info['{key}'] should be true or false")
-        return self
 
 
 MessageT = TypeVar("MessageT", bound=_Message)
@@ -84,11 +73,6 @@ def read_message(message: bytes | str, model: type[MessageT]) -> MessageT:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"])) or "message"
         raise UserError(f"Its {field:.100} is wrong. {problem['msg']}.") from None
-
-
-def check_finite(values: np.ndarray, field: str) -> None:
-    if not (np.abs(values) < _LARGEST).all():
-        raise UserError(f"Its {field} is not finite.")
 
 
 @contextmanager

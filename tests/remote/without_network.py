@@ -1,0 +1,28 @@
+"""A remote robot's client and the trainer's reader of its messages, joined without a network."""
+
+import msgpack
+import numpy as np
+
+from vla_rl.sim.pool.base import PoolSettings
+from vla_rl.sim.protocol import Episode
+from vla_rl.sim.remote import client
+from vla_rl.sim.remote.description import Description
+from vla_rl.sim.remote.episode import RemoteEpisode
+from vla_rl.sim.remote.messages import Hello, Reply, read_message
+
+
+def packed(content):
+    return msgpack.packb(content, default=client._pack_array)
+
+
+def play_remotely(factory, options, view, chunk=2):
+    """Play an episode of zero actions, and return its last result."""
+    robot = client._Robot(factory, None, ask=False)
+    description = Description.from_hello(read_message(packed(robot.describe()), Hello), options)
+    episode = Episode(0, 0, description.tasks[0].max_steps)
+    remote = RemoteEpisode(0, episode, description, view, PoolSettings())
+    result = remote.read(read_message(packed(robot.reset(remote.reset_request())), Reply))
+    while not result.ending:
+        request = remote.step_request(np.zeros((chunk, description.robot.action_size)))
+        result = remote.read(read_message(packed(robot.step(request)), Reply))
+    return result

@@ -1,0 +1,86 @@
+"""Reading what a gymnasium environment's `reset` and `step` return, and whether it says that the task is done."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from vla_rl.errors import UserError
+from vla_rl.sim.checks import EnvWarning, read_flag
+from vla_rl.sim.gymnasium.options import RobotOptions
+from vla_rl.sim.protocol import Ending
+
+OLD_API_ADVICE = "Port it to gymnasium, or wrap it in shimmy's GymV21CompatibilityV0."
+_SUCCESS_KEYS = ("success", "is_success.task", "is_success")  # the second is robomimic's
+
+
+def unpack_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise UserError(
+            f"Its reset should return (observation, info), as gymnasium's do, and not gym's. {OLD_API_ADVICE}"
+        )
+    return result[0], result[1]
+
+
+def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise UserError(f"Its step should return (observation, reward, terminated, truncated, info). {OLD_API_ADVICE}")
+    observation, reward, terminated, truncated, info = result
+    if not isinstance(info, Mapping):
+        raise UserError(f"The `info` of its step is {info!r:.60}. It should be a dict.")
+    return observation, reward, terminated, truncated, info
+
+
+def find_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
+    """Return the value at a key, whose dots may lead into nested dicts, and the mask that a batch has beside it."""
+    outer_key, _, inner_key = key.partition(".")
+    if key not in info and inner_key and isinstance(info.get(outer_key), Mapping):
+        return find_entry(info[outer_key], inner_key)
+    return info.get(key), info.get(f"_{key}")
+
+
+class SuccessReader:
+    """Takes the environment's word for success. Without that word, only `env.success_rule` makes one."""
+
+    def __init__(self, options: RobotOptions) -> None:
+        self.counts_terminal_reward = options.success_rule == "terminal_reward"
+        self._keys = (options.success_key,) if options.success_key else _SUCCESS_KEYS
+        self._needs_warning = not self.counts_terminal_reward
+
+    def stated_keys(self, info: Mapping[str, Any]) -> list[str]:
+        """Return the keys under which this `info` states success. The first decides."""
+        values = {key: find_entry(info, key)[0] for key in self._keys}
+        keys = [key for key, value in values.items() if value is not None]
+        if "is_success.task" in keys:
+            keys = [key for key in keys if key != "is_success"]
+        if keys:
+            self._needs_warning = False
+        return keys
+
+    def read_ending(self, reward: float, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> Ending | None:
+        """Return how a step of a single environment ended the episode, if it did."""
+        terminated = read_flag(terminated, "`terminated`")
+        truncated = read_flag(truncated, "`truncated`")
+        keys = self.stated_keys(info)
+        if keys:
+            value, _ = find_entry(info, keys[0])
+            succeeded = read_flag(value, f"info['{keys[0]}']")
+        else:
+            succeeded = self.counts_terminal_reward and terminated and reward > 0
+
+        if succeeded:
+            return Ending.SUCCESS
+        if terminated:
+            return Ending.LOST
+        return Ending.TIME_LIMIT if truncated else None
+
+    def note_episode_end(self) -> None:
+        """Warn, once, if the environment has yet to say anything of success."""
+        if self._needs_warning:
+            self._needs_warning = False
+            warnings.warn(
+                f"An episode ended, and the environment has given no info['{self._keys[0]}']. Without it, an episode "
+                "is a failure. Name another key of `info` in env.success_key or, if terminating with a positive "
+                "reward means success, set env.success_rule=terminal_reward.",
+                EnvWarning,
+                stacklevel=1,
+            )
