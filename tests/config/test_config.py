@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import Field
 
 from tests.support import key_table
 from vla_rl import UserError
 from vla_rl.config.options import Options
-from vla_rl.config.recipes import flatten, load_config, shipped_recipes
+from vla_rl.config.recipes import as_yaml, flatten, load_config, shipped_recipes
 from vla_rl.config.schema import Config, Env
 from vla_rl.sim.registry import find_suite, suite_name
 
@@ -176,3 +176,59 @@ def test_built_in_defaults_come_from_factories_and_leave_required_keys_out(monke
 
     monkeypatch.setattr(Env, "built_in_fields", lambda: NewOptions.model_fields)
     assert Env.built_in_defaults() == {"arguments": {}}
+
+
+ODD_WORDS = [
+    "",
+    "null",
+    "[]",
+    "{}",
+    "[[]]",
+    "{a: 1}",
+    "{[]: 1}",
+    "[null]",
+    "true",
+    "-0",
+    "1e999",
+    "1_0",
+    "٣",
+    "²",
+    "a,,b",
+]
+ODD_WORDS += [
+    "!!set {}",
+    "[!!binary aa==]",
+    "{1: 2}",
+    "{null: 1}",
+    "[!!timestamp 2026-01-01]",
+    "~x",
+    "a\0b",
+    "\udcff",
+    ":",
+]
+odd_texts = st.sampled_from(ODD_WORDS) | st.text(max_size=6) | st.integers().map(str) | st.floats().map(str)
+odd_keys = st.builds(
+    str.__add__,
+    st.sampled_from([*flatten(Config()), *Config.model_fields, ""]),
+    st.sampled_from(["", "", ".x", ".", " "]),
+)
+
+
+@pytest.mark.parametrize("examples", [100, pytest.param(2000, marks=pytest.mark.slow)])
+def test_any_settings_give_a_config_that_reads_back_or_a_user_error(tmp_path, examples):
+    path = tmp_path / "recipe.yaml"
+
+    @settings(max_examples=examples)
+    @given(st.lists(st.tuples(odd_keys, odd_texts), min_size=1, max_size=2), st.sampled_from(["words", "map", "file"]))
+    def check(pairs, form):
+        lines = [key.replace(".", ":\n  ", 1) + f": {text}\n" for key, text in pairs]
+        path.write_bytes("".join(lines).encode(errors="surrogateescape"))
+        overrides = {"words": [f"{key}={text}" for key, text in pairs], "map": dict(pairs), "file": []}[form]
+        try:
+            config = load_config(path if form == "file" else None, overrides)
+        except UserError:
+            return
+        path.write_text(as_yaml(config))
+        assert flatten(load_config(path)) == flatten(config)
+
+    check()

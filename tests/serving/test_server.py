@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from tests.support import tiny
 from tests.support.serving import announced_port, serving
 from tests.support.training import graded_reward, quiz_config, run_quiz
-from vla_rl import load_policy
+from vla_rl import UserError, load_policy
 from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack
 
@@ -66,13 +66,15 @@ def test_the_client_gets_what_predict_gives_alone_and_in_a_batch(checkpoints, cl
 
 
 def test_bad_requests_harm_no_other_client(checkpoints, client):
-    served, good = served_policy(checkpoints, "pi05"), observation()
+    served, good = served_policy(checkpoints, "pi0"), observation()
     predict_batch = served.policy.predict_batch
 
     def fail_on_black_images(queries):
         time.sleep(0.1)
         if any(query.images.max() == 0 for query in queries):
             raise RuntimeError("secret detail")
+        if any(query.images.min() == 255 for query in queries):
+            raise UserError("The output is not finite.")
         return predict_batch(queries)
 
     served.policy.predict_batch = fail_on_black_images
@@ -83,13 +85,16 @@ def test_bad_requests_harm_no_other_client(checkpoints, client):
         ({"prompt": "go"}, "lacks 'observation/image'"),
         (observation(prompt="go " * 400), "up to 1000 characters"),
         (observation(noise=np.full((4, 32), np.nan)), "not finite"),
-        (observation(noise="loud"), "noise should have the shape"),
+        (observation(noise="loud"), "'noise' should be an array of numbers"),
+        (observation(noise=np.zeros(3)), "noise should have the shape"),
+        (observation(**{"observation/state": np.full(8, 1e39)}), "state has a value of size 1e"),
+        (observation(**{"observation/state": np.zeros(1)}), "8 values"),
         (observation(**{"observation/image": objects}), "not accepted"),
         (observation(**{"observation/image": np.zeros((0, 5, 3), np.uint8)}), "uint8 images"),
         (observation(**{"observation/image": np.full((8, 8, 3), 200.0)}), r"outside \[0, 1\]"),
         ([1, 2], "not a map"),
     ]
-    with serving(served, max_message_mib=1) as port, ThreadPoolExecutor(3) as pool:
+    with serving(served, max_message_mib=1) as port, ThreadPoolExecutor(4) as pool:
         steady = client(port)
         for request, message in bad:
             with pytest.raises(RuntimeError, match=message):
@@ -103,9 +108,11 @@ def test_bad_requests_harm_no_other_client(checkpoints, client):
         with connect(f"ws://127.0.0.1:{port}") as impatient:
             impatient.send(pack(good))
         fatal = observation(**{"observation/image": black, "observation/wrist_image": black})
-        senders = [(client(port), good), (client(port), fatal), (steady, good)]
+        blinding = observation(**{"observation/image": black + 255, "observation/wrist_image": black + 255})
+        senders = [(client(port), good), (client(port), fatal), (client(port), blinding), (steady, good)]
         replies = [pool.submit(connection.infer, request) for connection, request in senders]
         assert "The policy failed on this request (RuntimeError)" in str(replies.pop(1).exception())
+        assert "The output is not finite." in str(replies.pop(1).exception())
         for reply in replies:
             np.testing.assert_allclose(reply.result()["actions"], expected, atol=1e-4)
 

@@ -26,6 +26,21 @@ def unpack(message: bytes | str) -> dict[str, Any]:
     return content
 
 
+def as_numbers(value: Any) -> np.ndarray:
+    """Return a message's number, array or nested list of those as an array, or raise `ValueError`.
+
+    The items are checked first: NumPy would widen each to the longest text among them, which can take gigabytes.
+    """
+    unchecked = [value]
+    while unchecked:
+        item = unchecked.pop()
+        if isinstance(item, list):
+            unchecked += item
+        elif not (isinstance(item, int | float) or (isinstance(item, np.ndarray) and item.dtype.kind in "biuf")):
+            raise ValueError("it holds something other than numbers")
+    return np.asarray(value)
+
+
 def _pack_array(array: np.ndarray) -> dict[bytes, Any]:
     return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
 
@@ -43,5 +58,10 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     if dtype.kind not in _ACCEPTED_DTYPE_KINDS or dtype.itemsize > _MAX_ITEM_BYTES:
         raise ValueError(f"arrays of {dtype} are not accepted")
     if is_scalar:
+        if not isinstance(fields[b"data"], bool | int | float | str | bytes):
+            raise ValueError("a scalar holds several values")
         return np.array(fields[b"data"], dtype)
-    return np.frombuffer(fields[b"data"], dtype).reshape(fields[b"shape"])
+    array = np.frombuffer(fields[b"data"], dtype).reshape(fields[b"shape"])
+    if dtype.kind == "U":  # NumPy takes any four bytes for a character, and fails only when they are read
+        array.astype(dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+    return array

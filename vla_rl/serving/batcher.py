@@ -3,14 +3,15 @@
 import asyncio
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from vla_rl.display import Display
-from vla_rl.policies.base import Query
+from vla_rl.errors import UserError
+from vla_rl.policies.base import Policy, Query
 from vla_rl.serving.model import ServedPolicy
 
 T = TypeVar("T")
@@ -20,7 +21,8 @@ _REFRESH_INTERVAL_S = 1.0
 
 class _Request(NamedTuple):
     query: Query
-    reply: asyncio.Future[Reply]
+    policy: Policy  # which preprocessed the query
+    reply: asyncio.Future[Reply | None]  # None if another policy has taken over since
 
 
 class Batcher:
@@ -34,11 +36,19 @@ class Batcher:
         self._requests: asyncio.Queue[_Request] = asyncio.Queue()
         self._model_thread = ThreadPoolExecutor(1)
 
-    async def infer(self, query: Query) -> Reply:
-        """Queue a query, and return its reply once `run` has got to it."""
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._requests.put_nowait(_Request(query, reply))
-        return await reply
+    async def infer(self, read_query: Callable[[Policy], Query]) -> Reply:
+        """Read a request for the policy, queue it, and return its reply once `run` has got to it."""
+        while True:
+            policy = self._model.policy
+            try:
+                query = await asyncio.to_thread(read_query, policy)
+            except UserError as error:
+                return str(error)
+            request = _Request(query, policy, asyncio.get_running_loop().create_future())
+            self._requests.put_nowait(request)
+            reply = await request.reply
+            if reply is not None:
+                return reply
 
     async def run(self) -> None:
         """Answer queries and follow the run's saves, until cancelled."""
@@ -52,8 +62,7 @@ class Batcher:
             batch = [await self._requests.get()]
             while len(batch) < self._max_batch and not self._requests.empty():
                 batch.append(self._requests.get_nowait())
-            queries = [request.query for request in batch]
-            replies = await self._in_model_thread(self._answer, queries)
+            replies = await self._in_model_thread(self._answer_requests, batch)
             for request, reply in zip(batch, replies, strict=True):
                 if not request.reply.cancelled():
                     request.reply.set_result(reply)
@@ -61,16 +70,25 @@ class Batcher:
     async def _refresh_loop(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_INTERVAL_S)
-            if await self._in_model_thread(self._model.refresh):
-                self._display.say(f"Now serving save {self._model.version}")
+            version = await asyncio.to_thread(self._model.find_update)
+            if version and await self._in_model_thread(self._model.switch_to, version):
+                self._display.say(f"Now serving save {self._model.provenance['save']}")
 
     async def _in_model_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._model_thread, function, *arguments)
+
+    def _answer_requests(self, requests: list[_Request]) -> Sequence[Reply | None]:
+        if any(request.policy is not self._model.policy for request in requests):
+            return [None] * len(requests)
+        return self._answer([request.query for request in requests])
 
     def _answer(self, queries: list[Query]) -> list[Reply]:
         started = time.monotonic()
         try:
             chunks = self._model.policy.predict_batch(queries)
+        except UserError as error:
+            if len(queries) == 1:
+                return [str(error)]
         except Exception as error:
             if len(queries) == 1:
                 self._display.say(traceback.format_exc())
@@ -92,7 +110,7 @@ class Batcher:
         replies: list[Reply] = []
         for chunk in chunks:
             if np.isfinite(chunk).all():
-                replies.append({"actions": chunk, "policy_timing": timing, "save": self._model.version})
+                replies.append({"actions": chunk, "policy_timing": timing, **self._model.provenance})
             else:
                 replies.append("The policy's actions for this request are not finite.")
         return replies

@@ -5,61 +5,46 @@ from pathlib import Path
 
 import numpy as np
 
+from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
-from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora.adapter import Adapter
-from vla_rl.policies.registry import open_weights
-from vla_rl.runtime.devices import choose_device
+from vla_rl.policies.base import Policy
+from vla_rl.runtime.devices import choose_device, release_memory
+from vla_rl.serving.metadata import describe_policy
+from vla_rl.serving.versions import Version, open_checkpoint, open_newest_whole_save, open_save
 from vla_rl.sim.registry import find_robot, imports_code
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.units import convert_actions, units_coincide
 
 
 class ServedPolicy:
-    """Use it from one thread: `refresh` changes the weights in place, so that the base is never loaded twice."""
+    """`switch_to` changes the weights in place, so it belongs in the thread that runs the policy."""
 
     def __init__(self, name: str, options: schema.Policy, suite: str | None, device: str) -> None:
         """`name` is a checkpoint's folder or hub name, or the folder of a run to follow."""
-        self._latest_link: Path | None = None
-        self._current_save: Path | None = None
-        self._rejected_save: Path | None = None  # remembered so that it is warned of only once
+        self._options = options
+        self._suite = suite
+        self._device = choose_device(device)
+        self._env: schema.Env | None = None  # set if actions are converted for a robot
+        self._refused: Version | None = None  # it could not be loaded, and is not tried again until it changes
+        self._warned_of: Path | None = None
 
         path = Path(name).expanduser()
-        if is_run(path):
-            self._latest_link = path / "latest"
-            if not self._latest_link.is_dir():
-                raise UserError(f"The run in {path} has no save yet.")
-            self._current_save = self._latest_link.resolve()
-            self._rejected_save = self._current_save
-            self._checkpoint = Checkpoint.find(self._current_save / "adapter")
-        else:
-            self._checkpoint = Checkpoint.find(name)
-        self.policy = self._checkpoint.load(options, suite, choose_device(device))
+        self._run = path if is_run(path) else None
+        self._version = open_newest_whole_save(self._run) if self._run else open_checkpoint(name)
+        self.policy = self._load(self._version)
 
     @property
-    def version(self) -> str | None:
-        """The name of the save that is served, which is its iteration. A fixed checkpoint has none."""
-        return self._current_save.name if self._current_save else None
+    def provenance(self) -> dict[str, str | None]:
+        """The checksum of what is served, and the name of its save. A fixed checkpoint has no save."""
+        version = self._version
+        return {"checkpoint": version.identity, "save": version.save.name if version.save else None}
 
     def find_action_bounds(self, env: schema.Env) -> None:
         """Make ready for `to_simulator`. A policy in the unit range needs its robot's bounds, or else `env.suite`'s."""
-        policy = self.policy
-        if policy.action_units == "robot" or (policy.robot and not policy.robot.bounds_measured):
-            return
-        trained_on = self._checkpoint.card.suite
-        if "suite" in env.model_fields_set:
-            robot = find_robot(env.suite, env)
-            if robot and not units_coincide(robot):
-                policy.check_robot(env.suite, robot)
-                policy.robot = robot
-        elif policy.action_size != LIBERO_ROBOT.action_size or imports_code(trained_on or ""):
-            warnings.warn(
-                "The checkpoint does not record its robot's bounds, so actions run from -1 to 1. For the robot's "
-                f"units, add env.suite={trained_on or 'NAME'}.",
-                stacklevel=1,
-            )
+        self._env = env
+        _find_action_bounds(self.policy, self._version.checkpoint.card.suite, env)
 
     def to_simulator(self, actions: np.ndarray) -> np.ndarray:
         """Return what the robot would get in training and evaluation."""
@@ -71,29 +56,83 @@ class ServedPolicy:
         actions = convert_actions(actions, policy.action_units, "robot", robot)
         return actions if robot.clips_actions else actions.clip(robot.action_low, robot.action_high)
 
-    def refresh(self) -> bool:
-        """Load the run's newest save, and return whether the weights changed. An unreadable save changes nothing."""
-        if self._latest_link is None:
-            return False
-        save = self._latest_link.resolve()
-        if save in (self._current_save, self._rejected_save):
-            return False
+    def find_update(self) -> Version | None:
+        """Return the run's latest save, if it is whole and its files are not those that are served.
+
+        This reads all of them, and can run beside inference. A save that is not whole is tried again at the next call.
+        """
+        if self._run is None:
+            return None
+        save = self._run / "latest"
         try:
-            self._load_adapter(save / "adapter")
-        except (UserError, OSError) as error:
-            warnings.warn(f"Still serving {self.version}: {save} cannot be used. {error}", stacklevel=1)
-            self._rejected_save = save
+            save = (latest_save(self._run) or save).resolve()
+            known_versions = filter(None, (self._version, self._refused))
+            if any(version.save == save and version.is_unchanged() for version in known_versions):
+                return None
+            return open_save(save)
+        except Exception as error:  # files that are being copied can cause any, and the robots must still be served
+            self._warn_once(save, error)
+            return None
+
+    def switch_to(self, version: Version) -> bool:
+        """Serve what `find_update` returned, and return whether that is a change. A failure changes nothing."""
+        assert version.save
+        previous = self.provenance
+        try:
+            if not version.is_unchanged():
+                return False
+            if version.identity != self._version.identity:
+                self._replace_weights(version)
+        except Exception as error:
+            self._refused = version
+            self._warned_of = None
+            self._warn_once(version.save, error)
             return False
-        self._current_save = save
-        return True
+        self._version = version
+        self._warned_of = None
+        return self.provenance != previous
 
-    def _load_adapter(self, folder: Path) -> None:
-        adapter = Adapter(folder)
-        base_folder = self._checkpoint.folder
-        adapter.check(base_folder, open_weights(base_folder))
+    def _replace_weights(self, version: Version) -> None:
+        """Load the base again only if need be, since both policies are then in memory for a moment."""
+        if version.differs_only_in_adapter_weights(self._version):
+            assert version.checkpoint.adapter
+            version.checkpoint.adapter.attach(self.policy)
+            return
 
-        first_adapter = self._checkpoint.adapter
-        assert first_adapter
-        if adapter.weights.specs != first_adapter.weights.specs or adapter.scale != first_adapter.scale:
-            raise UserError("It trains other layers than the first one did. Restart the server.")
-        adapter.attach(self.policy)
+        policy = self._load(version)
+        if self._env:
+            _find_action_bounds(policy, version.checkpoint.card.suite, self._env)
+        served = describe_policy(self.policy, simulator_actions=self._env is not None)
+        offered = describe_policy(policy, simulator_actions=self._env is not None)
+        changed = [key for key in served | offered if served.get(key) != offered.get(key)]
+        if changed:
+            raise UserError(f"Clients were told of other {', '.join(changed)}. Restart the server.")
+        self.policy = policy
+        release_memory()
+
+    def _load(self, version: Version) -> Policy:
+        policy = version.checkpoint.load(self._options, self._suite, self._device)
+        if not version.is_unchanged():
+            raise UserError(f"The files of {version.checkpoint.name} changed while they were read. Try again.")
+        return policy
+
+    def _warn_once(self, save: Path, error: Exception) -> None:
+        if save != self._warned_of:
+            self._warned_of = save
+            warnings.warn(f"Still serving {self.provenance['save']}: {save} cannot be used. {error}", stacklevel=1)
+
+
+def _find_action_bounds(policy: Policy, trained_on: str | None, env: schema.Env) -> None:
+    if policy.action_units == "robot" or (policy.robot and not policy.robot.bounds_measured):
+        return
+    if "suite" in env.model_fields_set:
+        robot = find_robot(env.suite, env)
+        if robot and not units_coincide(robot):
+            policy.check_robot(env.suite, robot)
+            policy.robot = robot
+    elif policy.action_size != LIBERO_ROBOT.action_size or imports_code(trained_on or ""):
+        warnings.warn(
+            "The checkpoint does not record its robot's bounds, so actions run from -1 to 1. For the robot's "
+            f"units, add env.suite={trained_on or 'NAME'}.",
+            stacklevel=1,
+        )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, pack, unpack
+from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, as_numbers, pack, unpack
 from vla_rl.policies.base import Policy, Query
 
 __all__ = ["pack", "read_query"]
@@ -21,11 +21,19 @@ def read_query(message: bytes | str, policy: Policy, default_prompt: str | None)
         images = _read_images(request, policy)
         state = _read_state(request, policy.clients.state_parts) if policy.state_size else None
         prompt = _read_prompt(request, policy.clients.default_prompt if default_prompt is None else default_prompt)
-        return policy.query(images, prompt, state, request.get("noise"))
+        noise = None if request.get("noise") is None else _read_numbers(request, "noise")
+        return policy.query(images, prompt, state, noise)
     except UserError:
         raise
     except MALFORMED as error:
         raise UserError(f"The request is not an observation in openpi's format: {error!s:.200}") from None
+
+
+def _read_numbers(entries: dict[str, Any], key: str) -> np.ndarray:
+    try:
+        return as_numbers(entries[key])
+    except ValueError:
+        raise UserError(f"'{key}' should be an array of numbers.") from None
 
 
 def _read_state(request: dict[str, Any], parts: dict[str, int]) -> np.ndarray:
@@ -33,7 +41,7 @@ def _read_state(request: dict[str, Any], parts: dict[str, int]) -> np.ndarray:
     whole_keys = [key for key in _STATE_KEYS if key in request]
     has_all_parts = bool(parts) and all(key in request for key in parts)
     if whole_keys and not has_all_parts:
-        return np.asarray(request[whole_keys[0]])
+        return _read_numbers(request, whole_keys[0])
     if not parts:
         raise UserError(f"The request lacks '{_STATE_KEYS[0]}'.")
 
@@ -41,7 +49,7 @@ def _read_state(request: dict[str, Any], parts: dict[str, int]) -> np.ndarray:
     for key, size in parts.items():
         if key not in request:
             raise UserError(f"The request lacks '{key}'.")
-        array = np.atleast_1d(request[key])
+        array = np.atleast_1d(_read_numbers(request, key))
         if array.shape != (size,):
             raise UserError(f"'{key}' has the shape {array.shape}. Send ({size},).")
         arrays.append(array)
@@ -92,7 +100,7 @@ def _check_camera_names(images: dict[str, Any], policy: Policy) -> None:
 
 def _read_image(entries: dict[str, Any], key: str) -> np.ndarray:
     """Return an image as [height, width, 3]. As in openpi, floats run from 0 to 1 and channels may be first."""
-    image = np.asarray(entries[key])
+    image = _read_numbers(entries, key)
     if image.dtype.kind == "f":
         in_range = (image >= 0) & (image <= 1)
         if not in_range.all():

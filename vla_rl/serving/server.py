@@ -5,16 +5,19 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
+from vla_rl.config.limits import MAX_BATCH, check_count
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.network.admission import Endpoint
-from vla_rl.serving.batcher import Batcher, Reply, milliseconds_since
+from vla_rl.network.messages import MAX_PROMPT_CHARACTERS
+from vla_rl.serving.batcher import Batcher, milliseconds_since
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack, read_query
@@ -31,8 +34,13 @@ class ServerSettings:
     simulator_actions: bool = False  # whether to apply the checkpoint's action transforms
 
     def check(self) -> None:
-        if not (0 <= self.port < 2**16 and self.max_batch >= 1 and 0 < self.max_message_mib < 2**20):
-            raise UserError("--port should be below 65536, and --max-batch and --max-message-mib above 0.")
+        if not 0 <= self.port < 2**16:
+            raise UserError(f"--port is {self.port}. It should be from 0 to 65,535.")
+        if not 0 < self.max_message_mib < 2**20:
+            raise UserError(f"--max-message-mib is {self.max_message_mib}. It should be above 0 and below 1,048,576.")
+        check_count("--max-batch", self.max_batch, MAX_BATCH)
+        if len(self.prompt or "") > MAX_PROMPT_CHARACTERS:
+            raise UserError(f"--prompt is longer than {MAX_PROMPT_CHARACTERS:,} characters, the limit for requests.")
         self.endpoint.check()
 
     @property
@@ -49,12 +57,14 @@ class Server:
         self._batcher = Batcher(model, settings.max_batch, settings.simulator_actions, display)
 
     async def run_until_stopped(self) -> None:
-        """Serve until Ctrl-C or SIGTERM, and then raise `KeyboardInterrupt`.
+        """Serve until Ctrl-C, SIGTERM or SIGHUP, and then raise `KeyboardInterrupt`.
 
-        SIGTERM cancels the server, as Ctrl-C does. An interrupt raised on the spot could land in some client's task.
+        Those cancel the server, as Ctrl-C does. An interrupt raised on the spot could land in some client's task.
         """
         server_task = asyncio.create_task(self.run())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server_task.cancel)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                asyncio.get_running_loop().add_signal_handler(number, server_task.cancel)
         with suppress(asyncio.CancelledError):
             await server_task
         raise KeyboardInterrupt
@@ -77,7 +87,7 @@ class Server:
             await connection.send(pack(self._metadata()))
             async for message in connection:
                 started = time.monotonic()
-                reply = await self._reply_to(message)
+                reply = await self._batcher.infer(partial(read_query, message, default_prompt=self._settings.prompt))
                 if isinstance(reply, str):
                     await connection.send(reply)
                     await connection.close(CloseCode.INTERNAL_ERROR, "See the last message.")
@@ -88,11 +98,4 @@ class Server:
 
     def _metadata(self) -> dict[str, Any]:
         description = describe_policy(self._model.policy, self._settings.simulator_actions)
-        return description | {"max_message_mib": self._settings.max_message_mib}
-
-    async def _reply_to(self, message: bytes | str) -> Reply:
-        try:
-            query = await asyncio.to_thread(read_query, message, self._model.policy, self._settings.prompt)
-        except UserError as error:
-            return str(error)
-        return await self._batcher.infer(query)
+        return description | self._model.provenance | {"max_message_mib": self._settings.max_message_mib}

@@ -1,0 +1,105 @@
+"""Finding what can be served: a checkpoint whose files are whole, and are known by their content."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from vla_rl.checkpoint.checksums import find_damage
+from vla_rl.checkpoint.saves import kept_saves, latest_save
+from vla_rl.errors import UserError, name_some
+from vla_rl.model_files.checksums import Checksums
+from vla_rl.model_files.save_info import find_damaged_files
+from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
+from vla_rl.policies.loading import Checkpoint
+
+_Stamps = dict[Path, tuple[int, ...]]  # by file: numbers that change when it is written or replaced
+
+
+@dataclass(frozen=True)
+class Version:
+    """A checkpoint, as its files were when they were checked."""
+
+    checkpoint: Checkpoint
+    save: Path | None  # None for a checkpoint that was named itself, and not by its run
+    identity: str
+    checksums: Checksums
+    stamps: _Stamps
+
+    def is_unchanged(self) -> bool:
+        """Tell without reading the files. Those that are no part of its identity, such as a log, may grow."""
+        stamps = _stamp_files(self.checkpoint)
+        if stamps.keys() != self.stamps.keys():
+            return False
+        relevant_names = {Path(name).name for name in self.checksums}
+        return all(stamps[path] == self.stamps[path] for path in stamps if path.name in relevant_names)
+
+    def differs_only_in_adapter_weights(self, other: "Version") -> bool:
+        """Whether a policy that was loaded from `other` becomes this version by taking its adapter's tensors."""
+        adapter = self.checkpoint.adapter
+        other_adapter = other.checkpoint.adapter
+        assert adapter and other_adapter
+        return (
+            self._base_checksums() == other._base_checksums()
+            and adapter.card == other_adapter.card
+            and adapter.scale == other_adapter.scale
+            and adapter.weights.specs == other_adapter.weights.specs
+        )
+
+    def _base_checksums(self) -> Checksums:
+        return {name: checksum for name, checksum in self.checksums.items() if not name.startswith("adapter/")}
+
+
+def open_checkpoint(name: str) -> Version:
+    """Open a folder or a hub name. Part of a save is checked against that save's checksums."""
+    path = Path(name).expanduser()
+    checkpoint = Checkpoint.find(path.resolve() if path.is_dir() else name)  # a link such as `latest` may move
+    folder = checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder
+    stamps = _stamp_files(checkpoint)
+    damaged = find_damaged_files(folder).tensors_or_missing
+    if damaged:
+        raise UserError(f"{folder} is damaged: {name_some(damaged)} is missing or does not match its checksum.")
+    return _identify(checkpoint, None, stamps)
+
+
+def open_save(save: Path) -> Version:
+    """Open a save's adapter with its base. Refuse a save that is damaged, or not yet copied in full."""
+    checkpoint = Checkpoint.find(save / "adapter")
+    stamps = _stamp_files(checkpoint)
+    damage = find_damage(save)
+    if damage:
+        raise UserError(damage)
+    if not (checkpoint.adapter and checkpoint.adapter.card.base):  # an older save has no checksums to show this
+        raise UserError(f"{save / 'adapter'} is incomplete. Copy the whole save.")
+    return _identify(checkpoint, save, stamps)
+
+
+def open_newest_whole_save(run: Path) -> Version:
+    """Open a run's latest save. A damaged one gives way to the one before it, with a warning."""
+    latest = latest_save(run)
+    if latest is None:
+        raise UserError(f"The run in {run} has no save yet.")
+    earlier = [save for save in reversed(kept_saves(run)) if save != latest]
+    damages = []
+    for save in (latest, *earlier):
+        damage = find_damage(save)
+        if damage is None:
+            if damages:
+                warnings.warn(f"{damages[0]} Serving {save.name} instead.", stacklevel=1)
+            return open_save(save.resolve())
+        damages.append(damage)
+    raise UserError(f"{damages[0]}\n{run} has no whole save. Copy it again, or restore one from a backup.")
+
+
+def _identify(checkpoint: Checkpoint, save: Path | None, stamps: _Stamps) -> Version:
+    return Version(checkpoint, save, checkpoint_identity(checkpoint), checkpoint_checksums(checkpoint), stamps)
+
+
+def _stamp_files(checkpoint: Checkpoint) -> _Stamps:
+    folders = [checkpoint.folder, checkpoint.adapter.folder] if checkpoint.adapter else [checkpoint.folder]
+    stamps: _Stamps = {}
+    for folder in folders:
+        for path in folder.glob("*"):
+            if path.is_file():
+                status = path.stat()
+                stamps[path] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
