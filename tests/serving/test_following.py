@@ -34,7 +34,7 @@ def runs(checkpoints, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     differences = {"first": {}, "reseeded": {"run__seed": 1}, "wider": {"lora__rank": 8}, "pi0": {}}
     for name, settings in differences.items():
-        kind = "pi0" if name == "pi0" else "compact"
+        kind = "pi0" if name == "pi0" else "oft-l1"
         config = quiz_config(checkpoints, kind, run__save_every=1, rollout__episodes=4, **settings)
         run_quiz(config, folder / name, graded_reward)
         (folder / name / "config.yaml").write_text(RUN_HEADER)
