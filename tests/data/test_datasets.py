@@ -140,10 +140,13 @@ def test_what_we_write_as_lerobot_reads_back(demos, tmp_path):
     assert_reads_as(Dataset.open(tmp_path, LIBERO_ROBOT.cameras, Demos()), demos)
 
 
-@pytest.mark.parametrize(("name", "sign"), [("one_opens", -1), ("one_closes", 1)])
-def test_the_fingers_tell_the_grippers_convention(demos, tmp_path, name, sign):
+@pytest.mark.parametrize(
+    ("name", "sign", "largest"),
+    [("one_opens", -1, 1), ("one_closes", 1, 1), ("percent_opens", -1, 100), ("percent_closes", 1, 100)],
+)
+def test_the_fingers_tell_the_grippers_convention(demos, tmp_path, name, sign, largest):
     dataset = Dataset.open(
-        write_video_dataset(tmp_path, demos, "v2.1", lambda command: (1 + sign * command) / 2),
+        write_video_dataset(tmp_path, demos, "v2.1", lambda command: largest * (1 + sign * command) / 2),
         LIBERO_ROBOT.cameras,
         Demos(),
     )
@@ -153,7 +156,10 @@ def test_the_fingers_tell_the_grippers_convention(demos, tmp_path, name, sign):
 
 @pytest.mark.parametrize(
     ("gripper", "message"),
-    [(lambda command: 0.04 - 0.04 * command, "run from 0 to 0.08"), (lambda command: 50 + 50 * command, "reach 199")],
+    [
+        (lambda command: 0.04 - 0.04 * command, "run from 0 to 0.08"),
+        (lambda command: 127.5 + 127.5 * command, "reach 509"),
+    ],
 )
 def test_a_gripper_in_other_units_is_refused(demos, tmp_path, gripper, message):
     with pytest.raises(UserError, match=message):

@@ -6,18 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-import av
 import numpy as np
-import pyarrow as pa
 
 from vla_rl.config import schema
-from vla_rl.data import grippers, hdf5, lerobot
+from vla_rl.data import grippers, sources
 from vla_rl.data.episodes import LoadedEpisode, StoredDataset, StoredEpisode, reorient
 from vla_rl.data.preview import draw_preview
-from vla_rl.data.robots import identify_robot, measure_bounds
-from vla_rl.errors import UserError
+from vla_rl.data.robots import check_action_range, identify_robot, measure_bounds
+from vla_rl.data.values import unreadable_as_user_error
 from vla_rl.files import write_json
-from vla_rl.model_files import hub
 from vla_rl.policies.family import TrainingData
 from vla_rl.policies.normalizer import compute_statistics
 from vla_rl.sim.robot import RobotSpec
@@ -40,17 +37,18 @@ class Dataset:
     episodes: list[StoredEpisode]  # with signed gripper commands
     square_frames: bool  # whether frames of any shape were squeezed into squares
     guessed_cameras: dict[str, str]  # the feature of each camera that was not found by its own name
+    choices: tuple[str, ...] = ()  # the split, the outcomes' source and so on, in words
 
     @classmethod
     def open(
         cls, name: str | Path, cameras: tuple[str, ...], settings: schema.Demos, env_robot: RobotSpec | None = None
     ) -> Self:
         """`env_robot` is the robot of the environment that the user named. It helps where the files describe none."""
-        path = _find_or_download(name)
-        layout = "lerobot" if (path / lerobot.INFO_FILE).is_file() else "hdf5"
-        stored = _read(path, layout, cameras, settings)
-        _check_episodes(path, stored.episodes)
-        robot, action_units = identify_robot(stored, cameras, settings, env_robot)
+        path = sources.find_or_download(name)
+        layout, stored = sources.read(path, cameras, settings)
+        identified = identify_robot(path, stored, layout, cameras, settings, env_robot)
+        check_action_range(path, stored, identified, settings)
+        robot, action_units = identified
 
         is_own = stored.robot is not None or stored.is_format_1
         if not robot.gripper_columns:
@@ -69,13 +67,21 @@ class Dataset:
             grippers.check_signed(path, episodes, gripper, robot)
 
         dataset = cls(
-            path, layout, robot, action_units, gripper, episodes, stored.is_format_1, _guessed_cameras(stored, settings)
+            path=path,
+            layout=layout,
+            robot=robot,
+            action_units=action_units,
+            gripper=gripper,
+            episodes=episodes,
+            square_frames=stored.is_format_1,
+            guessed_cameras=_guessed_cameras(stored, settings),
+            choices=stored.choices,
         )
         return dataset._measured()
 
     def with_cameras(self, cameras: tuple[str, ...], settings: schema.Demos) -> Self:
         """Return the dataset with the frames of other cameras. It must still have all of its episodes."""
-        stored = _read(self.path, self.layout, cameras, settings)
+        _, stored = sources.read(self.path, cameras, settings)
         episodes = []
         for episode, stored_episode in zip(self.episodes, stored.episodes, strict=True):
             episodes.append(replace(episode, frame_loaders=stored_episode.frame_loaders))
@@ -116,18 +122,8 @@ class Dataset:
 
     def frames(self, episode: StoredEpisode) -> dict[str, np.ndarray]:
         """Read an episode's frames, as upright uint8 [steps, height, width, 3] by camera."""
-        try:
+        with unreadable_as_user_error(f"The frames of {episode.name}"):
             stored_frames = {camera: load() for camera, load in episode.frame_loaders.items()}
-        except (OSError, ValueError, TypeError, av.FFmpegError, pa.ArrowException) as error:
-            raise UserError(f"{self.path}: frames of '{episode.instruction}' cannot be read: {error}") from None
-
-        for frames in stored_frames.values():
-            is_rgb_video = frames.dtype == np.uint8 and frames.ndim == 4 and frames.shape[-1] == 3
-            if not is_rgb_video or len(frames) != episode.steps:
-                raise UserError(
-                    f"{self.path}: an episode of '{episode.instruction}' has {episode.steps} actions, "
-                    f"but its frames are {frames.dtype} {list(frames.shape)}."
-                )
         return {camera: reorient(frames, episode.orientation) for camera, frames in stored_frames.items()}
 
     def windows(self, gib: float, rng: np.random.Generator | None) -> Iterator[Window]:
@@ -136,7 +132,7 @@ class Dataset:
         With `rng`, the passes over the dataset are shuffled and never end. Without it, there is one pass, in order.
         A window is emptied when the next is asked for, unless it holds the whole dataset.
         """
-        windows_per_pass = math.ceil(self._frame_bytes() / (gib * 2**30))
+        windows_per_pass = max(1, math.ceil(self._frame_bytes() / (gib * 2**30)))
         fits_in_one_window = windows_per_pass <= 1
         window: Window = []
         while True:
@@ -148,7 +144,9 @@ class Dataset:
                 if not fits_in_one_window:
                     window.clear()
                 if not window:
-                    window.extend(self._load(self.episodes[index]) for index in indices)
+                    # In their stored order, episodes that share a part of a file have it read once.
+                    loaded = {index: self._load(self.episodes[index]) for index in sorted(indices)}
+                    window.extend(loaded.pop(index) for index in indices)
                 yield window
             if rng is None:
                 return
@@ -164,6 +162,7 @@ class Dataset:
             "gripper": self.gripper,
             "robot": robot_to_json(self.robot),
             "action_units": self.action_units,
+            "choices": list(self.choices),
             "episodes": len(self.episodes),
             "state": compute_statistics(np.concatenate([episode.states for episode in self.episodes])),
             "action": compute_statistics(self.all_actions()),
@@ -174,6 +173,8 @@ class Dataset:
         conventions += ", robot's units" if self.action_units == "robot" else ", unit range"
         for camera, key in self.guessed_cameras.items():
             conventions += f", {camera} from {key}"
+        for choice in self.choices:
+            conventions += f", {choice}"
         stride = math.ceil(len(self.episodes) / _PREVIEW_EPISODES)
         samples = [self._load(episode) for episode in self.episodes[::stride]]
         draw_preview(conventions, samples, self.robot).save(folder / "preview.png")
@@ -188,42 +189,7 @@ class Dataset:
         return bytes_per_step * sum(episode.steps for episode in self.episodes)
 
 
-def _read(path: Path, layout: str, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
-    if layout == "lerobot":
-        return lerobot.open_dataset(path, cameras, settings)
-    for key in ("image_keys", "state_keys"):
-        if getattr(settings, key) is not None:
-            raise UserError(f"demos.{key} is for LeRobot datasets, and {path} is none. Unset it.")
-    return hdf5.open_dataset(path, cameras)
-
-
 def _guessed_cameras(stored: StoredDataset, settings: schema.Demos) -> dict[str, str]:
     if settings.image_keys:
         return {}
     return {camera: key for camera, key in stored.image_keys.items() if key.rpartition(".")[2] != camera}
-
-
-def _find_or_download(name: str | Path) -> Path:
-    path = Path(name).expanduser()
-    if path.exists():
-        return path.resolve()
-    if not hub.is_hub_name(name):
-        raise UserError(f"There is no file or folder {path}. `vla-rl collect` records some demonstrations.")
-    return hub.download(name, repo_type="dataset")
-
-
-def _check_episodes(path: Path, episodes: list[StoredEpisode]) -> None:
-    for index, episode in enumerate(episodes):
-        if not _is_valid(episode, first=episodes[0]):
-            raise UserError(
-                f"{path}: episode {index} ('{episode.instruction}') is empty, holds NaN, or has other sizes than the "
-                f"first: states {list(episode.states.shape)}, actions {list(episode.labels.shape)}."
-            )
-
-
-def _is_valid(episode: StoredEpisode, first: StoredEpisode) -> bool:
-    if episode.states.shape[1:] != first.states.shape[1:] or episode.labels.shape[1:] != first.labels.shape[1:]:
-        return False
-    if episode.steps == 0 or len(episode.states) != episode.steps or episode.labels.ndim != 2:
-        return False
-    return bool(np.isfinite(episode.labels).all() and np.isfinite(episode.states).all())

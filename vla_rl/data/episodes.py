@@ -1,7 +1,8 @@
 """The forms that an episode takes on its way into and out of a dataset. Nothing here imports torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class StoredEpisode:
     success: bool
     orientation: str  # what makes the frames upright, according to the format: a value of `demos.orientation`
     later_instructions: dict[int, str] = field(default_factory=dict)  # by the step from which each holds
+    name: str = "an episode"  # its file and its place there, for messages
 
     @property
     def steps(self) -> int:
@@ -56,6 +58,8 @@ class StoredDataset(NamedTuple):
     is_format_1: bool = False  # whether they are vla-rl's files of that format
     fps: float | None = None
     image_keys: dict[str, str] = {}  # noqa: RUF012  (the feature of each camera, where the layout has such names)
+    has_libero_controller: bool | None = None  # None where the files do not describe the arm's controller
+    choices: tuple[str, ...] = ()  # how it was read where there was a choice, in words, as in "split train"
 
 
 class LoadedEpisode(NamedTuple):
@@ -74,6 +78,18 @@ def find_changes(instructions: Sequence[str]) -> dict[int, str]:
     """Turn an instruction for each step into `later_instructions`."""
     steps = range(1, len(instructions))
     return {step: instructions[step] for step in steps if instructions[step] != instructions[step - 1]}
+
+
+def pair_with_next_actions(episode: StoredEpisode) -> StoredEpisode:
+    """Realign an episode whose row t was observed after action t. It loses its first action and its last frame."""
+    frame_loaders: dict[str, FrameLoader] = {}
+    for camera, load in episode.frame_loaders.items():
+        frame_loaders[camera] = partial(_load_all_but_last, load)
+    return replace(episode, frame_loaders=frame_loaders, states=episode.states[:-1], labels=episode.labels[1:])
+
+
+def _load_all_but_last(load: FrameLoader) -> np.ndarray:
+    return load()[:-1]
 
 
 def reorient(frames: np.ndarray, orientation: str) -> np.ndarray:

@@ -11,7 +11,7 @@ from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
 
 class _Conversion(NamedTuple):
-    scale: int
+    scale: float
     offset: int
 
 
@@ -20,10 +20,13 @@ _TO_SIGNED = {
     "none": _Conversion(scale=1, offset=0),
     "one_closes": _Conversion(scale=2, offset=-1),
     "one_opens": _Conversion(scale=-2, offset=1),
+    "percent_closes": _Conversion(scale=0.02, offset=-1),
+    "percent_opens": _Conversion(scale=-0.02, offset=1),
 }
 _FINGER_LAGS = (2, 4, 8)  # the steps that a finger may take to follow a command
 _MIN_CORRELATION = 0.3  # between the commands and the finger's opening, to tell which end is open
 _MAX_SIGNED_COMMAND = 1.5  # beyond this, the commands must be in other units
+_FULL_PERCENT = (90, 105)  # where the largest command lies, if commands run from 0 to 100
 
 
 def to_signed(labels: np.ndarray, convention: str, robot: RobotSpec) -> np.ndarray:
@@ -42,12 +45,13 @@ def check_signed(path: Path, episodes: list[StoredEpisode], convention: str, rob
     if largest > _MAX_SIGNED_COMMAND:
         raise UserError(
             f"Read as {convention}, the gripper commands in {path} reach {largest:.3g}, where 1 is the most. "
-            "Check demos.gripper, or rescale them."
+            "Set demos.gripper to percent_opens or percent_closes if they run from 0 to 100, or to none to learn them "
+            "as they are, like any joint."
         )
 
 
 def infer_convention(path: Path, episodes: list[StoredEpisode], layout: str, robot: RobotSpec) -> str:
-    """Return a value of `demos.gripper`. For commands from 0 to 1, the fingers' motion tells which end is open."""
+    """Return a value of `demos.gripper`. For commands from 0 up, the fingers' motion tells which end is open."""
     if robot.gripper_columns != LIBERO_ROBOT.gripper_columns:  # only datasets of LIBERO's kind of arm are known to vary
         return "signed"
 
@@ -55,17 +59,33 @@ def infer_convention(path: Path, episodes: list[StoredEpisode], layout: str, rob
     commands = np.concatenate([episode.labels[:, gripper_column] for episode in episodes])
     has_negative_commands = commands.min() < -0.1
     opens_and_closes = commands.min() < 0.5 < commands.max()
+    if has_negative_commands:
+        _check_one_convention(path, episodes, gripper_column)
     if has_negative_commands or (layout == "hdf5" and not opens_and_closes):
         return "signed"
 
     if opens_and_closes and robot.finger_column is not None:
         correlation = _finger_correlation(commands, episodes, robot.finger_column)
         if abs(correlation) > _MIN_CORRELATION:
-            return "one_opens" if correlation > 0 else "one_closes"
+            largest = "percent" if _FULL_PERCENT[0] <= commands.max() <= _FULL_PERCENT[1] else "one"
+            return f"{largest}_opens" if correlation > 0 else f"{largest}_closes"
     raise UserError(
         f"The gripper commands in {path} run from {commands.min():.3g} to {commands.max():.3g}, and the states do not "
-        "show which end is open. Set demos.gripper to one_opens, one_closes or signed, or to none for no gripper."
+        "show which end is open. Set demos.gripper to one_opens, one_closes, percent_opens, percent_closes or signed, "
+        "or to none to learn them as they are."
     )
+
+
+def _check_one_convention(path: Path, episodes: list[StoredEpisode], gripper_column: int) -> None:
+    """Refuse a merge of episodes that switch between -1 and 1 with others that switch between 0 and 1."""
+    names = {frozenset(episode.labels[:, gripper_column].tolist()): episode.name for episode in episodes}
+    signed = names.get(frozenset([-1, 1]))
+    unsigned = names.get(frozenset([0, 1]))
+    if signed and unsigned:
+        raise UserError(
+            f"{path} mixes two conventions: the gripper commands are -1 and 1 in {signed}, and 0 and 1 in {unsigned}. "
+            "Convert one kind, or set demos.gripper=signed if 0 holds the gripper still."
+        )
 
 
 def _finger_correlation(commands: np.ndarray, episodes: list[StoredEpisode], finger_column: int) -> float:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from vla_rl.data.episodes import Demonstration, instruction_at
-from vla_rl.data.lerobot import FORMAT, INFO_FILE, SUCCESS_KEY
+from vla_rl.data.lerobot.metadata import FORMAT, INFO_FILE
 from vla_rl.files import write_json
 from vla_rl.policies.normalizer import compute_statistics
 from vla_rl.sim.robot import RobotSpec
@@ -128,7 +128,7 @@ class LeRobotWriter:
             instruction = instruction_at(demo, step)
             task_indices.append(self._task_indices.setdefault(instruction, len(self._task_indices)))
         columns = {
-            SUCCESS_KEY: is_last_frame & demo.success,
+            "next.success": is_last_frame & demo.success,
             "timestamp": (frame_indices / self._fps).astype(np.float32),
             "frame_index": frame_indices,
             "episode_index": np.full_like(frame_indices, episode_index),

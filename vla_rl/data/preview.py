@@ -14,7 +14,7 @@ _TILES_PER_CAMERA = 3  # an episode's start, middle and end
 
 def draw_preview(title: str, episodes: list[LoadedEpisode], robot: RobotSpec) -> Image.Image:
     """Draw a row for each episode: its start, middle and end from each camera, with the gripper's command."""
-    cameras = len(episodes[0].frames)
+    cameras = max(1, len(episodes[0].frames))
     width = cameras * _TILES_PER_CAMERA * _TILE_SIZE
     height = _CAPTION_HEIGHT + len(episodes) * _ROW_HEIGHT
     picture = Image.new("RGB", (width, height), "white")

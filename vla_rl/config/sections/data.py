@@ -19,18 +19,36 @@ class Demos(Section):
         None, description="Reading: what the stored images need. Default: by the format."
     )
     image_keys: tuple[str, ...] | None = Field(
-        None, description="Reading LeRobot: the feature for each of the policy's cameras. Default: by their names."
+        None, description="Reading: the stored images for each of the policy's cameras. Default: by their names."
     )
     state_keys: Names | None = Field(
-        None, description="Reading LeRobot: the features that make the state. Default: `observation.state`."
+        None, description="Reading: the stored values that make the state. Default: by the format."
     )
-    gripper: Literal["signed", "one_opens", "one_closes", "none"] | None = Field(
-        None, description="Reading: -1 opens and +1 closes, or it runs from 0 to 1, or `none`. Default: from the data."
+    action_keys: Names | None = Field(
+        None, min_length=1, description="Reading: the stored values that make an action. Default: by the format."
+    )
+    gripper: Literal["signed", "one_opens", "one_closes", "percent_opens", "percent_closes", "none"] | None = Field(
+        None,
+        description="Reading: -1 opens and +1 closes, it runs from 0 to 1 or 100, or `none`. Default: from the data.",
     )
     action_units: Literal["robot", "unit_range"] | None = Field(
         None, description="Reading: whether -1 and 1 stand for the robot's bounds. Default: by the files."
     )
     control_hz: float | None = Field(None, gt=0, description="Reading: the true rate, where `fps` is wrong or missing.")
+    observed: Literal["before_action", "after_action"] | None = Field(
+        None, description="Reading: when a row's frames and state were recorded. Default: by the files."
+    )
+    split: str | None = Field(
+        None, min_length=1, description="Reading: a split or robomimic mask, or `all`. Default: `train`, if it exists."
+    )
+    success_key: str | None = Field(
+        None, min_length=1, description="Reading: what holds the outcome, or `none` to take all as successes."
+    )
+    success_reward: float | None = Field(None, description="Reading: an episode whose reward reaches this succeeded.")
+    instruction: str | None = Field(None, description="Reading: replaces the instruction of every episode.")
+    tolerance_s: float | None = Field(
+        None, gt=0, description="Reading videos: how far a frame may be from its row's time. Default: a quarter step."
+    )
 
 
 class Sft(Section):

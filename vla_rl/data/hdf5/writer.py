@@ -1,0 +1,44 @@
+"""Writing demonstrations in LIBERO's HDF5 layout, with one file for each task."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from vla_rl.data.episodes import Demonstration, reorient
+from vla_rl.data.hdf5 import libero
+from vla_rl.sim.robot import RobotSpec
+from vla_rl.sim.robot_record import robot_to_json
+
+FORMAT = 2
+_POSE_SIZE = 6  # the layout splits any robot's state after this many columns, and reading joins the parts again
+
+
+def write_task(path: Path, demonstrations: list[Demonstration], robot: RobotSpec) -> None:
+    """Write one task's demonstrations to a file."""
+    with h5py.File(path, "w") as file:
+        data = file.create_group("data")
+        data.attrs["vla_rl_format"] = FORMAT
+        data.attrs["vla_rl_robot"] = json.dumps(robot_to_json(robot))
+        data.attrs["problem_info"] = json.dumps({"language_instruction": demonstrations[0].instruction})
+        data.attrs["num_demos"] = len(demonstrations)
+        data.attrs["total"] = sum(len(demo.actions) for demo in demonstrations)
+        for index, demo in enumerate(demonstrations):
+            _write_episode(data.create_group(f"demo_{index}"), demo)
+
+
+def _write_episode(group: h5py.Group, demo: Demonstration) -> None:
+    dones = np.zeros(len(demo.actions), np.uint8)
+    dones[-1] = 1
+    group.attrs["num_samples"] = len(demo.actions)
+    group.attrs["instructions"] = json.dumps({0: demo.instruction} | demo.later_instructions)
+    group["actions"] = demo.actions
+    group["expert_actions"] = demo.labels
+    group["rewards"] = dones if demo.success else np.zeros_like(dones)
+    group["dones"] = dones
+    group["obs/ee_states"] = demo.states[:, :_POSE_SIZE]
+    group["obs/gripper_states"] = demo.states[:, _POSE_SIZE:]
+    for camera, frames in demo.images.items():
+        stored_frames = reorient(frames, libero.ORIENTATION)
+        group.create_dataset(f"obs/{libero.image_key(camera)}", data=stored_frames, compression="gzip")

@@ -1,0 +1,235 @@
+"""Turning a LeRobot dataset's metadata and rows into episodes."""
+
+import math
+import re
+import warnings
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from vla_rl.config import schema
+from vla_rl.data.episodes import FrameLoader, StoredDataset, StoredEpisode, find_changes, pair_with_next_actions
+from vla_rl.data.lerobot import features, frames, metadata
+from vla_rl.data.lerobot.metadata import INFO_FILE
+from vla_rl.data.lerobot.tables import EpisodeRows, read_episode_rows
+from vla_rl.data.outcomes import REWARD_KEYS, Outcomes, Signals, find_outcomes, signal_keys
+from vla_rl.data.values import as_actions, as_rows, visible_files
+from vla_rl.errors import UserError, name_some
+from vla_rl.sim.robot_record import robot_from_json
+
+_TOLERANCE_STEPS = 0.25  # how far a video's frame may be from its row's time, unless `demos.tolerance_s` says
+_RATE_TOLERANCE = 0.1  # relative, between `fps` and the timestamps
+
+
+def is_dataset(path: Path) -> bool:
+    return (path / INFO_FILE).is_file()
+
+
+def find_shards(folder: Path) -> list[Path]:
+    """Return the datasets in a folder's subfolders, or in theirs, where RLinf writes `rank_R/id_N`."""
+    info_files = visible_files(folder, f"*/{INFO_FILE}") or visible_files(folder, f"*/*/{INFO_FILE}")
+    return [info_file.parents[1] for info_file in info_files]
+
+
+def open_dataset(root: Path, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
+    """Open a dataset's episodes, without reading their frames."""
+    return _DatasetReader(root, cameras, settings).open()
+
+
+class _DatasetReader:
+    def __init__(self, root: Path, cameras: tuple[str, ...], settings: schema.Demos) -> None:
+        self._root = root
+        self._settings = settings
+        self._info = metadata.read_info(root)
+        self._image_keys = features.match_cameras(root, self._info.features, cameras, settings.image_keys)
+        self._state_keys = features.find_state(root, self._info.features, settings.state_keys)
+        self._action_keys = features.find_action(root, self._info.features, settings.action_keys)
+        self._records = metadata.read_episodes(root, self._info)
+        self._video_duration = cache(frames.video_duration)
+        self._tasks: dict[int, str] = {}
+
+    def open(self) -> StoredDataset:
+        info = self._info
+        settings = self._settings
+        if info.total_episodes == 0 and not visible_files(self._root / "data", "*/*.parquet"):
+            warnings.warn(f"{self._root} has no episodes.", stacklevel=1)  # as when a recording is stopped at once
+            return StoredDataset([])
+
+        required = [*self._action_keys, *self._state_keys]
+        if settings.instruction is None:
+            self._tasks = metadata.read_tasks(self._root, info)
+            required.append("task_index")
+        images = [key for key in self._image_keys.values() if info.features[key].dtype == "image"]
+        stored = self._listed_episodes(read_episode_rows(self._root, required, signal_keys(settings), images))
+        split, indices = metadata.select_split(self._root, info, list(stored), settings.split)
+        selected = {index: stored[index] for index in indices}
+        self._check_pace(list(selected.values()))
+
+        outcomes = self._outcomes(selected)
+        episodes = []
+        for index, success in zip(selected, outcomes.successes, strict=True):
+            episodes.append(self._episode(index, selected[index], success))
+        choices = [f"split {split}"] if split else []
+        choices += outcomes.choices
+        if settings.observed == "after_action":
+            episodes = [pair_with_next_actions(episode) for episode in episodes]
+            choices.append("observed after_action")
+
+        dataset = StoredDataset(episodes, image_keys=self._image_keys, choices=tuple(choices))
+        if info.vla_rl_robot is not None:
+            return dataset._replace(robot=robot_from_json(info.vla_rl_robot, self._root / INFO_FILE))
+        return dataset._replace(is_format_1=info.vla_rl_format is not None, fps=info.fps or None)
+
+    def _listed_episodes(self, stored: dict[int, EpisodeRows]) -> dict[int, EpisodeRows]:
+        """Return the episodes that the metadata lists. Others were deleted from it, or never finished."""
+        total = self._info.total_episodes
+        if self._records is None:
+            if len(stored) != total:
+                raise UserError(f"{self._root} has {len(stored)} of its {total} episodes. Copy it whole.")
+            return stored
+
+        empty = {index for index, record in self._records.items() if record.get("length") == 0}
+        missing = self._records.keys() - stored.keys() - empty
+        if missing:
+            raise UserError(
+                f"{self._root} has {total - len(missing)} of its {total} episodes, and lacks "
+                f"{name_some(map(str, missing))}. Copy it whole, or remove them from its list of episodes too."
+            )
+        left_out = (stored.keys() - self._records.keys()) | (empty - stored.keys())
+        if left_out:
+            warnings.warn(
+                f"Left out of {self._root}, for being empty or not in its list of episodes: episode "
+                f"{name_some(map(str, left_out))}.",
+                stacklevel=1,
+            )
+
+        listed = {index: rows for index, rows in stored.items() if index in self._records}
+        for index, rows in listed.items():
+            length = self._records[index].get("length", rows.steps)
+            if length != rows.steps:
+                raise UserError(
+                    f"There are {rows.steps} rows in {rows.name}, and its listed length is {length!r:.40}. Copy the "
+                    "dataset whole. If you cut or added rows, correct the length."
+                )
+        return listed
+
+    def _check_pace(self, episodes: list[EpisodeRows]) -> None:
+        """Each row is imitated as one step, so say where the rows do not follow each other at `fps`."""
+        numbered = [rows for rows in episodes if "frame_index" in rows.columns]
+        with_gaps = [rows for rows in numbered if (np.diff(rows.scalars("frame_index")) > 1).any()]
+        if with_gaps:
+            warnings.warn(
+                f"The frame_index has gaps in {len(with_gaps)} episodes, such as {with_gaps[0].name}. The rows that "
+                "remain are imitated as consecutive steps.",
+                stacklevel=1,
+            )
+
+        timed = [rows for rows in episodes if "timestamp" in rows.columns and rows.steps > 1]
+        fps = self._info.fps
+        if not timed or not fps or self._settings.control_hz:
+            return
+        interval_s = np.median(np.concatenate([np.diff(rows.scalars("timestamp")) for rows in timed]))
+        if not math.isclose(interval_s * fps, 1, rel_tol=_RATE_TOLERANCE):
+            warnings.warn(
+                f"{self._root} states an fps of {fps:g}, but its timestamps are {interval_s:.3g} s apart. Set "
+                "demos.control_hz to the rate of its rows.",
+                stacklevel=1,
+            )
+
+    def _outcomes(self, episodes: dict[int, EpisodeRows]) -> Outcomes:
+        """A label is a column, or else a key of the episode's record."""
+        keys = list(signal_keys(self._settings))
+        if not self._settings.success_key and self._settings.success_reward is None:
+            for key in REWARD_KEYS:  # converters fill a reward that they do not have with zeros
+                if not any(np.any(rows.columns.get(key, 0)) for rows in episodes.values()):
+                    keys.remove(key)
+
+        signals: dict[str, Signals] = {}
+        for index, rows in episodes.items():
+            record = self._records[index] if self._records else {}
+            in_record = {key: np.asarray(record[key]) for key in keys if key in record}
+            signals[rows.name] = in_record | {key: rows.columns[key] for key in keys if key in rows.columns}
+        return find_outcomes(self._root, signals, self._settings)
+
+    def _episode(self, index: int, rows: EpisodeRows, success: bool) -> StoredEpisode:
+        state_parts = [as_rows(rows.columns[key], f"'{key}' of {rows.name}") for key in self._state_keys]
+        action_parts = [as_actions(rows.columns[key], f"'{key}' of {rows.name}") for key in self._action_keys]
+        instructions = self._instructions(rows)
+        return StoredEpisode(
+            instruction=instructions[0],
+            frame_loaders={camera: self._frame_loader(key, index, rows) for camera, key in self._image_keys.items()},
+            states=np.hstack([np.empty((rows.steps, 0)), *state_parts], dtype=np.float64),
+            labels=np.hstack(action_parts, dtype=np.float64),
+            success=success,
+            orientation="upright",
+            later_instructions=find_changes(instructions),
+            name=rows.name,
+        )
+
+    def _instructions(self, rows: EpisodeRows) -> list[str]:
+        if self._settings.instruction is not None:
+            return [self._settings.instruction]
+        task_indices = rows.scalars("task_index").tolist()
+        unknown = set(task_indices) - self._tasks.keys()
+        if unknown:
+            raise UserError(
+                f"The task_index {min(unknown):g} of {rows.name} is not among its tasks. Add it, or set "
+                "demos.instruction."
+            )
+        return [self._tasks[task_index] for task_index in task_indices]
+
+    def _frame_loader(self, key: str, index: int, rows: EpisodeRows) -> FrameLoader:
+        if self._info.features[key].dtype == "image":
+            return partial(frames.read_table_frames, key, rows.places, rows.order)
+
+        fps = self._info.fps
+        if not fps:
+            raise UserError(f"{self._root / INFO_FILE} states no fps, which its videos need.")
+        video, start_s, end_s = self._locate_video(key, index)
+        times = start_s + self._timestamps(rows, fps)
+        tolerance_s = self._settings.tolerance_s or _TOLERANCE_STEPS / fps
+        duration_s = self._video_duration(video) or math.inf
+        # From `end_s` on, and before `start_s`, the frames are another episode's.
+        is_within_episode = start_s - tolerance_s <= times[0] and times[-1] < end_s - _TOLERANCE_STEPS / fps
+        if not is_within_episode or times[-1] > duration_s + tolerance_s:
+            raise UserError(
+                f"The timestamps of {rows.name} need {times[0]:.3f} to {times[-1]:.3f} s of {video}, which has only "
+                f"{start_s:.3f} to {min(end_s, duration_s):.3f} s for it. The video may be cut short, or have another "
+                f"rate than the fps of {fps:g}."
+            )
+        return partial(frames.read_video_frames, video, times, tolerance_s)
+
+    def _timestamps(self, rows: EpisodeRows, fps: float) -> np.ndarray:
+        """Return each row's seconds from the start of its episode's video."""
+        if "timestamp" not in rows.columns:
+            return (rows.scalars("frame_index") if "frame_index" in rows.columns else np.arange(rows.steps)) / fps
+        timestamps = rows.scalars("timestamp").astype(np.float64)
+        if (np.diff(timestamps) <= 0).any():
+            raise UserError(f"The timestamps of {rows.name} do not rise with its frame_index, so its frames are lost.")
+        return timestamps
+
+    def _locate_video(self, key: str, index: int) -> tuple[Path, float, float]:
+        """Return an episode's video, and the seconds at which the episode starts and ends in it."""
+        if not self._info.shares_files:
+            chunk = index // self._info.chunks_size
+            return self._video_path(video_key=key, episode_chunk=chunk, episode_index=index), 0.0, math.inf
+
+        record = {f"videos/{key}/to_timestamp": math.inf} | (self._records[index] if self._records else {})
+        place = {}
+        for field in ("chunk_index", "file_index", "from_timestamp", "to_timestamp"):
+            place[field] = record.get(f"videos/{key}/{field}")
+            if not isinstance(place[field], int | float):
+                raise UserError(f"{self._root}/meta/episodes has no videos/{key}/{field} for episode {index}.")
+        chunk, file, start_s, end_s = place.values()
+        return self._video_path(video_key=key, chunk_index=int(chunk), file_index=int(file)), start_s, end_s
+
+    def _video_path(self, **fields: object) -> Path:
+        pattern = self._info.video_path
+        without_fields = re.sub(rf"\{{({'|'.join(fields)})(:0?\d?d)?\}}", "", pattern or "")
+        if not pattern or "{" in without_fields or "}" in without_fields:
+            raise UserError(
+                f"video_path in {self._root / INFO_FILE} is {pattern!r:.100}. In a dataset of "
+                f"{self._info.codebase_version}, it should be a path with the fields {', '.join(fields)}."
+            )
+        return self._root / pattern.format(**fields)

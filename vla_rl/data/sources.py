@@ -1,0 +1,124 @@
+"""Finding a dataset's parts, which are HDF5 files or LeRobot folders, and joining what they hold."""
+
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+from vla_rl.config import schema
+from vla_rl.data import hdf5, lerobot
+from vla_rl.data.episodes import StoredDataset, StoredEpisode
+from vla_rl.data.values import unreadable_as_user_error
+from vla_rl.errors import UserError, name_some
+from vla_rl.model_files import hub
+from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
+from vla_rl.sim.units import units_coincide
+
+
+def find_or_download(name: str | Path) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib's raises an error for an unknown user)
+    try:
+        path.stat()
+    except FileNotFoundError:
+        if path.is_symlink():
+            raise UserError(f"{path} is a link to {path.readlink()}, which is missing.") from None
+        if not hub.is_hub_name(name):
+            raise UserError(
+                f"There is no file or folder {path}. `vla-rl collect` records some demonstrations."
+            ) from None
+        return hub.download(name, repo_type="dataset")
+    except OSError as error:
+        raise UserError(f"{path} cannot be opened: {error.strerror}.") from None
+    return path.resolve()
+
+
+def read(path: Path, cameras: tuple[str, ...], settings: schema.Demos) -> tuple[str, StoredDataset]:
+    """Return a dataset's layout and its episodes, whose frames stay in their files."""
+    with unreadable_as_user_error(path):
+        layout, part_paths = _find_parts(path)
+    open_part = hdf5.open_file if layout == "hdf5" else lerobot.open_dataset
+    parts = {}
+    for part_path in part_paths:
+        with unreadable_as_user_error(part_path):
+            parts[part_path] = open_part(part_path, cameras, settings)
+
+    episodes = _without_empty([episode for part in parts.values() for episode in part.episodes])
+    if not episodes:
+        raise UserError(f"{path} holds no demonstrations: it has no episode with any steps.")
+    _check_sizes(episodes)
+    if settings.instruction is not None:
+        episodes = [replace(episode, instruction=settings.instruction, later_instructions={}) for episode in episodes]
+    description = _describe_all({name: part for name, part in parts.items() if part.episodes}, settings)
+    return layout, description._replace(episodes=episodes)
+
+
+def _find_parts(path: Path) -> tuple[str, list[Path]]:
+    if lerobot.is_dataset(path):
+        return "lerobot", [path]
+    files = hdf5.find_files(path)
+    if files:
+        return "hdf5", files
+    shards = lerobot.find_shards(path)
+    if shards:
+        return "lerobot", shards
+    raise UserError(f"{path} holds no demonstrations: no .hdf5 files, and no meta/info.json of LeRobot's.")
+
+
+def _without_empty(episodes: list[StoredEpisode]) -> list[StoredEpisode]:
+    empty = [episode.name for episode in episodes if episode.steps == 0]
+    if empty:
+        warnings.warn(f"Left out, for having no steps: {name_some(empty)}.", stacklevel=1)
+    return [episode for episode in episodes if episode.steps > 0]
+
+
+def _check_sizes(episodes: list[StoredEpisode]) -> None:
+    first = episodes[0]
+    for episode in episodes:
+        if (episode.states.shape[1], episode.labels.shape[1]) != (first.states.shape[1], first.labels.shape[1]):
+            raise UserError(
+                f"{episode.name} has {episode.states.shape[1]} state and {episode.labels.shape[1]} action values, and "
+                f"{first.name} has {first.states.shape[1]} and {first.labels.shape[1]}. Keep each robot's episodes in "
+                "a folder of their own."
+            )
+
+
+def _describe_all(parts: dict[Path, StoredDataset], settings: schema.Demos) -> StoredDataset:
+    """Return the description that holds for every part, and refuse parts whose actions mean different things."""
+    rates = {part.fps: path for path, part in parts.items() if part.fps}
+    if len(rates) > 1 and not settings.control_hz:
+        stated = name_some(f"{fps:g} Hz in {path}" for fps, path in rates.items())
+        raise UserError(f"The control rates differ: {stated}. Keep them apart, or set demos.control_hz.")
+
+    controllers = {part.has_libero_controller: path for path, part in parts.items()}
+    if False in controllers and True in controllers:
+        raise UserError(
+            f"The controller_configs of {controllers[True]} and {controllers[False]} differ, so their actions mean "
+            "different things. Keep them in separate folders."
+        )
+
+    _check_stated_robots(parts)
+    robots = [part.robot for part in parts.values() if part.robot]
+    return StoredDataset(
+        episodes=[],
+        robot=robots[0] if robots else None,
+        is_format_1=not robots and any(part.is_format_1 for part in parts.values()),
+        fps=next(iter(rates), None),
+        image_keys=next(iter(parts.values())).image_keys,
+        has_libero_controller=False if False in controllers else (True in controllers or None),
+        choices=tuple(dict.fromkeys(choice for part in parts.values() for choice in part.choices)),
+    )
+
+
+def _check_stated_robots(parts: dict[Path, StoredDataset]) -> None:
+    stated = [NamedRobot(str(path), part.robot) for path, part in parts.items() if part.robot]
+    if not stated:
+        return
+    first = stated[0]
+    for path, part in parts.items():
+        if part.robot is None and not units_coincide(first.robot):
+            raise UserError(
+                f"{first.name} holds actions in its robot's units, and {path} does not state its action_units. "
+                "Keep them in separate folders."
+            )
+        if part.robot and part.robot.action_size == first.robot.action_size:
+            check_same_robot(first, NamedRobot(str(path), part.robot), first.robot.cameras, allowed=None)
