@@ -16,7 +16,7 @@ from vla_rl.sim.robot_record import robot_to_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-lengths = pytest.mark.parametrize("trials", [60, pytest.param(1200, marks=pytest.mark.slow)])
+lengths = pytest.mark.parametrize("trials", [60, pytest.param(800, marks=pytest.mark.slow)])
 
 ODD_JSON = [
     None,

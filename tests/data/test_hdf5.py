@@ -100,6 +100,7 @@ def test_files_recorded_from_stock_robosuite_read_as_our_suite_observes(tmp_path
     env = robosuite.make(
         "Lift", robots="Panda", controller_configs=controller, has_offscreen_renderer=False, use_camera_obs=False
     )
+    env.modify_observable("robot0_joint_pos", "active", True)
     actions = np.tile([0.5, -0.3, 0.2, 0.3, 0.2, -0.4, 1.0], (STEPS, 1))
     observations = [env.reset()]
     simulator_states = []
