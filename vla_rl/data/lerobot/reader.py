@@ -216,13 +216,15 @@ class _DatasetReader:
             return self._video_path(video_key=key, episode_chunk=chunk, episode_index=index), 0.0, math.inf
 
         record = {f"videos/{key}/to_timestamp": math.inf} | (self._records[index] if self._records else {})
-        place = {}
-        for field in ("chunk_index", "file_index", "from_timestamp", "to_timestamp"):
-            place[field] = record.get(f"videos/{key}/{field}")
-            if not isinstance(place[field], int | float):
+
+        def number(field: str) -> float:
+            value = record.get(f"videos/{key}/{field}")
+            if not isinstance(value, int | float):
                 raise UserError(f"{self._root}/meta/episodes has no videos/{key}/{field} for episode {index}.")
-        chunk, file, start_s, end_s = place.values()
-        return self._video_path(video_key=key, chunk_index=int(chunk), file_index=int(file)), start_s, end_s
+            return value
+
+        file_fields = {field: int(number(field)) for field in ("chunk_index", "file_index")}
+        return self._video_path(video_key=key, **file_fields), number("from_timestamp"), number("to_timestamp")
 
     def _video_path(self, **fields: object) -> Path:
         pattern = self._info.video_path
