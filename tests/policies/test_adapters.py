@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import shutil
+import warnings
 
 import peft
 import pytest
@@ -174,6 +175,10 @@ def test_an_adapter_on_the_weights_that_it_came_with_is_not_applied_in_silence(c
     for folder in (tuned / "lora_adapter", adapter):
         with pytest.warns(UserWarning, match="already merged"):
             Checkpoint.find(tuned, folder)
+
+    (tuned / "lora_adapter" / TENSORS).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with warnings.catch_warnings(action="error"):
+        assert Checkpoint.find(tuned, adapter).adapter.folder == adapter
 
 
 def test_a_folder_with_both_an_adapter_and_a_model(checkpoints, adapter):

@@ -245,10 +245,11 @@ def test_rlinfs_first_layout_with_lora_across_shards(checkpoints, tmp_path):
     folder = copy_without_shards(checkpoints / "tokens", tmp_path / "global_step_5/actor/model")
     write_shards(folder, wrapped, "model", ".safetensors", save_file)
     with pytest.warns(UserWarning, match="lora_alpha"):
-        open_weights(folder)
+        assumed = open_weights(folder)
 
     peft.LoraConfig(r=4, lora_alpha=2).save_pretrained(folder)
     assert Checkpoint.find(tmp_path / "global_step_5").folder == folder
+    assert open_weights(folder).fingerprint() != assumed.fingerprint()
     assert_holds(folder, expected)
     merge(write_adapter(tmp_path / "adapter", tmp_path / "global_step_5"), tmp_path / "merged")
     with warnings.catch_warnings(action="error"):

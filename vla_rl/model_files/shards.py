@@ -44,7 +44,16 @@ def open_shards(folder: Path) -> Sequence[TensorFile]:
 
     model = Weights(files)
     scale_of = partial(_lora_scale, rlinf.find_lora_config(folder))
-    return [UnmergedLoraFile(file, model, without_peft_wrappers, scale_of, copy_merges_all=True) for file in files]
+    return [_RlinfLoraFile(file, model, without_peft_wrappers, scale_of, copy_merges_all=True) for file in files]
+
+
+class _RlinfLoraFile(UnmergedLoraFile):
+    """Its scales come from files outside the save, so they count towards its fingerprint."""
+
+    def sample(self, name: str) -> bytes:
+        lora = self._lora_by_name.get(name)
+        scale = repr(lora.scale) if lora else ""
+        return super().sample(name) + scale.encode()
 
 
 def _lora_scale(config: PeftConfig | None, layer: str, rank: int) -> float:

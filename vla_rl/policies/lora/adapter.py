@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -90,7 +91,7 @@ class Adapter:
         self.card = read_card(folder)
         self._config = read_peft_config(folder)
         self.scale = self._config.scale_of("")  # of the layers that no pattern sets apart
-        self.weights = Weights([open_tensor_file(_find_tensor_file(folder) or folder / TENSOR_FILE)])
+        self.weights = _open_tensors(folder)
 
         names = {key: key.removeprefix(KEY_PREFIX) for key in self.weights.specs}
         unused_prefixes = (_CRITIC_PREFIX, *unused_adapter_prefixes(self.home, names.values()))
@@ -147,9 +148,11 @@ class Adapter:
             return False
         if folder in (self.folder, self.folder.parent):
             return True
-        shipped_files = [_find_tensor_file(folder), _find_tensor_file(folder / UPSTREAM_FOLDER)]
-        fingerprints = [Weights([open_tensor_file(path)]).fingerprint() for path in shipped_files if path]
-        return self.weights.fingerprint() in fingerprints
+        for place in (folder, folder / UPSTREAM_FOLDER):
+            with suppress(UserError):  # the base needs no adapter, so it may have none, or one that was never fetched
+                if _open_tensors(place).fingerprint() == self.weights.fingerprint():
+                    return True
+        return False
 
     def changes(self, base: Weights) -> dict[str, TensorChange]:
         """Return what it does to each tensor, by the name that the files of `base` have for that tensor."""
@@ -227,6 +230,10 @@ class Adapter:
 
 def _find_tensor_file(folder: Path) -> Path | None:
     return next((folder / name for name in TENSOR_FILES if is_present(folder / name)), None)
+
+
+def _open_tensors(folder: Path) -> Weights:
+    return Weights([open_tensor_file(_find_tensor_file(folder) or folder / TENSOR_FILE)])
 
 
 def _set_lora(policy: Policy, matrices: dict[str, LoraMatrices], scales: dict[str, float]) -> None:
