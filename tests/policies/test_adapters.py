@@ -66,11 +66,16 @@ def adapter(plain_adapter, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"rank_pattern": {r"layers\.1\..*q_proj": 2}, "alpha_pattern": {"attn.proj": 16}, "use_rslora": True},
+        pytest.param(
+            {"rank_pattern": {r"layers\.1\..*q_proj": 2}, "alpha_pattern": {"attn.proj": 16}, "use_rslora": True},
+            marks=slow,
+        ),
         {"target_modules": ["embed_tokens", "lm_head"], "safe_serialization": False},
-        {"target_modules": ["q_proj", "proj", "embed_tokens"], "use_dora": True},
+        pytest.param({"target_modules": ["q_proj", "proj", "embed_tokens"], "use_dora": True}, marks=slow),
         {"trainable_token_indices": {"embed_tokens": [29871, 2, 11]}, "modules_to_save": ["fc3"], "bias": "all"},
-        {"target_modules": ["qkv", "fc3"], "lora_bias": True, "bias": "lora_only", "lora_dropout": 0.5},
+        pytest.param(
+            {"target_modules": ["qkv", "fc3"], "lora_bias": True, "bias": "lora_only", "lora_dropout": 0.5}, marks=slow
+        ),
         pytest.param({"target_modules": "all-linear", "exclude_modules": ["lm_head"]}, marks=slow),
         pytest.param(
             {"target_modules": ["q_proj"], "layers_to_transform": [1], "layers_pattern": "layers"}, marks=slow
@@ -135,6 +140,7 @@ def test_settings_that_cannot_be_honoured_are_refused_by_name(adapter):
     assert Checkpoint.find(adapter).adapter.scale == 1.5
 
 
+@slow
 def test_keys_that_still_hold_pefts_wrappers(checkpoints, adapter):
     bias = torch.full((tiny.WIDTH,), 0.5)
     tensors = load_file(adapter / TENSORS)
@@ -152,6 +158,7 @@ def test_keys_that_still_hold_pefts_wrappers(checkpoints, adapter):
         Checkpoint.find(adapter)
 
 
+@slow
 def test_an_adapter_of_the_wrapped_network_fits_a_base_of_the_bare_one(checkpoints, tmp_path):
     """LeRobot holds the network as `model`, and a base's file may have its names with or without that."""
     base = checkpoints / "pi05"
@@ -236,6 +243,7 @@ def test_latest_is_resolved_once(checkpoints, plain_adapter, tmp_path):
     assert checkpoint.fingerprint() == fingerprint != Checkpoint.find(latest / "adapter").fingerprint()
 
 
+@slow
 def test_an_adapters_own_config_counts_loaded_and_merged(checkpoints, adapter, tmp_path):
     shutil.copy(checkpoints / "tokens/config.json", adapter)
     edit_json(adapter / "config.json", n_action_bins=128)

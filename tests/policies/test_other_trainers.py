@@ -93,7 +93,7 @@ def wrap_in_lora(checkpoints, alpha):
     return wrapped, merged
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_weights_that_torch_saved_load_and_merge(checkpoints, tmp_path, sharded):
     tensors = read_shards(checkpoints / "tokens")
     base = copy_without_shards(checkpoints / "tokens", tmp_path / "base")
@@ -184,6 +184,7 @@ def test_simplevlas_save_takes_from_its_base_or_says_what_to_copy(checkpoints, t
         load_policy(save, **TOKENS)
 
 
+@pytest.mark.slow
 def test_rlinfs_save_is_read_by_its_runs_config(checkpoints, tmp_path):
     base = checkpoints / "tokens"
     tensors = read_shards(base) | {"value_head.mlp.0.bias": torch.ones(3)}
@@ -240,6 +241,7 @@ def test_rlinfs_lora_save_is_read_and_merged_as_peft_merges_it(checkpoints, tmp_
     assert_holds(step, expected)
 
 
+@pytest.mark.slow
 def test_rlinfs_first_layout_with_lora_across_shards(checkpoints, tmp_path):
     wrapped, expected = wrap_in_lora(checkpoints, alpha=2)
     folder = copy_without_shards(checkpoints / "tokens", tmp_path / "global_step_5/actor/model")
@@ -324,6 +326,7 @@ def test_each_setting_that_would_change_the_actions_is_refused_by_name(checkpoin
         (folder / file).write_text(original)
 
 
+@pytest.mark.slow
 def test_settings_that_are_honoured(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints / "tokens", tmp_path / "edited")
     text_config = read_json(folder / "config.json")["text_config"]
@@ -341,6 +344,7 @@ def test_settings_that_are_honoured(checkpoints, tmp_path):
     assert [pixels.unique().item() for pixels in policy.vision_backbone.pixels(white)] == [1.5, 1.5]
 
 
+@pytest.mark.slow
 def test_components_that_do_not_belong_together(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints / "l1", tmp_path / "mixed")
     projector = (folder / "proprio_projector--100_checkpoint.pt").rename(
