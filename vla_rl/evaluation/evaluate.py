@@ -16,7 +16,7 @@ from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.folder import finished_results, require_empty_or_evaluation, set_aside_if_damaged
 from vla_rl.evaluation.frames import FrameWriter, frames_path
-from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
+from vla_rl.evaluation.identity import Settings, describe_changes, knows_files, without_folders
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
 from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, Results, build_results
@@ -154,7 +154,7 @@ class Evaluation:
 
     def _warn_of_other_training_env(self) -> None:
         card = self._checkpoint.card
-        if card.env is None or card.suite != self.suite.name:
+        if card.env is None or without_folders(card.suite or "") != without_folders(self.suite.name):
             return
         trained = card.env.options | {"max_steps": card.env.max_steps}
         current = episode_options(self.suite.name, self.settings.env) | {"max_steps": self.settings.env.max_steps}

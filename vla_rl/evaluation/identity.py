@@ -21,11 +21,16 @@ def env_files(settings: Settings) -> Checksums:
 
 
 def is_same_suite(first: Settings, second: Settings) -> bool:
-    """A suite of the user's own files stays the same when those are moved."""
-    if first.get("suite") == second.get("suite"):
+    """A suite of the user's own files stays the same when those are moved, since their checksums tell any change."""
+    if first["suite"] == second["suite"]:
         return True
-    first_name, second_name = (_without_folders(str(settings.get("suite"))) for settings in (first, second))
-    return first_name == second_name and bool(env_files(first)) and env_files(first) == env_files(second)
+    have_checksums = bool(env_files(first) and env_files(second))
+    return have_checksums and without_folders(first["suite"]) == without_folders(second["suite"])
+
+
+def without_folders(name: str) -> str:
+    """Return a name such as `gym:/folder/file.py:Env` as `gym:file.py:Env`."""
+    return ":".join(Path(part).name for part in name.split(":"))
 
 
 def describe_changes(stored: Settings, current: Settings) -> list[str]:
@@ -65,7 +70,3 @@ def _describe_changed_files(stored: Settings, current: Settings) -> list[str]:
         if names:
             changes.append(f"files of {owner} ({name_some(names)})")
     return changes
-
-
-def _without_folders(suite: str) -> list[str]:
-    return [Path(part).name for part in suite.split(":")]

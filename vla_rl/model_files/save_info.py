@@ -1,12 +1,14 @@
 """`state.json`, which says what a run's save is, and holds the checksums of its other files."""
 
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pydantic import field_validator
 
 from vla_rl.config.parsing import Section, validate
-from vla_rl.files import check_format, read_json, write_json
+from vla_rl.errors import UserError, name_some
+from vla_rl.files import check_format, has_content, read_json, write_json
 from vla_rl.model_files.checksums import Checksums, find_mismatches
 
 FILE = "state.json"
@@ -59,3 +61,30 @@ def find_damaged_files(folder: Path) -> Mismatches:
     mismatches = find_mismatches(save, recorded)
     edited = [name for name in mismatches if name.endswith(".json") and (save / name).is_file()]
     return Mismatches([name for name in mismatches if name not in edited], edited)
+
+
+def check_saved_model(folder: Path) -> None:
+    """Refuse a save's `adapter/` or `merged/` if it is damaged, and say so if it was edited."""
+    mismatches = find_damaged_files(folder)
+    if mismatches.tensors_or_missing:
+        names = name_some(mismatches.tensors_or_missing)
+        raise UserError(
+            f"{folder.parent} is damaged: {names} is missing or does not match its checksum. "
+            "Use an earlier save, or resume the run, which makes it again."
+        )
+    if mismatches.edited:
+        warnings.warn(f"{name_some(mismatches.edited)} has been edited since {folder.parent} was saved.", stacklevel=1)
+
+
+def follow_lost_link(folder: Path) -> Path:
+    """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Any other path stays."""
+    link = folder.parent
+    if link.name not in ("latest", "best") or (link.is_dir() and has_content(link)):
+        return folder
+    saves = [path.parent for path in link.parent.glob(f"saves/*/{FILE}") if path.parent.name.isdecimal()]
+    if not saves:
+        return folder
+    newest_first = sorted(saves, key=lambda save: int(save.name), reverse=True)
+    if link.name == "latest":
+        return newest_first[0] / folder.name
+    return max(newest_first, key=lambda save: read_save_info(save).score or 0.0) / folder.name

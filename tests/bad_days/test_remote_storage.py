@@ -1,0 +1,134 @@
+"""`run.remote` is written only where it is empty or this run's, and by one process at a time."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from tests.support.damage import contents, zero_bytes
+from vla_rl import UserError
+from vla_rl.checkpoint import lease, saves
+from vla_rl.checkpoint.checksums import find_damage
+from vla_rl.checkpoint.remote import Remote
+from vla_rl.checkpoint.run_folder import check_folder, lock_run, upload
+from vla_rl.config.recipes import load_config
+
+pytestmark = pytest.mark.usefixtures("project")
+
+RUN = Path("run")
+
+
+def with_remote(url="remote", **settings):
+    return load_config("recipe.yaml", {"run.remote": url} | settings)
+
+
+def copy_run(run=RUN, url="remote"):
+    with lock_run(run, with_remote(url)):
+        upload(run, Remote(url, 10))
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "latest.json", "saves/000001/thesis.tex", ".git/HEAD"])
+def test_storage_with_the_users_files_is_refused(cli, name):
+    path = Path("remote", name)
+    path.parent.mkdir(parents=True)
+    path.write_text("{}")
+    with pytest.raises(UserError, match=r"Set another run\.remote"):
+        check_folder(Path("new"), with_remote())  # as the doctor does
+    cli("train", "recipe.yaml", run__dir="new", run__remote="remote", status=2)
+    assert contents("remote") == {name: b"{}"}
+    assert not Path("new").exists()
+
+
+def test_a_runs_own_folder_or_another_runs_is_no_storage(cli):
+    before = contents(RUN)
+    assert "no copy of a run" in cli("train", "recipe.yaml", run__dir="new", run__remote="run", status=2)
+    assert "own folder" in cli("train", "recipe.yaml", run__dir="new", run__remote="new", status=2)
+    assert contents(RUN) == before
+
+
+def test_a_second_run_is_refused_before_the_first_has_saved(cli):
+    with lock_run(Path("first"), with_remote()):
+        assert "Another process" in cli("train", "recipe.yaml", run__dir="second", run__remote="remote", status=2)
+    assert contents("remote") == {}
+
+
+def test_the_lease_of_a_killed_process_is_taken_over():
+    code = (
+        "import os, pathlib; from vla_rl.checkpoint import lease, storage\n"
+        "with lease.hold_lease(storage.Storage('remote', 10), pathlib.Path('run')): os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    assert Path("remote/.lease").exists()
+    copy_run()
+    assert Remote("remote", 10).iteration == 2
+
+
+def test_another_machines_lease_holds_only_while_its_heart_beats(monkeypatch):
+    holder = {"token": "theirs", "host": "elsewhere", "pid": 1, "started": 0, "heartbeats": 0}
+
+    def beat(_seconds=None):
+        holder["heartbeats"] += 1
+        Path("remote/.lease").write_text(json.dumps(holder))
+
+    Path("remote").mkdir()
+    beat()
+    monkeypatch.setattr(lease.time, "sleep", beat)
+    with pytest.raises(UserError, match="1 on elsewhere"):
+        copy_run()
+
+    monkeypatch.setattr(lease.time, "sleep", lambda _seconds: None)
+    with lock_run(RUN, with_remote()):
+        beat()  # it takes the lease back, so this run must stop writing
+        with pytest.raises(UserError, match="1 on elsewhere"):
+            upload(RUN, Remote("remote", 10))
+    assert contents("remote").keys() == {".lease"}
+
+
+def test_pruning_the_copy_keeps_the_users_files():
+    copy_run()
+    Path("remote/saves/000001/notes.txt").write_text("mine")
+    saves.prune(RUN, keep=1, keep_best=False)
+    copy_run()
+    assert contents("remote/saves/000001") == {"notes.txt": b"mine"}
+
+
+def test_a_run_from_its_copy_keeps_its_tracker_id_and_its_inputs():
+    Path("run/wandb_id.txt").write_text("abc")
+    copy_run()
+    with lock_run(Path("fetched"), with_remote()):
+        assert Path("fetched/wandb_id.txt").read_text() == "abc"
+        assert Path("fetched/inputs.json").read_bytes() == Path("run/inputs.json").read_bytes()
+
+
+def test_damaged_local_saves_are_fetched_again():
+    copy_run()
+    for save in saves.kept_saves(RUN):
+        zero_bytes(save / "state/__0_0.distcp")
+    with pytest.warns(UserWarning, match="remote copy"), lock_run(RUN, with_remote()):
+        assert saves.saved_iteration(RUN) == 2
+        assert find_damage(RUN / "latest") is None
+
+
+def test_a_damaged_remote_save_gives_way_and_is_replaced(cli):
+    copy_run()
+    shutil.rmtree(RUN)
+    zero_bytes("remote/saves/000002/state/__0_0.distcp")
+    with pytest.warns(UserWarning, match="Going back to the save of iteration 1"):
+        assert "Resuming after iteration 1" in cli("train", "recipe.yaml", run__remote="remote")
+    assert find_damage(Path("remote/saves/000002")) is None
+
+
+def test_a_backend_that_passes_its_options_on_gets_none(tmp_path):
+    class LikeSftp(MemoryFileSystem):
+        protocol = "strict"
+
+        def __init__(self):
+            super().__init__()
+
+    fsspec.register_implementation("strict", LikeSftp, clobber=True)
+    assert Remote(f"strict://{tmp_path.name}", 10).iteration == 0

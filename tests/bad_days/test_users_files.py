@@ -1,0 +1,92 @@
+"""No command overwrites or deletes what it did not write."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import read_json
+from tests.support.damage import contents
+from vla_rl.checkpoint import saves
+from vla_rl.files import lock_folder, shipped
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def put(name, text="mine"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("config_is_a_copy", [False, True])
+@pytest.mark.parametrize("name", ["report.html", "eval/before/notes.txt", "eval/after/notes.txt", "inputs.json"])
+def test_a_folder_with_a_config_is_not_thereby_a_run(cli, name, config_is_a_copy):
+    put(f"mine/{name}")
+    shutil.copy("run/config.yaml" if config_is_a_copy else "recipe.yaml", "mine/config.yaml")
+    before = contents("mine")
+    cli("train", "recipe.yaml", run__dir="mine", status=2)
+    assert contents("mine") == before
+
+
+@pytest.mark.parametrize("name", ["results.json", "report.html", "episodes.jsonl", "videos/demo.mp4"])
+@pytest.mark.parametrize("several", [False, True])
+def test_an_evaluation_refuses_a_folder_with_the_users_file(cli, checkpoints, name, several):
+    put(f"mine/{name}", "{}")
+    suites = f"tabletop,{shipped('envs') / 'tabletop/blocks.yaml'}" if several else "tabletop"
+    assert "mine" in cli("eval", checkpoints / "compact", "--out", "mine", env__suite=suites, status=2)
+    assert contents("mine") == {name: b"{}"}
+
+
+def test_filming_again_replaces_only_our_own_videos(cli):
+    put("run/eval/after/videos/for the talk.mp4")
+    for count in (2, 1):
+        cli("eval", "run/latest/merged", "recipe.yaml", "--out", "run/eval/after", eval__videos=count)
+    (video,) = read_json("run/eval/after/results.json")["videos"]
+    assert contents("run/eval/after/videos").keys() == {"for the talk.mp4", Path(video["file"]).name}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sft run/demos recipe.yaml",
+        "sft run/demos recipe.yaml policy.path=run/base",
+        "collect recipe.yaml",
+        "eval run/base recipe.yaml",
+        "merge run/latest/adapter",
+        "compare run/eval/before run/eval/after",
+    ],
+)
+def test_a_second_command_with_the_same_out_is_refused(cli, command):
+    with lock_folder(Path("out")):
+        assert "Another process is writing" in cli(*command.split(), "--out", "out", status=2)
+
+
+def test_a_running_sft_is_not_taken_for_a_killed_one(cli):
+    with lock_folder(Path("out")):
+        put("out/.unfinished")
+        put("out/adapter/adapter_model.safetensors")
+        cli("sft", "run/demos", "recipe.yaml", "--out", "out", policy__path="run/base", status=2)
+    assert Path("out/adapter/adapter_model.safetensors").exists()
+
+
+def test_extending_a_run_keeps_its_evaluation_and_the_users_files_in_its_saves(cli):
+    mine = ["saves/000001/notes.txt", "saves/000002/merged/eval/results.json", "saves/2024/notes.txt"]
+    for name in mine:
+        put(f"run/{name}")
+    evaluation = contents("run/eval/after")
+
+    assert "run/eval/after.earlier-1" in cli("train", "recipe.yaml", run__iterations=3)
+
+    assert contents("run/eval/after.earlier-1") == evaluation
+    assert "saves/000003" in read_json("run/eval/after/results.json")["checkpoint"]
+    assert all(Path("run", name).read_text() == "mine" for name in mine)
+    assert contents("run/saves/000001").keys() == {"notes.txt"}
+    assert contents("run/saves/000002/merged").keys() == {"eval/results.json"}
+    assert [save.name for save in saves.kept_saves(Path("run"))] == ["000002", "000003"]
+
+
+def test_going_back_to_an_older_save_keeps_the_later_ones():
+    later = contents("run/saves/000002")
+    saves.point_latest(Path("run"), Path("run/saves/000001"))
+    saves.clear_unfinished(Path("run"))
+    assert contents("run/saves/000002.superseded-1") == later
