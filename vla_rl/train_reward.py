@@ -17,6 +17,7 @@ from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
 from vla_rl.learner.supervised.task import Example
 from vla_rl.model_files.card import BaseReference
+from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import TuningSettings
 from vla_rl.rewards.model import RewardModelConfig, make_reward_network, write_reward_model
@@ -77,7 +78,7 @@ def _train(
 
     if ranks.is_main:
         model_config = RewardModelConfig(
-            base=BaseReference.at(base.name, out, base.fingerprint()),
+            base=BaseReference.at(base.name, out, base.fingerprint(), checkpoint_checksums(base)),
             suite=suite,
             policy=base.options(config.policy, suite),
             tune=config.tune,

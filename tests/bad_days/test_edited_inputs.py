@@ -138,3 +138,10 @@ def test_a_result_far_below_the_published_one_is_pointed_out(libero_assets, caps
         mention("openvla/openvla-7b-finetuned-libero-object", 60)
     assert "88.4%" in mention("openvla/openvla-7b-finetuned-libero-object", 85)
     assert mention("openvla/openvla-7b-finetuned-libero-goal", 0) == ""
+
+
+@pytest.mark.parametrize(("edit", "name"), [(edit_statistics, "config.json"), (edit_one_weight, "model.safetensors")])
+def test_an_adapter_names_the_files_of_its_base_that_have_changed(edit, name):
+    edit()
+    with pytest.warns(UserWarning, match=f"{name} in .*base has been edited or damaged since"):
+        Checkpoint.find("run/latest/adapter")

@@ -1,6 +1,7 @@
 """Writing a trained policy in the forms that others load: `adapter/` and `merged/`."""
 
 import shutil
+from functools import cached_property
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -12,8 +13,10 @@ from vla_rl.config.options import Trait
 from vla_rl.display import Silent
 from vla_rl.files import new_folder
 from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
+from vla_rl.model_files.checksums import Checksums
 from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
+from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter
 from vla_rl.sim.robot import RobotSpec
@@ -66,6 +69,11 @@ class Exporter:
         with new_folder(folder / "merged") as scratch:
             return write_merged(Adapter(adapter_folder), self._base.folder, scratch, Silent())
 
+    @cached_property
+    def _base_checksums(self) -> Checksums:
+        """Only the main rank writes, so only it reads the whole base."""
+        return checkpoint_checksums(self._base)
+
     def _write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
         network_weights = {}
         exploration_weights = {}
@@ -82,5 +90,5 @@ class Exporter:
             shutil.copyfile(source, folder / file_name)
 
         # The card comes last, so an adapter that has one is complete.
-        base = BaseReference.at(self._base.name, folder, self.fingerprint)
+        base = BaseReference.at(self._base.name, folder, self.fingerprint, self._base_checksums)
         write_card(folder, self._card.model_copy(update={"base": base}))

@@ -1,13 +1,17 @@
 """The model card `vla_rl.json`, which records how a checkpoint or adapter was made, beside its family's own files."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from pydantic import InstanceOf, field_serializer
 
 from vla_rl.config.parsing import Section, validate
+from vla_rl.errors import name_some
 from vla_rl.files import check_format, read_json, write_json
+from vla_rl.model_files import save_info
+from vla_rl.model_files.checksums import Checksums, RelativeChecksums, find_mismatches
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.robot_record import robot_from_json, robot_to_json
 from vla_rl.sim.units import ActionUnits
@@ -22,22 +26,31 @@ class BaseReference(Section):
     path: str  # absolute, or a hub name
     relative: str | None = None  # from the adapter's folder, so that a run can be moved as a whole
     fingerprint: str
+    checksums: RelativeChecksums = {}  # noqa: RUF012  (of its files; formats 1 and 2 have none)
 
     @classmethod
-    def at(cls, name: str, adapter: Path, fingerprint: str) -> "BaseReference":
+    def at(cls, name: str, adapter: Path, fingerprint: str, checksums: Checksums) -> "BaseReference":
         """Refer to the base checkpoint `name` from the folder `adapter`."""
         is_local = Path(name).is_absolute()
         relative = os.path.relpath(name, adapter.resolve()) if is_local else None
-        return cls(path=name, relative=relative, fingerprint=fingerprint)
+        return cls(path=name, relative=relative, fingerprint=fingerprint, checksums=checksums)
 
     def locate(self, adapter: Path) -> str:
         """Return where the base is: at its relative path from the folder `adapter` if that exists, else at `path`."""
         if self.relative:
-            for start in (adapter.resolve(), _place_among_saves(adapter.resolve())):
-                folder = os.path.normpath(start / self.relative)
-                if Path(folder).is_dir():
-                    return folder
+            folder = os.path.normpath(_place_among_saves(adapter.resolve()) / self.relative)
+            if Path(folder).is_dir():
+                return folder
         return self.path
+
+    def warn_of_changes(self, folder: Path, trained: Path) -> None:
+        """Name the base's files in `folder` that are no longer those that `trained` was trained on."""
+        changed = [name for name in find_mismatches(folder, self.checksums) if (folder / name).exists()]
+        if changed:
+            warnings.warn(
+                f"{name_some(changed)} in {folder} has been edited or damaged since {trained} was trained on it.",
+                stacklevel=1,
+            )
 
 
 class TrainingEnv(Section):
@@ -90,7 +103,7 @@ def write_card(folder: Path, card: ModelCard) -> None:
 def _place_among_saves(adapter: Path) -> Path:
     """Return where an adapter was written, if an archive has made a folder of the link `latest` or `best`."""
     link = adapter.parent
-    if link.name in ("latest", "best"):
+    if link.name in ("latest", "best") and (link / save_info.FILE).exists():
         return link.parent / "saves" / link.name / adapter.name
     return adapter
 

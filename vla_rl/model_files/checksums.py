@@ -4,13 +4,27 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 Checksums = dict[str, str]  # by the files' names
 
 _THREADS = 8  # hashing releases the interpreter's lock
 # A larger file is read once by each process. A smaller one could be hashed and edited within one tick of its timestamp.
 _CACHED_BYTES = 32 * 2**20
+
+
+def _stay_inside(checksums: Checksums) -> Checksums:
+    for name in checksums:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise ValueError(f"it names '{name}', which is outside its folder.")
+    return checksums
+
+
+RelativeChecksums = Annotated[Checksums, AfterValidator(_stay_inside)]  # for a stored list of one folder's files
 
 
 def checksum_files(paths: Mapping[str, Path]) -> Checksums:

@@ -1,15 +1,13 @@
 """`state.json`, which says what a run's save is, and holds the checksums of its other files."""
 
 import warnings
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
-
-from pydantic import field_validator
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import check_format, has_content, read_json, write_json
-from vla_rl.model_files.checksums import Checksums, find_mismatches
+from vla_rl.model_files.checksums import RelativeChecksums, find_mismatches
 
 FILE = "state.json"
 FORMAT = 3
@@ -21,16 +19,7 @@ class SaveInfo(Section):
     iteration: int
     base: str  # its fingerprint
     score: float | None = None  # for `best`. Format 1 has none.
-    checksums: Checksums = {}  # noqa: RUF012  (formats 1 and 2 have none)
-
-    @field_validator("checksums")
-    @classmethod
-    def _stay_inside(cls, checksums: Checksums) -> Checksums:
-        for name in checksums:
-            path = PurePosixPath(name)
-            if path.is_absolute() or ".." in path.parts or not path.parts:
-                raise ValueError(f"it names '{name}', which is outside the save.")
-        return checksums
+    checksums: RelativeChecksums = {}  # noqa: RUF012  (formats 1 and 2 have none)
 
 
 def read_save_info(save: Path) -> SaveInfo:
@@ -77,7 +66,7 @@ def check_saved_model(folder: Path) -> None:
 
 
 def follow_lost_link(folder: Path) -> Path:
-    """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Any other path stays."""
+    """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Other paths stay."""
     link = folder.parent
     if link.name not in ("latest", "best") or (link.is_dir() and has_content(link)):
         return folder

@@ -28,7 +28,7 @@ from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.rewards.function import Rollout
 from vla_rl.runtime.ranks import Ranks
 
-FORMAT = 1
+FORMAT = 2
 _CONFIG_FILE = "reward_model.json"
 _TENSOR_FILE = "reward_model.safetensors"
 
@@ -98,6 +98,7 @@ class RewardModel:
         base = Checkpoint.trainable(config.base.locate(folder))
         if base.fingerprint() != config.base.fingerprint:
             raise UserError(f"{folder} was trained on other weights than those now in {base.name}.")
+        config.base.warn_of_changes(base.folder, folder)
         if config.policy.names_user_code() and config.policy.family != named_family:
             raise UserError(f"{folder} needs the plug-in {config.policy.family}, which only policy.family may name.")
         network = base.meta_model(config.policy, config.suite)
