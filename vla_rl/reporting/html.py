@@ -17,7 +17,8 @@ from vla_rl.files import write_text
 Metrics = Sequence[dict[str, Any]]  # a line for each iteration, as in `metrics.jsonl`
 Series = list[tuple[int, float]]  # a chart's points: the iteration and the value
 
-_OWN_STYLE = b".part .bar { background: #9db8e4; }"  # every release's pages have this line, from pages/base.html
+# Every release's pages have this line, from pages/base.html.
+_OWN_STYLE = b"body { font: 16px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem;"
 _PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "save")
 _CHARTED_METRICS = (
     "entropy",
