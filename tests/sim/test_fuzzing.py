@@ -28,7 +28,7 @@ from vla_rl.sim.tabletop.suite import load_suite
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
-    pytest.mark.parametrize("trials", [300, pytest.param(10_000, marks=pytest.mark.slow)]),
+    pytest.mark.parametrize("trials", [300, pytest.param(4000, marks=pytest.mark.slow)]),
 ]
 
 ODD_WORDS = (

@@ -73,3 +73,23 @@ def test_scene_files_are_the_users_unless_they_are_shipped(tmp_path):
     folder = shutil.copytree(shipped("envs") / "tabletop", tmp_path / "scenes")
     assert find_suite(str(folder)).user_files == tuple(sorted(folder.glob("*.yaml"))) != ()
     assert find_suite("tabletop").user_files == ()
+
+
+def test_a_plugin_gets_the_module_beside_it_as_it_is_now(write):
+    def value_in(folder, value):
+        write(f"{folder}/files_settings.py", f"VALUE = {value}")
+        plugin = write(f"{folder}/reward.py", "from files_settings import VALUE\ndef value(): return VALUE")
+        return load_plugin(f"{plugin}:value", "reward.function")()
+
+    assert [value_in("first", 1), value_in("second", 2), value_in("first", 30), value_in("first", 400)] == [
+        1,
+        2,
+        30,
+        400,
+    ]
+
+
+def test_an_edited_environment_is_loaded_anew(write):
+    for steps in (5, 6):
+        file = write("robot.py", f"{ENV}    max_steps = {steps}")
+        assert find_suite(f"gym:{file}:Env").tasks[0].max_steps == steps

@@ -6,15 +6,16 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from vla_rl.errors import UserError, suggest
-from vla_rl.plugins.user_modules import module_files, with_imports
+from vla_rl.plugins.user_modules import is_user_file, module_files, with_imports
 
 _folders_added_by_imports: set[str] = set()  # entries of `sys.path` that only some processes have
+_neighbour_sources: dict[Path, bytes] = {}  # the modules beside plug-in files, as they were when imported
 
 
 def load_plugin(name: str, key: str) -> Callable[..., Any]:
@@ -59,10 +60,12 @@ def import_user_module(location: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
-    name = f"vla_rl_plugin_{sha256(bytes(path) + source).hexdigest()[:12]}"
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the modules beside it. Last, so that they hide no installed package
+    _, *imported_files = with_imports([path], search_path=[])
+    neighbours = {file: file.read_bytes() for file in imported_files if file.is_relative_to(path.parent)}
+    digest = sha256(b"".join([bytes(path), source, *neighbours.values()]))
+    name = f"vla_rl_plugin_{digest.hexdigest()[:12]}"
     if name not in sys.modules:
+        _make_importable(path.parent, neighbours)
         module = ModuleType(name)
         module.__file__ = str(path)
         sys.modules[name] = module  # before it runs, since dataclasses look their module up
@@ -72,6 +75,25 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _make_importable(folder: Path, neighbours: dict[Path, bytes]) -> None:
+    """Let a file import the modules beside it, as they are now, and not another plug-in's of the same names."""
+    top_names = {file.relative_to(folder).parts[0].removesuffix(".py") for file in neighbours}
+    other_files = {file for name in top_names for file in module_files(name, sys.path)} - neighbours.keys()
+    if other_files:
+        sys.path.insert(0, str(folder))
+    elif str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that it hides no installed package
+    invalidate_caches()
+
+    is_edited = any(_neighbour_sources.get(file, source) != source for file, source in neighbours.items())
+    if is_edited or other_files:
+        for name in [name for name in sys.modules if name.partition(".")[0] in top_names]:
+            file = getattr(sys.modules[name], "__file__", None)
+            if file and is_user_file(Path(file).resolve()):
+                del sys.modules[name]
+    _neighbour_sources.update(neighbours)
 
 
 def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def absolute_name(suite_name: str) -> str:
 def load_suite(name: str, options: GymOptions) -> Suite:
     """Make the environment once, to learn its tasks and its robot."""
     import_triton_first()  # the environment may load Mesa into this process
+    _find_factory.cache_clear()  # its file may have been edited
     with naming_env(name):
         instructions = {str(task): text for task, text in declarations.declared_tasks(_find_factory(name)).items()}
         env = _create_env(name, next(iter(instructions), ""), options)
