@@ -12,7 +12,6 @@ from vla_rl.sim.pool.arrays import to_host
 from vla_rl.sim.protocol import View
 
 LARGEST_NUMBER = 1e30  # well within float32, in which a policy computes
-MAX_STEP_LIMIT = 10**6
 MAX_FRAME_SIDE = 8192  # in pixels
 MAX_STATE_SIZE = 100_000
 MAX_ACTION_SIZE = 4096

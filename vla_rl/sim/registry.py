@@ -8,10 +8,10 @@ from typing import Any
 
 from vla_rl.config import schema
 from vla_rl.config.extensions import SIMULATORS
+from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.backend import SimulatorBackend
-from vla_rl.sim.checks import MAX_STEP_LIMIT
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import RobotSpec
 
@@ -47,10 +47,10 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
         warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
     suite = backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
     for task in suite.tasks:
-        if task.max_steps > MAX_STEP_LIMIT and not env.max_steps:
+        if task.max_steps > MAX_EPISODE_STEPS and not env.max_steps:
             raise UserError(
                 f"{name}: the task '{task.name}' has a step limit of {task.max_steps:,}, and the most is "
-                f"{MAX_STEP_LIMIT:,}. Lower its max_steps, or set env.max_steps."
+                f"{MAX_EPISODE_STEPS:,}. Lower its max_steps, or set env.max_steps."
             )
     return suite
 

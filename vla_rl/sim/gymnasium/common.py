@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from vla_rl.config import schema
+from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
-from vla_rl.sim.checks import MAX_STEP_LIMIT
 from vla_rl.sim.protocol import Ending, Episode, Suite, View
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.units import convert_actions
@@ -25,7 +25,7 @@ def load_suite(name: str, assets: str | None, stepping: str, max_steps: int | No
         raise UserError(f"{', '.join(sorted(core_keys))} is a key of recipes, and has no meaning here.")
     keys = {"assets": str(assets) if assets else None, "stepping": stepping, **options}
     if max_steps:  # it only lets the suite state any limit of its own, since nothing here is sized by it
-        keys["max_steps"] = min(max_steps, MAX_STEP_LIMIT)
+        keys["max_steps"] = min(max_steps, MAX_EPISODE_STEPS)
     return find_suite(name, validate(schema.Env, keys, name))
 
 

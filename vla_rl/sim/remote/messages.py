@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.errors import UserError
 from vla_rl.network.messages import MALFORMED, MAX_PROMPT_CHARACTERS, unpack
-from vla_rl.sim.checks import LARGEST_NUMBER, MAX_STEP_LIMIT
+from vla_rl.sim.checks import LARGEST_NUMBER
 
 Finite = Annotated[float, Field(allow_inf_nan=False, gt=-LARGEST_NUMBER, lt=LARGEST_NUMBER)]
 Text = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
@@ -24,7 +25,7 @@ class Hello(_Message):
 
     protocol: Literal[1]
     tasks: dict[Text, Text] = Field(min_length=1)  # each task's instruction, by its name
-    max_steps: int = Field(ge=1, le=MAX_STEP_LIMIT)
+    max_steps: int = Field(ge=1, le=MAX_EPISODE_STEPS)
     action_low: list[float] = Field(min_length=1)
     action_high: list[float]
     render_fps: Annotated[Finite, Field(gt=0)] | None
