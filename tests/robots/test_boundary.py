@@ -285,6 +285,12 @@ def test_whole_number_actions_are_rounded():
     assert actions == [[4, -4]]
 
 
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_a_registered_class_need_not_take_a_render_mode(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Plain-v0", gym.envs.registration.EnvSpec("Plain-v0", Plain))
+    assert find_suite("gym:Plain-v0").tasks[0].max_steps == 5
+
+
 def test_a_stack_of_frames_is_not_dropped_in_silence():
     with pytest.warns(UserWarning, match="does not read the observation's frames"):
         find_suite(suite_of(observing({"state": np.zeros(2), "frames": np.zeros((4, 8, 8, 3), np.uint8)})))
@@ -383,7 +389,8 @@ def test_reset_mask_resets_only_some_environments(batched):
     ours.close()
 
 
-@pytest.mark.parametrize("name", ["Seen", pytest.param("Rendered", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Seen", "Rendered"])
 def test_an_image_alone_and_a_fixed_joint_train(cli, tmp_path, name):
     keys = "env.tasks=all compact.cameras=scene compact.image_size=16 demos.episodes=2 sft.steps=2 sft.batch_size=4"
     keys += " run.iterations=1 rollout.episodes=4 eval.episodes=1 eval.videos=0 env.workers=1"

@@ -160,9 +160,10 @@ def test_an_optimizer_can_be_made_after_rendering():
 
 @pytest.mark.parametrize("goal", ["on die can", "[[on, die, can]]"])
 def test_a_goal_may_be_one_text_or_lists_of_words(tmp_path, goal):
-    (tmp_path / "scene.YAML").write_text(samples.SCENE.replace("[on die can]", goal))
+    (tmp_path / "scene.YAML").write_text(samples.SCENE.replace("[on die can]", goal).replace("put the", "put\xa0the"))
     (tmp_path / "._scene.yaml").write_bytes(b"\0\5\26\7")
     (scene,) = find_suite(str(tmp_path)).scenes
+    assert scene.tasks["die_on_can"].instruction == "put the die on the can"
     assert scene.tasks["die_on_can"].goal == (("on", "die", "can"),)
 
 

@@ -15,7 +15,7 @@ import gymnasium as gym, numpy as np
 class Env(gym.Env):
     action_space = gym.spaces.Box(-1, 1, (2,))
     observation_space = gym.spaces.Box(-1, 1, (2,))
-    def __init__(self, render_mode=None): ...
+    def __init__(self, model=None): ...
     def reset(self, *, seed=None, options=None):
         return np.zeros(2, np.float32), {}
 """
@@ -58,6 +58,7 @@ def test_built_in_and_installed_names_have_no_files(name):
     assert source_files(name) == ()
 
 
+@pytest.mark.filterwarnings("ignore:.*render_mode")
 def test_a_registered_id_depends_on_its_entry_point_and_wrappers(write, tmp_path):
     registration = "import gymnasium\ngymnasium.register('Files-v0', 'files_robot.env:Env')"
     files = {write("files_robot/__init__.py", registration), write("files_robot/env.py", ENV)}
@@ -67,6 +68,11 @@ def test_a_registered_id_depends_on_its_entry_point_and_wrappers(write, tmp_path
     suite = find_suite("gym:files_robot:Files-v0", schema.Env(wrapper=f"{wrapper}:wrap"))
     assert set(suite.user_files) == files | {wrapper}
     assert set(find_suite("gym:Files-v0").user_files) == files
+
+
+def test_a_model_file_among_the_arguments_counts(write):
+    files = (write("robot.py", ENV), write("arm.xml"))
+    assert find_suite(f"gym:{files[0]}:Env", schema.Env(arguments={"model": str(files[1])})).user_files == files
 
 
 def test_scene_files_are_the_users_unless_they_are_shipped(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from vla_rl.config import schema
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure, load_plugin, parse_arguments
-from vla_rl.sim.pool.arrays import to_host
+from vla_rl.sim.arrays import to_host
 from vla_rl.sim.protocol import Ending
 
 

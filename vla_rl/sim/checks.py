@@ -8,7 +8,7 @@ import numpy as np
 
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure
-from vla_rl.sim.pool.arrays import to_host
+from vla_rl.sim.arrays import to_host
 from vla_rl.sim.protocol import View
 
 LARGEST_NUMBER = 1e30  # well within float32, in which a policy computes

@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from vla_rl.errors import UserError
+from vla_rl.sim.arrays import Array, Device, is_tensor, select, to_host
 from vla_rl.sim.checks import as_array, read_flag, read_reward
 from vla_rl.sim.gymnasium.conventions import fit_actions
 from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, find_entry, unpack_reset, unpack_step
 from vla_rl.sim.gymnasium.seeds import start_seed
-from vla_rl.sim.pool.arrays import Array, Device, is_tensor, select, to_host
 from vla_rl.sim.pool.batch import Batch, Reading, Transition, info_row
 from vla_rl.sim.protocol import Episode
 

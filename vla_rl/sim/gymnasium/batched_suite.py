@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.sim.arrays import map_leaves, to_host
 from vla_rl.sim.gymnasium.batch import (
     GymBatch,
     GymVectorEnv,
@@ -22,7 +23,6 @@ from vla_rl.sim.gymnasium.observations import ObservationReader, flatten
 from vla_rl.sim.gymnasium.options import RobotOptions
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
-from vla_rl.sim.pool.arrays import map_leaves, to_host
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.batch import Batch, info_row
 from vla_rl.sim.pool.batched_pool import BatchedSuite, FirstSlotWorld
@@ -41,7 +41,7 @@ class GymBatchedSuite(BatchedSuite):
     batch_size: int
     has_expert: bool
     large_seeds: bool
-    python_files: tuple[Path, ...] = ()
+    files: tuple[Path, ...] = ()
 
     public_units = "unit_range"
     square_env_images = True
@@ -56,18 +56,18 @@ class GymBatchedSuite(BatchedSuite):
         options: RobotOptions,
         create_env: Callable[[Task], Any],
         env: GymVectorEnv,
-        python_files: tuple[Path, ...],
+        files: tuple[Path, ...],
     ) -> "GymBatchedSuite":
         """The example may be unusable afterwards."""
         if declared_autoreset_mode(env) is None:
             warnings.warn(f"{name} has no metadata['autoreset_mode'], so NEXT_STEP is assumed.", stacklevel=1)
         has_expert = find_expert(env) is not None
         large_seeds = takes_large_seeds(env)
-        return cls(name, tasks, robot, reader, options, create_env, env.num_envs, has_expert, large_seeds, python_files)
+        return cls(name, tasks, robot, reader, options, create_env, env.num_envs, has_expert, large_seeds, files)
 
     @property
     def user_files(self) -> tuple[Path, ...]:
-        return self.python_files
+        return self.files
 
     @property
     def capabilities(self) -> Capabilities:

@@ -4,6 +4,7 @@
 batched suite.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -33,6 +34,7 @@ from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec
 
 PREFIX = "gym:"
+_DESCRIPTION_SUFFIXES = (".xml", ".urdf", ".mjcf", ".bddl", ".yaml", ".yml", ".toml")  # which it reads, not writes
 _NAME_ADVICE = "Write gym:Id, gym:module:name or gym:file.py:name."
 
 
@@ -45,7 +47,7 @@ class GymSuite(Suite):
     reader: ObservationReader
     options: GymOptions
     large_seeds: bool
-    python_files: tuple[Path, ...] = ()
+    files: tuple[Path, ...] = ()
 
     public_units = "unit_range"
     square_env_images = True
@@ -56,7 +58,7 @@ class GymSuite(Suite):
 
     @property
     def user_files(self) -> tuple[Path, ...]:
-        return self.python_files
+        return self.files
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         def create_env(task: int) -> GymEnv:
@@ -102,10 +104,10 @@ def _describe_suite(name: str, env: Any, instructions: dict[str, str], options: 
     max_steps = declarations.step_limit(env)
     tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
     robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
-    python_files = _python_files(name, env, options)
+    files = _find_user_files(name, env, options)
     if isinstance(env, VectorEnv):
         create_env = partial(_create_task_env, name, options, robot)
-        return GymBatchedSuite.from_example(name, tasks, robot, reader, options, create_env, env, python_files)
+        return GymBatchedSuite.from_example(name, tasks, robot, reader, options, create_env, env, files)
 
     observation, _ = _first_reset(name, env)
     if not np.allclose(reader.state(observation), first_state):
@@ -116,16 +118,19 @@ def _describe_suite(name: str, env: Any, instructions: dict[str, str], options: 
             stacklevel=1,
         )
     has_expert = env.has_wrapper_attr("expert_action")
-    return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env), python_files)
+    return GymSuite(name, tasks, has_expert, robot, reader, options, takes_large_seeds(env), files)
 
 
-def _python_files(suite_name: str, env: Any, options: GymOptions) -> tuple[Path, ...]:
-    """Return the user's modules behind an environment: those that name, register, define and wrap it."""
+def _find_user_files(suite_name: str, env: Any, options: GymOptions) -> tuple[Path, ...]:
+    """Return the user's modules that name, register, define and wrap it, and the descriptions that it is given."""
     entry_points = [suite_name.removeprefix(PREFIX), *options.wrapper, type(env.unwrapped)]
     registered = gym.registry.get(getattr(env.unwrapped.spec, "id", ""))
     if registered:
         entry_points += [registered.entry_point, *(wrapper.entry_point for wrapper in registered.additional_wrappers)]
     files = [file for entry_point in entry_points for file in source_files(_plugin_name(entry_point))]
+    for value in options.arguments.values():
+        if isinstance(value, str) and value.endswith(_DESCRIPTION_SUFFIXES) and Path(value).is_file():
+            files.append(Path(value).resolve())
     return tuple(dict.fromkeys(files))
 
 
@@ -163,10 +168,20 @@ def _find_factory(suite_name: str) -> Callable[..., GymEnv]:
         advice = _NAME_ADVICE if isinstance(error, ImportError | OSError) else "Importing it failed."
         raise UserError(f"{suite_name} cannot be made. {advice}\n{describe_failure(error)}") from None
     if factory is None:
-        return partial(gym.make, env_name, render_mode="rgb_array")
+        return partial(_make_registered, env_name)
     if not callable(factory):
         raise UserError(f"'{env_name}' is {factory!r:.60}. Name a class or a function that makes the environment.")
     return factory
+
+
+def _make_registered(env_id: str, /, **arguments: Any) -> GymEnv:
+    """Ask for frames, unless its constructor does not take `render_mode`."""
+    try:
+        return gym.make(env_id, **{"render_mode": "rgb_array", **arguments})
+    except TypeError as error:
+        if not re.search("unexpected keyword argument 'render_mode'|takes no arguments", str(error)):
+            raise
+    return gym.make(env_id, **arguments)
 
 
 def _create_env(suite_name: str, task_name: str, options: GymOptions) -> Any:

@@ -133,8 +133,8 @@ class _Unpickler(pickle.Unpickler):
         """Walk over the opcodes first, because `load` allocates whatever a length or an index says."""
         start = self._stream.tell()
         for count, (opcode, argument, _) in enumerate(pickletools.genops(self._stream)):
-            is_index = opcode.name.endswith("PUT") and isinstance(argument, int)
-            if count > _MAX_OPCODES or (is_index and argument > _MAX_OPCODES):
+            index = int(argument or 0) if opcode.name.endswith("PUT") else 0
+            if max(count, index) > _MAX_OPCODES:
                 raise UserError(f"It holds more than {_MAX_OPCODES:,} Python objects. Save one NumPy array.")
         end = self._stream.tell()
         self._stream.seek(start)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl.sim.arrays import Array, Device
 from vla_rl.sim.maniskill.scene import Scene, read_info, to_maniskill_actions
 from vla_rl.sim.maniskill.tasks import Setup
-from vla_rl.sim.pool.arrays import Array, Device
 from vla_rl.sim.pool.batch import Batch, Reading, Transition
 from vla_rl.sim.protocol import Episode
 

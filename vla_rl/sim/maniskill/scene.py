@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl.sim.arrays import map_leaves, to_host
 from vla_rl.sim.maniskill.installation import bridge_asset_folder, load_maniskill
 from vla_rl.sim.maniskill.tasks import TASKS_WITH_HIDDEN_GOAL, TASKS_WITHOUT_DENSE_REWARD, Setup
-from vla_rl.sim.pool.arrays import map_leaves, to_host
 from vla_rl.sim.pool.batch import info_row
 from vla_rl.sim.protocol import Episode
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.sim.pool.arrays import Array, Device
+from vla_rl.sim.arrays import Array, Device
 from vla_rl.sim.protocol import Episode
 
 

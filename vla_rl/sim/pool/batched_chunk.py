@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.sim.pool.arrays import Array, copy_in_place, map_leaves, select, to_host
+from vla_rl.sim.arrays import Array, copy_in_place, map_leaves, select, to_host
 from vla_rl.sim.pool.batch import Batch, Reading
 from vla_rl.sim.protocol import Ending
 

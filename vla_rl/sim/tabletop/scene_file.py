@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from PIL import ImageColor
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from vla_rl.config.parsing import Section
 from vla_rl.errors import suggest
@@ -29,6 +29,11 @@ def _parse_color(color: Any) -> tuple[float, ...]:
 def _split_words(text: Any) -> list[str]:
     words = text if isinstance(text, list) else str(text).split()
     return ["on" if word is True else str(word) for word in words]  # YAML reads a lone `on` as true
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Text from a web page has no-break spaces, which a tokenizer would read as other words."""
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _as_list(goal: Any) -> Any:
@@ -76,7 +81,7 @@ class Object(Section):
 
 
 class TaskSpec(Section):
-    instruction: str = Field(min_length=1)
+    instruction: Annotated[str, AfterValidator(_with_plain_spaces)] = Field(min_length=1)
     goal: Annotated[tuple[Condition, ...], BeforeValidator(_as_list)] = Field(min_length=1)  # all must hold at once
     max_steps: int = Field(80, ge=1)
 

@@ -1,4 +1,4 @@
-"""Working on a batched simulator's arrays where they are, be they NumPy's or torch's.
+"""Working on a simulator's arrays where they are, be they NumPy's or torch's.
 
 Tensors are handled through their own methods, so that this package need not import torch.
 """
