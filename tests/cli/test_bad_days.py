@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import termios
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -107,6 +108,17 @@ def test_libraries_that_word_such_errors_their_own_way(cli, monkeypatch, tmp_pat
     assert "Name a shorter path" in cli("list", status=2)
     fail_with(monkeypatch, lambda: torch.empty(2**60, dtype=torch.uint8))
     assert "Out of memory" in cli("list", status=1)
+
+
+def test_a_thread_that_finds_the_disk_full_prints_no_traceback(cli, monkeypatch):
+    def write_in_a_thread():
+        thread = threading.Thread(target=Path("/dev/full").write_text, args=("metrics",))
+        thread.start()
+        thread.join()
+
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
+    fail_with(monkeypatch, write_in_a_thread)
+    assert cli("list") == "warning: No space left on device. Make room, or name a folder on another disk.\n"
 
 
 def test_a_bug_keeps_its_traceback(cli, monkeypatch):

@@ -4,16 +4,18 @@ import io
 import os
 import signal
 import sys
+import threading
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
+from vla_rl.cli.failures import explain
 from vla_rl.display import discard_output
 
 
 def set_up_process() -> None:
-    """Make SIGTERM and a closed terminal stop a command as Ctrl-C does, and make any text printable."""
+    """Make SIGTERM and a closed terminal stop a command as Ctrl-C does, and set up its messages."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, _hang_up)
@@ -24,6 +26,17 @@ def set_up_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an instruction may not fit the locale
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _report_thread_failure
+
+
+def _report_thread_failure(arguments: threading.ExceptHookArgs) -> None:
+    """A library's thread, such as TensorBoard's writer, may be the first to find the disk full."""
+    failure = explain(arguments.exc_value) if isinstance(arguments.exc_value, Exception) else None
+    if failure:
+        report(f"warning: {failure.message}")
+    else:
+        threading.__excepthook__(arguments)
 
 
 def _hang_up(number: int, frame: FrameType | None) -> None:
