@@ -89,3 +89,16 @@ def test_only_the_named_files_are_removed(tmp_path):
         (tmp_path / name).touch()
     remove_files(tmp_path, ["a/b/ours", "c/ours", "gone"])
     assert tree(tmp_path) == ["c", "c/theirs"]
+
+
+@pytest.mark.parametrize("write", [new_folder, lock_folder])
+def test_a_link_to_a_new_folder_is_followed_and_a_loop_is_named(tmp_path, write):
+    out = tmp_path / "out"
+    out.symlink_to("scratch_disk")
+    with write(out) as scratch:
+        ((scratch or out) / "result").touch()
+    assert (tmp_path / "scratch_disk/result").exists()
+
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(UserError, match="loop of symbolic links"), write(tmp_path / "loop"):
+        pass

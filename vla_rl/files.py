@@ -133,7 +133,7 @@ def make_folder(folder: Path) -> None:
 def has_content(folder: Path) -> bool:
     """Return whether there is a file at this path, or a folder that is not empty."""
     if not folder.is_dir():
-        return os.path.lexists(folder)
+        return folder.exists()
     return any(is_content(path.name) for path in folder.iterdir())
 
 
@@ -146,7 +146,8 @@ def require_new(folder: Path) -> None:
     """Refuse an output folder that already holds something or cannot be written. This creates its parent."""
     if has_content(folder):
         raise UserError(f"{folder} already exists and is not empty. Name a new folder, or remove it.")
-    make_folder(folder if folder.is_dir() else folder.parent)
+    target = _follow_links(folder)
+    make_folder(target if target.is_dir() else target.parent)
 
 
 def set_aside(path: Path, label: str) -> Path:
@@ -176,6 +177,8 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Make a folder that is written in place, and keep other commands out. If it is new and stays empty, it goes."""
+    if folder.is_symlink():
+        folder = _follow_links(folder)
     is_new = not folder.exists()
     with ExitStack() as stack:
         if is_new:
@@ -193,7 +196,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     The scratch folder lies inside `folder` if that exists, since it may be a mount point, or in a read-only parent.
     """
     require_new(folder)
-    folder = folder.resolve()
+    folder = _follow_links(folder)
     with _lock(folder):
         require_new(folder)  # another command may have finished in between
         _remove_stale_scratch(folder)
@@ -231,6 +234,13 @@ def _lock(folder: Path) -> Iterator[None]:
     finally:
         path.unlink(missing_ok=True)  # filelock tries again if the file that it locked has been removed
         lock.release()
+
+
+def _follow_links(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if any(part.is_symlink() for part in (target, *target.parents)):
+        raise UserError(f"{path} is a loop of symbolic links. Remove it, or name another folder.")
+    return target
 
 
 def _free_path(path: Path, label: str) -> Path:

@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoint.config_changes import keep_saved_settings
 from vla_rl.checkpoint.inputs import check_inputs, record_inputs
 from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.run_folder import lock_run, merged_model, upload
-from vla_rl.checkpoint.saves import latest_save, saved_iteration
+from vla_rl.checkpoint.saves import saved_iteration
 from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
@@ -33,7 +34,6 @@ from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
 from vla_rl.files import has_content, lock_folder
 from vla_rl.learner.memory import halve_micro_batch
-from vla_rl.model_files.card import read_card
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall
 from vla_rl.reporting.html import check_report, write_evaluation_report, write_run_report
@@ -47,7 +47,6 @@ from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
-from vla_rl.sim.units import units_coincide
 from vla_rl.trainer import Trainer
 
 
@@ -72,7 +71,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         if base is None:
             base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
             record_inputs(run, find_inputs(config, suite, base), saved_iteration(run))
-        config = _keep_saved_units(config, suite, base, run)
+        config = keep_saved_settings(config, suite, base, run)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
@@ -173,17 +172,6 @@ def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch)
             collect(CollectSettings.from_config(config), demos, display)
         fine_tune(config, demos, base, display, launch)
     return str(base)
-
-
-def _keep_saved_units(config: Config, suite: Suite, base: Checkpoint, run: Path) -> Config:
-    """Go on in the units that the run began in. Release 0.1.0 took every base to act in the unit range."""
-    save = latest_save(run)
-    if save is None or units_coincide(suite.robot):
-        return config
-    saved_units = read_card(save / "adapter").action_units
-    if saved_units in (None, base.meta_model(config.policy, suite.name).action_units):
-        return config
-    return config.changed("policy", action_units=saved_units)
 
 
 def _evaluate(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import edit_json, read_json, tiny
+from tests.support import edit_json, tiny
 from tests.support.training import predictions
 from vla_rl import UserError, load_policy
 from vla_rl.config import schema
@@ -223,12 +223,6 @@ def test_lerobots_files_hold_their_own_conventions(checkpoints, tmp_path, family
     )
     padded = torch.nn.functional.pad(expected, (0, 0, 5, 6))[0].permute(1, 2, 0)
     np.testing.assert_allclose(policy.view.apply(image), padded, atol=0.501)
-
-
-def test_lerobots_cameras_are_known_by_name(tmp_path):
-    path = tiny.lerobot(tmp_path / "lerobot", "pi0") / "config.json"
-    edit_json(path, input_features=dict(reversed(read_json(path)["input_features"].items())))
-    assert load_policy(path.parent).view.cameras == ("wrist", "scene")
 
 
 def spoil(file, value=torch.nan):

@@ -143,3 +143,17 @@ def test_rlinfs_unmerged_lora_is_added(folder):
         policy = load_policy(folder, preset="pi0_libero")
     weight = policy.network.model.vlm.language_model.layers[0].self_attn.v_proj.weight
     np.testing.assert_allclose(weight, base[f"{layer}.weight"] + 2 / 64, atol=1e-6)
+
+
+def test_a_preset_is_compared_with_the_config_of_rlinfs_run(folder, tmp_path):
+    save = folder.rename(tmp_path / "global_step_10")
+    config = tmp_path / "config.yaml"
+    config.write_text("actor: {model: {num_steps: 4, num_action_chunks: 2, openpi: {num_steps: '${..num_steps}'}}}")
+    with pytest.warns(UserWarning, match=r"set policy\.flow_steps=4 policy\.chunk=2\.$"):
+        load_policy(save, preset="pi0_libero")
+    config.write_text("actor: {model: {openpi: {config_name: pi0_metaworld}}}")
+    with pytest.warns(UserWarning, match="with its config pi0_metaworld"):
+        load_policy(save, preset="pi0_libero")
+    config.write_text("actor: {model: {openpi: {state_indices: [0, 2]}}}")
+    with pytest.raises(UserError, match="state_indices"):
+        load_policy(save, preset="pi0_libero")

@@ -436,3 +436,11 @@ def test_legacy_reads_only_what_the_first_release_did(checkpoints, pi05, load):
     policy = load(files, lerobot_version="legacy")
     assert policy.view.cameras == ("wrist", "scene")
     np.testing.assert_array_equal(act(policy, [WIDE, SCENE]), expected)
+
+
+def test_what_the_first_release_trained_keeps_its_prompt(checkpoints, tmp_path):
+    files = LeRobotFiles(checkpoints / "pi05", "0.4")
+    folder = files.write(tmp_path / "merged")
+    card = {"format": 1, "policy": {"family": "pi05", "stats_key": None}, "suite": "libero_goal"}
+    (folder / "vla_rl.json").write_text(json.dumps(card))
+    assert prompt_of(load_policy(folder)) == SHORT_PROMPT

@@ -2,12 +2,17 @@
 
 from pathlib import Path
 
+from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
 from vla_rl.config.options import OpenSection, Trait
 from vla_rl.config.recipes import flatten
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
+from vla_rl.model_files.card import read_card
 from vla_rl.model_files.checksums import checksum, checksum_folder
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.sim.protocol import Suite
+from vla_rl.sim.units import units_coincide
 
 # Keys that start with one of these say how long, where and how fast a run goes, and not what it learns.
 _CHANGEABLE_PREFIXES = (
@@ -49,6 +54,24 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
         raise UserError(
             f"{run} holds a run with other settings: {'; '.join(conflicts)}. Restore them, or set another run.dir."
         )
+
+
+def keep_saved_settings(config: Config, suite: Suite, base: Checkpoint, run: Path) -> Config:
+    """Go on as the run began, where an earlier release read its base differently.
+
+    Release 0.1.0 took every base to act in the unit range, and a family may mark more keys as `Trait.KEPT`.
+    """
+    save = latest_save(run)
+    if save is None:
+        return config
+    card = read_card(save / "adapter")
+    kept = {key: card.policy[key] for key in schema.Policy.keys_with(Trait.KEPT) if card.policy.get(key) is not None}
+    config = config.changed("policy", **kept)
+    if units_coincide(suite.robot):
+        return config
+    if card.action_units in (None, base.meta_model(config.policy, suite.name).action_units):
+        return config
+    return config.changed("policy", action_units=card.action_units)
 
 
 def _has_moved(old_value: str, new_value: str) -> bool:

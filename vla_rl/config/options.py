@@ -32,6 +32,7 @@ class Trait(Enum):
 
     LOCAL = auto()  # it describes this machine, so checkpoints do not record it
     MAY_CHANGE = auto()  # it does not affect what is learned, so it may change when a run resumes
+    KEPT = auto()  # a run that resumes takes it from its last save, whose card may have gained it in an upgrade
 
 
 class Options(Section):

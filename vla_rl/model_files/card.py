@@ -113,5 +113,9 @@ def _upgrade_format_1(content: dict[str, Any]) -> dict[str, Any]:
     suite = content.get("suite")
     if suite is None:  # the merge of another trainer's adapter
         return content | {"format": FORMAT}
+    policy = content.get("policy")
+    if isinstance(policy, dict) and policy.get("family") in ("pi0", "pi05") and not policy.get("preset"):
+        # Only LeRobot's layout has no preset. It was trained on what release 0.1.0 read of those files.
+        content = content | {"policy": policy | {"lerobot_version": "legacy"}}
     square_frames = str(suite).startswith("gym:")
     return content | {"format": FORMAT, "action_units": "unit_range", "square_frames": square_frames}

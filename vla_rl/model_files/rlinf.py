@@ -34,6 +34,8 @@ class RunConfig(Section):
     unnorm_key: str | None = None
     num_action_chunks: int | None = None
     num_images_in_input: int | None = None
+    num_steps: int | None = None
+    openpi: dict[str, Any] = {}  # noqa: RUF012  (pi0's own keys)
 
 
 def find_run_config(folder: Path) -> RunConfig | None:

@@ -1,5 +1,6 @@
 """Giving a checkpoint a dataset's statistics, or a head that it lacks, in a folder that links to its other files."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -48,7 +49,7 @@ class Preparation:
                 replaced = (folder / path.name).exists() or path.name in prepared.dropped_files
                 holds_output = out.resolve().is_relative_to(path)
                 if not (outdated or replaced or holds_output):
-                    (folder / path.name).symlink_to(path)
+                    _link(path, folder / path.name)
         return Checkpoint.find(out)
 
     def _is_needed(self, given: schema.Policy, statistics: str | None) -> bool:
@@ -72,3 +73,11 @@ class Preparation:
                 raise
             return True
         return False
+
+
+def _link(source: Path, link: Path) -> None:
+    """A hard link outlives a move of either folder. A folder, or a file on another disk, gets a symbolic one."""
+    try:
+        link.hardlink_to(os.path.realpath(source))
+    except OSError:
+        link.symlink_to(source)

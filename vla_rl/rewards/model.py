@@ -20,6 +20,7 @@ from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json, write_json
 from vla_rl.model_files.card import BaseReference
 from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.weights import Weights
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy, set_parameter
 from vla_rl.policies.loading import Checkpoint
@@ -109,7 +110,8 @@ class RewardModel:
         self._config = config
         self._network = network
         self._instructions = instructions
-        self._file = SafetensorsFile(folder / _TENSOR_FILE)
+        self._path = folder / _TENSOR_FILE
+        self._weights = Weights([SafetensorsFile(self._path)])
 
     def load_weights(
         self, parallelize: Callable[[Agent], ShardedModel], ranks: Ranks, micro_batch: int, seed: int
@@ -117,10 +119,10 @@ class RewardModel:
         tuning = TuningSettings(self._config.tune, self._config.lora, activation_checkpointing=False)
         self._agent = make_reward_network(self._network, tuning, seed)
         shapes = {name: parameter.shape for name, parameter in self._agent.trainable().items()}
-        if shapes != {name: spec.shape for name, spec in self._file.specs.items()}:
-            raise UserError(f"{self._file.path} does not fit the network that {_CONFIG_FILE} describes.")
+        if shapes != {name: spec.shape for name, spec in self._weights.specs.items()}:
+            raise UserError(f"{self._path} does not fit the network that {_CONFIG_FILE} describes.")
         for name in shapes:
-            set_parameter(self._agent, name, self._file.read(name), trainable=False)
+            set_parameter(self._agent, name, self._weights.read(name), trainable=False)
         self._model = parallelize(self._agent)
         self._ranks = ranks
         self._batch_size = max(1, micro_batch // self._model.tp_size)
@@ -148,7 +150,7 @@ class RewardModel:
             logits.append(self._model.local_rows(values).cpu())
         scores = torch.cat(logits)[: len(observations)].view(-1, frames).mean(1).sigmoid()
         if not scores.isfinite().all():
-            raise UserError(f"The scores from {self._file.path} are not finite. Train it again, with a lower sft.lr.")
+            raise UserError(f"The scores from {self._path} are not finite. Train it again, with a lower sft.lr.")
         return scores.tolist()
 
     def _padded_batch(

@@ -133,6 +133,8 @@ class Adapter:
             raise UserError(
                 f"{self.folder} was trained on other weights than {folder}. Its base was {self.card.base.path}."
             )
+        if self.card.base:
+            self.card.base.warn_of_changes(folder, self.folder)
 
         mismatched = []
         for name, change in self.changes(base).items():

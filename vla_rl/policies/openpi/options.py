@@ -46,7 +46,7 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
         None, ge=2, le=MAX_TOKENS, description="pi0: prompts are cut here. Default: the preset's."
     )
     bf16_rope: bool = Field(False, description="pi0: round the rotary frequencies to bfloat16, as openpi does.")
-    lerobot_version: str | None = Field(
+    lerobot_version: Annotated[str | None, Trait.KEPT] = Field(
         None,
         pattern=r"^(legacy|[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?)$",
         description="pi0: the LeRobot that trained it, such as `0.4`. `legacy` reads it as vla-rl 0.1.0 did.",

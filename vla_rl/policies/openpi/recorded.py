@@ -1,6 +1,7 @@
 """The few settings that are recorded beside weights in openpi's, RLinf's or transformers' layout.
 
-openpi's converter and transformers write a config.json. openpi's trainer writes its whole config into metadata.pt.
+openpi's converter and transformers write a config.json. openpi's trainer writes its whole config into metadata.pt,
+and RLinf keeps its own beside a run's saves.
 """
 
 import warnings
@@ -13,6 +14,7 @@ from pydantic import Field
 
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError
+from vla_rl.model_files.rlinf import find_run_config
 from vla_rl.policies.openpi.flow_config import FlowConfig
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import Pi0Settings
@@ -21,8 +23,10 @@ from vla_rl.policies.options import MAX_HORIZON
 from vla_rl.policies.source import Source
 
 _METADATA_FILE = "metadata.pt"
-# The keys of its `model` and `data` sections, and the `policy.*` keys that mean the same.
-_METADATA_KEYS = {
+# The keys of openpi's and RLinf's configs, and the `policy.*` keys that mean the same.
+_TRAINERS_KEYS = {
+    "num_steps": "flow_steps",
+    "num_action_chunks": "chunk",
     "action_horizon": "horizon",
     "max_token_len": "max_tokens",
     "discrete_state_input": "state_in_prompt",
@@ -86,24 +90,46 @@ def check_architecture(source: Source, built: Any) -> None:
 
 
 def warn_of_disagreements(source: Source, options: Pi0Options, settings: Pi0Settings) -> None:
-    """Name the settings in which the preset differs from metadata.pt, unless the user chose them."""
-    path = source.folder / _METADATA_FILE
-    if not path.is_file():
-        return
-    config = _section(_read_metadata(path), "config")
-    recorded = _section(config, "model") | _section(config, "data")
+    """Name the settings in which the preset differs from the trainer's config, unless the user chose them."""
+    recorded = _read_openpi_config(source.folder) | _read_rlinf_config(source.folder)
+    trained_with = recorded.get("config_name", options.preset)
+    if trained_with != options.preset:
+        warnings.warn(
+            f"RLinf trained {source.folder} with its config {trained_with}, and policy.preset is {options.preset}. "
+            "Check that the horizon, the deltas and the prompt agree.",
+            stacklevel=1,
+        )
     corrections = []
-    for recorded_key, key in _METADATA_KEYS.items():
+    for recorded_key, key in _TRAINERS_KEYS.items():
         value = recorded.get(recorded_key)
         is_open = key in type(options).model_fields and getattr(options, key) is None
         if is_open and isinstance(value, int) and value != getattr(settings, key):
             corrections.append(f"policy.{key}={str(value).lower()}")
     if corrections:
         warnings.warn(
-            f"{path} records other settings than the preset {options.preset} has. "
+            f"The trainer of {source.folder} recorded other settings than the preset {options.preset} has. "
             f"To run the policy as it was trained, set {' '.join(corrections)}.",
             stacklevel=1,
         )
+
+
+def _read_openpi_config(folder: Path) -> dict[str, Any]:
+    path = folder / _METADATA_FILE
+    if not path.is_file():
+        return {}
+    config = _section(_read_metadata(path), "config")
+    return _section(config, "model") | _section(config, "data")
+
+
+def _read_rlinf_config(folder: Path) -> dict[str, Any]:
+    run = find_run_config(folder)
+    if run is None:
+        return {}
+    if run.openpi.get("state_indices"):
+        raise UserError(f"RLinf trained {folder} on a part of the state (state_indices), which is not supported.")
+    # A value such as `${..num_steps}` refers to the key of the model.
+    resolved = {key: value for key, value in run.openpi.items() if not str(value).startswith("${")}
+    return {"num_steps": run.num_steps, "num_action_chunks": run.num_action_chunks} | resolved
 
 
 class _Placeholder:
