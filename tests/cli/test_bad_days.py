@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
@@ -119,6 +120,21 @@ def test_a_thread_that_finds_the_disk_full_prints_no_traceback(cli, monkeypatch)
     monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
     fail_with(monkeypatch, write_in_a_thread)
     assert cli("list") == "warning: No space left on device. Make room, or name a folder on another disk.\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset_format", ["hdf5", "lerobot"])
+def test_a_recording_that_cannot_be_written_leaves_nothing(tmp_path, dataset_format):
+    settings = words(env__tasks=0, env__workers=1, demos__episodes=8, demos__format=dataset_format)
+    result = subprocess.run(
+        [VLA_RL, "collect", *settings, "--out", tmp_path / "out"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, 2**15)),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1, result.stderr
+    assert "File too large" in result.stderr and "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_bug_keeps_its_traceback(cli, monkeypatch):

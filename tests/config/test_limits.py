@@ -10,7 +10,7 @@ from typing import get_args
 
 import pytest
 
-from vla_rl import UserError
+from vla_rl import UserError, make_env, make_vector_env
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.options import OpenSection
@@ -41,6 +41,8 @@ TOO_LARGE = [
     "learner.micro_batch=100000000",
     "learner.minibatches=100000000",
     "lora.rank=10000000",
+    "demos.episodes=1000000000",
+    "sft.batch_size=100000000",
 ]
 _CAPPED_SCRIPT = """
 import contextlib, io, json, resource, sys
@@ -104,6 +106,37 @@ def test_no_number_is_without_bound(text):
         value = f"[{text}]" if "tuple" in str(field.annotation) else text
         with pytest.raises(UserError, match=re.escape(key)):
             load_config(None, [f"{key}={value}"])
+
+
+def test_every_count_that_sizes_work_has_a_limit_of_its_own():
+    """A new whole-number key needs `le=`, or else a place in this list of those that cost nothing."""
+    cost_nothing = {
+        "run": ["iterations", "save_every", "keep_saves", "patience"],
+        "policy": ["delta_columns"],
+        "env": ["gripper_columns"],
+        "rollout": ["top_k"],
+        "algo": ["critic_warmup"],
+        "learner": ["warmup_steps"],
+        "faults": ["simulator_restarts", "rank_restarts"],
+        "log": ["profile"],
+        "eval": ["top_k", "videos"],
+    }
+    unlimited = {key for key, (field, kind) in numeric_keys().items() if kind is int and own_limit(field) is None}
+    assert unlimited == {f"{section}.{key}" for section, keys in cost_nothing.items() for key in keys}
+
+
+def test_evaluating_and_collecting_count_the_tasks(checkpoints, cli, tmp_path):
+    sizes = {"env__tasks": "0,1", "eval__episodes": 600_000, "demos__episodes": 600_000}
+    for command in (["eval", checkpoints / "compact"], ["collect"]):
+        assert "is 1,200,000 episodes" in cli(*command, "--out", tmp_path / "out", status=2, **sizes)
+
+
+def test_the_arguments_of_environments_have_limits():
+    for name, value in [("num_envs", 10**9), ("num_envs", 2.5), ("workers", 10**6), ("workers", 0)]:
+        with pytest.raises(UserError, match=f"{name} is {value}"):
+            make_vector_env("tabletop", **{name: value})
+    with make_env("tabletop", cameras=[]) as env, pytest.raises(UserError, match="above its limit"):
+        env.reset(options={"settle_steps": 10**9})
 
 
 def test_the_manual_states_each_counts_limit():

@@ -17,6 +17,7 @@ from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import paired, wilson_interval
 from vla_rl.files import shipped
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.openpi.family import Pi0, Pi05
 from vla_rl.sim.protocol import EvalProtocol
 from vla_rl.sim.registry import find_suite
 
@@ -34,8 +35,8 @@ def test_the_interval_is_scipys(successes, episodes):
         ("pi05", None, ("openpi", 7, 2, 520, 10, 0, {"chunk": 5})),
         ("oft-l1", "openpi", ("openpi", 7, 2, 520, 10, 0, {"eval_transform": False})),
         ("oft-tokens", "simplevla", ("simplevla", 0, 0, 512, 10, 0, {"eval_transform": True})),
-        ("oft-tokens", "rlinf", ("rlinf", 0, 0, 512, 15, 1.6, {"eval_transform": False})),
-        ("pi0", "rlinf", ("rlinf", 0, 0, 480, 15, 0, {"chunk": 5})),
+        ("oft-tokens", "rlinf", ("rlinf", 0, 0, 520, 15, 1.6, {"eval_transform": False})),
+        ("pi0", "rlinf", ("rlinf", 0, 0, 520, 15, 0, {"chunk": 5})),
     ],
 )
 def test_liberos_protocols(checkpoints, libero_assets, kind, named, expected):
@@ -57,7 +58,13 @@ def test_liberos_protocols(checkpoints, libero_assets, kind, named, expected):
         settings["temperature"],
     )
     assert (*found, {key: settings["policy"][key] for key in expected[-1]}) == expected
+    assert third.settle_opens_gripper == ((kind, named) != ("oft-tokens", "rlinf"))
     assert (third.init_state, len(evaluation.episodes)) == (2, 500)
+
+
+@pytest.mark.parametrize(("family", "steps"), [(Pi0, 240), (Pi05, 280)])
+def test_rlinfs_step_limit_on_libero_object(family, steps):
+    assert family().adapt_protocol(EvalProtocol("rlinf"), "libero_object", None).max_steps == steps
 
 
 def test_settings_that_a_suite_cannot_meet(checkpoints, libero_assets, cli, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from vla_rl.config import schema
+from vla_rl.config.limits import check_episodes
 from vla_rl.data.episodes import Demonstration
 from vla_rl.data.hdf5 import write_task
 from vla_rl.data.lerobot_writer import LeRobotWriter
@@ -87,6 +88,8 @@ def _record_dataset(settings: CollectSettings, folder: Path, display: Display) -
     suite = configured_suite(settings.env)
     tasks = select_tasks(suite, settings.env.tasks)
     suite.robot.check_cameras(cameras)
+    max_steps = settings.env.max_steps or max(suite.tasks[task].max_steps for task in tasks)
+    check_episodes({"demos.episodes": demos.episodes, "the tasks": len(tasks)}, max_steps)
 
     policy = _load_policy(settings, suite) if demos.source == "policy" else None
     default_image_size = policy.view.size if policy else settings.compact.image_size

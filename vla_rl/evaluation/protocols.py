@@ -1,6 +1,7 @@
 """Which episodes an evaluation runs. A suite offers the protocols, and a policy's family adapts the chosen one."""
 
 from vla_rl.config import schema
+from vla_rl.config.limits import check_episodes
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Family
@@ -31,6 +32,8 @@ def evaluation_episodes(
     settings: schema.Eval, suite: Suite, tasks: list[int], protocol: EvalProtocol, max_steps: int | None = None
 ) -> list[Episode]:
     """Return each task's first `eval.episodes` evaluation states, each with `eval.seeds` seeds."""
+    counts = {"eval.episodes": settings.episodes, "eval.seeds": settings.seeds, "the tasks": len(tasks)}
+    check_episodes(counts, max_steps or protocol.max_steps or max(suite.tasks[task].max_steps for task in tasks))
     settle_steps = suite.settle_steps if protocol.settle_steps is None else protocol.settle_steps
     return [
         Episode(

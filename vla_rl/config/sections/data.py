@@ -5,11 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from vla_rl.config.fields import Names
+from vla_rl.config.limits import MAX_EPISODES, MAX_TRAINING_BATCH
 from vla_rl.config.parsing import Section
 
 
 class Demos(Section):
-    episodes: int = Field(20, ge=1, description="Episodes to record for each task.")
+    episodes: int = Field(20, ge=1, le=MAX_EPISODES, description="Episodes to record for each task.")
     source: Literal["expert", "policy"] = Field("expert", description="The scripted expert, or `policy.path`.")
     keep: Literal["successes", "all"] = Field("successes", description="`all` gives a reward model its failures.")
     format: Literal["hdf5", "lerobot"] = Field("hdf5", description="Write LIBERO's HDF5, or LeRobot v3.0.")
@@ -52,8 +53,10 @@ class Demos(Section):
 
 
 class Sft(Section):
-    steps: int = Field(1000, ge=1, description="Optimizer steps, also of `vla-rl train-reward`.")
-    batch_size: int = Field(64, ge=1, description="Examples per step, rounded up to a multiple of the ranks.")
+    steps: int = Field(1000, ge=1, le=10**8, description="Optimizer steps, also of `vla-rl train-reward`.")
+    batch_size: int = Field(
+        64, ge=1, le=MAX_TRAINING_BATCH, description="Examples per step, rounded up to a multiple of the ranks."
+    )
     lr: float = Field(2e-3, gt=0, description="The peak of a warmup and cosine schedule.")
     window_gib: float = Field(4.0, gt=0, description="Decoded frames that a rank holds, and samples from, at a time.")
     statistics: Literal["checkpoint", "dataset"] | None = Field(

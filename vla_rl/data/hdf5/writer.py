@@ -1,5 +1,6 @@
 """Writing demonstrations in LIBERO's HDF5 layout, with one file for each task."""
 
+import io
 import json
 from pathlib import Path
 
@@ -17,7 +18,8 @@ _POSE_SIZE = 6  # the layout splits any robot's state after this many columns, a
 
 def write_task(path: Path, demonstrations: list[Demonstration], robot: RobotSpec) -> None:
     """Write one task's demonstrations to a file."""
-    with h5py.File(path, "w") as file:
+    content = io.BytesIO()  # HDF5 crashes the process when its own writes fail, as on a full disk
+    with h5py.File(content, "w") as file:
         data = file.create_group("data")
         data.attrs["vla_rl_format"] = FORMAT
         data.attrs["vla_rl_robot"] = json.dumps(robot_to_json(robot))
@@ -26,6 +28,7 @@ def write_task(path: Path, demonstrations: list[Demonstration], robot: RobotSpec
         data.attrs["total"] = sum(len(demo.actions) for demo in demonstrations)
         for index, demo in enumerate(demonstrations):
             _write_episode(data.create_group(f"demo_{index}"), demo)
+    path.write_bytes(content.getbuffer())
 
 
 def _write_episode(group: h5py.Group, demo: Demonstration) -> None:

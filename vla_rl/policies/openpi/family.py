@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
@@ -13,7 +14,6 @@ from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import EvalProtocol
 
 _REPLAN_STEPS = 5  # the actions of each prediction that openpi and RLinf execute
-_RLINF_STEP_LIMITS = {"libero_spatial": 240, "libero_object": 240, "libero_goal": 320, "libero_10": 480}
 
 
 class Pi0(PretrainedFamily):
@@ -21,6 +21,7 @@ class Pi0(PretrainedFamily):
     options = Pi0Options
     default_protocol = "openpi"
     statistics_files = (STATISTICS_FILE,)
+    rlinf_step_limits: ClassVar = {"libero_spatial": 240, "libero_object": 240, "libero_goal": 320, "libero_10": 520}
     adaptive_norm = False  # whether the time reaches the action expert through its norms
 
     def matches(self, source: Source) -> bool:
@@ -61,11 +62,12 @@ class Pi0(PretrainedFamily):
         if protocol.name in ("openpi", "rlinf"):
             protocol = replace(protocol, policy_options={"chunk": _REPLAN_STEPS})
         if protocol.name == "rlinf":
-            protocol = replace(protocol, max_steps=_RLINF_STEP_LIMITS.get(suite))
+            protocol = replace(protocol, max_steps=self.rlinf_step_limits.get(suite))
         return protocol
 
 
 class Pi05(Pi0):
     name = "pi05"
     options = Pi05Options
+    rlinf_step_limits: ClassVar = Pi0.rlinf_step_limits | {"libero_object": 280}
     adaptive_norm = True

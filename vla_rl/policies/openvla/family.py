@@ -84,6 +84,12 @@ class OpenVlaOft(OpenVla):
     def extra_weight_files(self, folder: Path) -> list[TensorFile]:
         return open_component_files(folder)
 
+    def adapt_protocol(self, protocol: EvalProtocol, suite: str, policy: Policy) -> EvalProtocol:
+        protocol = super().adapt_protocol(protocol, suite, policy)
+        if protocol.name == "rlinf" and suite.startswith("libero"):
+            protocol = replace(protocol, settle_opens_gripper=False)
+        return protocol
+
     def unused_adapter_prefixes(self, folder: Path, names: Collection[str]) -> list[str]:
         """With FiLM, the vision backbone's own file holds that part of the adapter, and the FiLM layers."""
         if not any(name.startswith(FILM_PREFIX) for name in names):

@@ -92,6 +92,8 @@ def _check_reset_options(suite: Suite, options: dict[str, Any]) -> None:
             raise UserError(f"reset has no option '{key}'. {suggest(key, _RESET_OPTIONS)}")
         if not isinstance(value, int | np.integer) or value < 0:
             raise UserError(f"The option {key} is {value!r}. It should be a whole number, 0 or more.")
+        if key != "init_state" and value > MAX_EPISODE_STEPS:
+            raise UserError(f"The option {key} is {value}, above its limit of {MAX_EPISODE_STEPS:,}.")
     if suite.init_states is not None and options.get("init_state", 0) >= suite.init_states:
         raise UserError(f"{suite.name} has init states 0 to {suite.init_states - 1}, not {options['init_state']}.")
 

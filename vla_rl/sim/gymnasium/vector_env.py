@@ -10,6 +10,7 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from vla_rl.config.limits import MAX_BATCH, MAX_WORKERS, check_count
 from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.common import (
     is_terminated,
@@ -42,8 +43,8 @@ def make_vector_env(
     **options: Any,
 ) -> "PoolEnv":
     """Make a gymnasium vector environment. Several tasks are dealt out over the environments in turn."""
-    if num_envs < 1 or workers < 1:
-        raise UserError("num_envs and workers should each be at least 1.")
+    check_count("num_envs", num_envs, MAX_BATCH)
+    check_count("workers", workers, MAX_WORKERS)
     loaded_suite = load_suite(suite, assets, stepping, max_steps, options)
     task_numbers = select_tasks(loaded_suite, [task] if isinstance(task, int | str) else task)
     env_tasks = [task_numbers[index % len(task_numbers)] for index in range(num_envs)]
