@@ -29,7 +29,6 @@ from vla_rl.doctor.preflight import check_robot_processes, check_run
 from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.differences import describe_differences
 from vla_rl.evaluation.evaluate import Evaluation
-from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
 from vla_rl.files import has_content, lock_folder
@@ -59,9 +58,6 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
     inputs = find_inputs(config, suite, given_base)
     check_inputs(run, inputs, saved_iteration(run))
-    check_report(run)
-    for stage in ("before", "after"):
-        require_empty_or_evaluation(run / "eval" / stage)
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):

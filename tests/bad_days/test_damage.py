@@ -6,6 +6,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,9 +15,14 @@ from tests.support import edit_json, read_json
 from tests.support.damage import contents, mutate, zero_bytes
 from vla_rl import UserError, api, load_policy
 from vla_rl.checkpoint import saves
+from vla_rl.config.schema import Policy
 from vla_rl.display import Silent
 from vla_rl.evaluation.episode_log import EpisodeLog
+from vla_rl.policies.family import TrainingData
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.preparation import Preparation
 from vla_rl.reporting.html import write_run_report
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -146,3 +152,12 @@ def test_any_edit_of_a_result_gives_a_result_or_a_user_error(examples):
             shutil.rmtree("out", ignore_errors=True)
 
     check()
+
+
+def test_a_prepared_base_outlives_a_move_of_the_checkpoint_that_it_came_from(checkpoints, tmp_path):
+    base = Checkpoint.find(shutil.copytree(checkpoints / "tokens", tmp_path / "tokens"))
+    values = np.random.default_rng(0).uniform(-1, 1, (20, 8))
+    preparation = Preparation(base, Policy(family="openvla_oft"), "tabletop", "dataset", LIBERO_ROBOT)
+    preparation.write(tmp_path / "start", TrainingData(LIBERO_ROBOT, [values], [values[:, :7]]), seed=0)
+    shutil.rmtree(base.folder)
+    assert load_policy(tmp_path / "start", family="openvla_oft").action_size == 7

@@ -145,3 +145,14 @@ def test_an_adapter_names_the_files_of_its_base_that_have_changed(edit, name):
     edit()
     with pytest.warns(UserWarning, match=f"{name} in .*base has been edited or damaged since"):
         Checkpoint.find("run/latest/adapter")
+
+
+def test_an_exit_in_a_plug_in_is_not_a_finished_run(cli):
+    Path("estimator.py").write_text("import sys\n\ndef quits(*arguments):\n    sys.exit(0)\n")
+    settings = {
+        "run__dir": "new",
+        "policy__path": "run/base",
+        "algo__name": "estimator.py:quits",
+        "algo__group_size": 2,
+    }
+    assert "estimator.py" in cli("train", "recipe.yaml", eval__episodes=1, status=2, **settings)

@@ -33,6 +33,15 @@ class Falls(Plain):
         return self.position, 1.0, self.steps == 3, False, {}
 
 
+class FindsGoal(Plain):
+    """It charges for each step and pays at the goal, and says nothing of success."""
+
+    def step(self, action):
+        self.steps += 1
+        at_goal = self.steps == 3
+        return self.position, 100.0 if at_goal else -0.1, at_goal, False, {}
+
+
 class Exits(Plain):
     def step(self, action):
         sys.exit(0)

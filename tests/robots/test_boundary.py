@@ -17,7 +17,7 @@ from gymnasium.vector import VectorEnv
 from PIL import Image
 
 from tests.remote.without_network import play_remotely
-from tests.robots.odd_envs import Falls, Plain
+from tests.robots.odd_envs import Falls, FindsGoal, Plain
 from vla_rl import UserError, make_env, make_vector_env
 from vla_rl.config import schema
 from vla_rl.sim.gymnasium.options import RobotOptions
@@ -130,9 +130,14 @@ def test_success_is_never_guessed(way):
         assert play(way, Falls)[:2] == (3, False)
     with pytest.warns(UserWarning, match=r"no info\['success'\]"):
         assert play(way, third_step(info={"solved": True}))[:2] == (5, False)
+    with pytest.warns(UserWarning, match="its only positive reward"):
+        assert play(way, FindsGoal, chunk=2)[:2] == (3, True)
+    with pytest.warns(UserWarning, match="its only positive reward"):
+        assert play(way, Falls, chunk=3)[:2] == (3, False)
 
     with warnings.catch_warnings(action="error"):
         assert play(way, Falls, success_rule="terminal_reward")[:2] == (3, True)
+        assert play(way, FindsGoal, success_rule="info")[:2] == (3, False)
         denied = third_step(reward=1.0, terminated=True)
         assert play(way, denied, success_rule="terminal_reward")[:2] == (3, False)
         assert play(way, third_step(info={"log": {"solved": True}}), success_key="log.solved")[:2] == (3, True)

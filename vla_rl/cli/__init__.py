@@ -12,6 +12,8 @@ from vla_rl import __version__
 from vla_rl.cli import collect, compare, config, doctor, evaluate, listing, merge, serve, sft, train, train_reward
 from vla_rl.cli.failures import explain
 from vla_rl.cli.process import finish_output, report, set_up_process
+from vla_rl.errors import UserError
+from vla_rl.plugins import describe_failure
 
 _COMMANDS = {
     "train": train,
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up_process()
     try:
         command, arguments = _parse(list(argv))
-        _COMMANDS[command].run(arguments)
+        _run(command, arguments)
     except KeyboardInterrupt:
         hint = " The same command continues from here." if argv and argv[0] in _RESUMABLE_COMMANDS else ""
         report(f"Stopped.{hint}")
@@ -57,6 +59,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def train_main() -> int:
     """Run `train-vla`, which is short for `vla-rl train`."""
     return main(["train", *sys.argv[1:]])
+
+
+def _run(command: str, arguments: argparse.Namespace) -> None:
+    try:
+        _COMMANDS[command].run(arguments)
+    except SystemExit as error:  # no command exits by itself, and a status of 0 would pass for a finished run
+        raise UserError(f"A plug-in called sys.exit. Remove that call.\n{describe_failure(error)}") from None
 
 
 def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:

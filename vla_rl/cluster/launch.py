@@ -50,7 +50,8 @@ class Cluster:
     def without_actors(cls, config: Config, out: Path) -> Self:
         """Make the cluster of a command that writes to `out` and has no use for a recipe's rollout actors."""
         settings = replace(ClusterSettings.from_config(config), actors=0)
-        return cls(settings, out.resolve().parent)
+        out = out.resolve()
+        return cls(settings, out if out.is_dir() else out.parent)  # the parent of a folder that exists may be read-only
 
     def __enter__(self) -> Self:
         check_resources(self._settings)

@@ -34,7 +34,7 @@ class ExtensionPoint:
         title = f"The entry point '{name}' in {self.group} ({entry_point.value})"
         try:
             loaded = entry_point.load()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"{title} cannot be imported.\n{describe_failure(error)}") from None
         if not (inspect.isclass(loaded) and issubclass(loaded, base) and hasattr(loaded, "options")):
             raise UserError(f"{title} should name a subclass of its group's base class. See docs/architecture.md.")

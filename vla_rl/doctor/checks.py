@@ -9,13 +9,15 @@ import torch
 from packaging.requirements import Requirement
 from PIL import Image
 
+from vla_rl.checkpoint.inputs import check_inputs
+from vla_rl.checkpoint.lease import require_free
 from vla_rl.checkpoint.run_folder import check_folder
-from vla_rl.checkpoint.saves import saved_iteration
+from vla_rl.checkpoint.saves import find_damaged_saves, saved_iteration
 from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.doctor.context import CheckContext
-from vla_rl.doctor.preflight import check_policy, check_recipe, check_robot_processes
+from vla_rl.doctor.preflight import check_outputs, check_policy, check_recipe, check_robot_processes
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
@@ -23,6 +25,7 @@ from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
+from vla_rl.run_inputs import find_inputs
 from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.pool.base import PoolSettings
@@ -72,11 +75,18 @@ def check_devices(context: CheckContext) -> str:
 
 
 def check_run_folder(context: CheckContext) -> str:
-    check_folder(context.run, context.config)
-    iterations_done = saved_iteration(context.run)
+    run = context.run
+    remote = check_folder(run, context.config)
+    check_outputs(run)
+    if remote is not None:
+        require_free(remote.storage)
+    damaged = find_damaged_saves(run, has_remote_copy=remote is not None and remote.iteration > 0)
+    if damaged:
+        return "\n".join([*damaged.values(), f"{run} would resume from an earlier save, or its remote copy"])
+    iterations_done = saved_iteration(run)
     if iterations_done:
-        return f"{context.run} would resume after iteration {iterations_done}"
-    return f"{context.run} would begin a run"
+        return f"{run} would resume after iteration {iterations_done}"
+    return f"{run} would begin a run"
 
 
 def check_suite(context: CheckContext) -> str:
@@ -106,6 +116,8 @@ def check_checkpoint(context: CheckContext) -> str:
         return f"none, so the run imitates the expert first. A random {family_name} policy stands in here"
 
     base = Checkpoint.trainable(config.policy.path)
+    if saved_iteration(context.run):
+        check_inputs(context.run, find_inputs(config, context.suite, base), saved_iteration(context.run))
     context.spec = RunSpec(config, base, context.suite, context.tasks)
     policy = context.spec.load_policy()
     finding = f"{policy.family} in {base.name}"

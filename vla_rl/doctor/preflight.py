@@ -15,6 +15,7 @@ from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.doctor.job_size import check_job_size
 from vla_rl.errors import UserError
+from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.protocols import check_settings
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
@@ -23,6 +24,7 @@ from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
+from vla_rl.reporting.html import check_report
 from vla_rl.reporting.trackers import check_trackers
 from vla_rl.rewards.function import RewardFunction
 from vla_rl.rewards.model import read_reward_model_config
@@ -61,11 +63,19 @@ def check_robot_processes(config: Config, suite_name: str) -> None:
 def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None:
     """Find the mistakes that can be found in seconds, before anything is written."""
     check_resources(ClusterSettings.from_config(config))
+    check_outputs(run)
     check_recipe(config, suite)
     agent = check_policy(config, suite, tasks, run)
     if agent and saved_iteration(run) < config.run.iterations:
         save_size = estimate_save_size(agent)
         check_disk(run, save_size.merged_model + save_size.training_state)
+
+
+def check_outputs(run: Path) -> None:
+    """Refuse a run whose report or evaluations would take the place of the user's own files."""
+    check_report(run)
+    for stage in ("before", "after"):
+        require_empty_or_evaluation(run / "eval" / stage)
 
 
 def check_recipe(config: Config, suite: Suite) -> None:

@@ -25,6 +25,8 @@ def describe_differences(first: Results, second: Results) -> list[str]:
         if suite in second_settings:
             differences += _describe_env_files(suite, settings, second_settings[suite])
             differences += _describe_policy_keys(settings, second_settings[suite])
+            if settings.get("settle_opens_gripper") != second_settings[suite].get("settle_opens_gripper"):
+                differences.append("The sides differ in their starts: only one opens the gripper as the scene settles.")
     differences += _describe_tasks(first, second)
     for package, version in first["versions"].items():
         other_version = second["versions"].get(package, version)

@@ -139,6 +139,8 @@ class Evaluation:
         simulator_options = episode_options(self.suite.name, self.settings.env)
         if simulator_options:
             recorded["env"] = simulator_options
+        if not self._protocol.settle_opens_gripper:
+            recorded["settle_opens_gripper"] = False
         return dict(json.loads(json.dumps(recorded)))
 
     def _given_policy_keys(self) -> dict[str, Any]:

@@ -64,6 +64,9 @@ def build_results(
     counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
     totals = summarize([trajectory.success for trajectory in counted])
     step_limits = recorded_settings["step_limits"]
+    outcomes: dict[int, list[bool]] = {task: [] for task in tasks}
+    for trajectory in counted:
+        outcomes[trajectory.episode.task].append(trajectory.success)
     return {
         "format": FORMAT,
         "checkpoint": checkpoint_name,
@@ -79,7 +82,7 @@ def build_results(
                 "robot": robot_to_json(suite.robot),
             }
         ],
-        "tasks": [_task_summary(suite, task, counted, step_limits[str(task)]) for task in tasks],
+        "tasks": [_task_summary(suite, task, outcomes[task], step_limits[str(task)]) for task in tasks],
         "versions": _package_versions(),
         "filmed": max_videos,
         "videos": [_video_record(video) for video in videos],
@@ -103,8 +106,7 @@ def merge_results(results_by_folder: dict[str, dict[str, Any]]) -> dict[str, Any
     return all_results[0] | rows | totals | {"protocol": ", ".join(distinct_protocols)}
 
 
-def _task_summary(suite: Suite, task: int, trajectories: list[Trajectory], max_steps: int) -> dict[str, Any]:
-    outcomes = [trajectory.success for trajectory in trajectories if trajectory.episode.task == task]
+def _task_summary(suite: Suite, task: int, outcomes: list[bool], max_steps: int) -> dict[str, Any]:
     return {
         "suite": suite.name,
         "task": task,

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from vla_rl.checkpoint.checksums import find_damage
 from vla_rl.checkpoint.saves import kept_saves, latest_save
-from vla_rl.errors import UserError, name_some
+from vla_rl.errors import UserError
 from vla_rl.model_files.checksums import Checksums
-from vla_rl.model_files.save_info import find_damaged_files
 from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
 from vla_rl.policies.loading import Checkpoint
 
@@ -51,14 +50,8 @@ class Version:
 
 def open_checkpoint(name: str) -> Version:
     """Open a folder or a hub name. Part of a save is checked against that save's checksums."""
-    path = Path(name).expanduser()
-    checkpoint = Checkpoint.find(path.resolve() if path.is_dir() else name)  # a link such as `latest` may move
-    folder = checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder
-    stamps = _stamp_files(checkpoint)
-    damaged = find_damaged_files(folder).tensors_or_missing
-    if damaged:
-        raise UserError(f"{folder} is damaged: {name_some(damaged)} is missing or does not match its checksum.")
-    return _identify(checkpoint, None, stamps)
+    checkpoint = Checkpoint.find(name)
+    return _identify(checkpoint, None, _stamp_files(checkpoint))
 
 
 def open_save(save: Path) -> Version:

@@ -13,6 +13,7 @@ _BOUND_TOLERANCE = 1e-4  # relative, for bounds that went through float32
 _RATE_TOLERANCE = 0.02  # relative, for rates such as 29.97 and 30
 _ASPECT_TOLERANCE = 0.05  # relative, for the rounding of small frames
 _OVERSHOOT = 0.1  # by how much of the bounds' width a demonstrated action may pass them
+_CLIPPED_OVERSHOOT = 0.5  # the same, for a robot whose commands often do
 
 
 class NamedRobot(NamedTuple):
@@ -79,14 +80,15 @@ def _compare_bounds(first: RobotSpec, second: RobotSpec) -> Iterator[_Mismatch]:
 
 def _compare_demonstrated_actions(demonstrated: NamedRobot, stated: NamedRobot) -> Iterator[_Mismatch]:
     """A dataset that does not state its units can still show, by its actions, that they are not the robot's."""
-    if not demonstrated.robot.bounds_measured or stated.robot.bounds_measured or stated.robot.clips_actions:
+    if not demonstrated.robot.bounds_measured or stated.robot.bounds_measured:
         return
+    overshoot = _CLIPPED_OVERSHOOT if stated.robot.clips_actions else _OVERSHOOT
     for column in range(stated.robot.action_size):
         low = stated.robot.action_low[column]
         high = stated.robot.action_high[column]
         lowest = demonstrated.robot.action_low[column]
         highest = demonstrated.robot.action_high[column]
-        margin = _OVERSHOOT * (high - low)
+        margin = overshoot * (high - low)
         if math.isfinite(lowest + highest) and (lowest < low - margin or highest > high + margin):
             yield _Mismatch(
                 "action_bounds",

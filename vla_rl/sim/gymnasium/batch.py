@@ -95,6 +95,7 @@ class GymBatch(Batch):
         self._entries: dict[str, Array] = {}
         self._info: Mapping[str, Any] = {}
         self._done: Array = None  # whose episode the environment itself ended in the last step
+        self._was_rewarded: Array = None  # whose episode has had a positive reward
         self._instructions = np.full(env.num_envs, None, object)
 
     def reset(self, episodes: Mapping[int, Episode]) -> None:
@@ -114,6 +115,8 @@ class GymBatch(Batch):
         self.device = Device(next(filter(is_tensor, self._entries.values()), None))
         still_done = to_host(self._done) & ~starting if is_partial else np.zeros(num_envs, bool)
         self._done = self.device.flags(still_done)
+        still_rewarded = to_host(self._was_rewarded) & ~starting if is_partial else np.zeros(num_envs, bool)
+        self._was_rewarded = self.device.flags(still_rewarded)
         self._instructions[starting] = None
         self._note_instructions(list(episodes))
 
@@ -132,7 +135,8 @@ class GymBatch(Batch):
         self._entries = self._with_final_observations(batched_entries(observation))
         self._note_instructions(range(self._env.num_envs))
 
-        ended_with_reward = terminated & (rewards > 0) & self._success.counts_terminal_reward
+        ended_with_reward = self._success.succeeds_by_reward(rewards, terminated, self._was_rewarded)
+        self._was_rewarded = self._was_rewarded | (rewards > 0)
         succeeded = self._read_success(self._info, ended_with_reward)
         if "final_info" in self._info:
             succeeded = select(self._done, self._read_success(self._final_info(), ended_with_reward), succeeded)

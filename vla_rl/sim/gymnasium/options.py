@@ -21,10 +21,10 @@ class RobotOptions(Options):
     success_key: str | None = Field(
         None, description="gymnasium: the key of `info` that states success. Default: `success` or `is_success`."
     )
-    success_rule: Literal["info", "terminal_reward"] = Field(
-        "info",
-        description="gymnasium: `terminal_reward` makes terminating with a positive reward a success, "
-        "where `info` states nothing.",
+    success_rule: Literal["sparse_reward", "terminal_reward", "info"] = Field(
+        "sparse_reward",
+        description="gymnasium: where `info` states nothing, success is terminating with the episode's only positive "
+        "reward, or with any positive reward, or is never counted.",
     )
     control_hz: float | None = Field(None, gt=0, description="gymnasium: actions a second. Default: its `render_fps`.")
     gripper_columns: Columns = Field((), description="gymnasium: the action values that -1 opens and +1 closes.")

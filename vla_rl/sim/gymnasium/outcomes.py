@@ -39,12 +39,12 @@ def find_entry(info: Mapping[str, Any], key: str) -> tuple[Any, Any]:
 
 
 class SuccessReader:
-    """Takes the environment's word for success. Without that word, only `env.success_rule` makes one."""
+    """Takes the environment's word for success. Without that word, `env.success_rule` reads the rewards."""
 
     def __init__(self, options: RobotOptions) -> None:
-        self.counts_terminal_reward = options.success_rule == "terminal_reward"
+        self._rule = options.success_rule
         self._keys = (options.success_key,) if options.success_key else _SUCCESS_KEYS
-        self._needs_warning = not self.counts_terminal_reward
+        self._needs_warning = self._rule == "sparse_reward"
 
     def stated_keys(self, info: Mapping[str, Any]) -> list[str]:
         """Return the keys under which this `info` states success. The first decides."""
@@ -56,7 +56,19 @@ class SuccessReader:
             self._needs_warning = False
         return keys
 
-    def read_ending(self, reward: float, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> Ending | None:
+    def succeeds_by_reward(self, reward: Any, terminated: Any, was_rewarded: Any) -> Any:
+        """Apply the rule to one environment or to a batch. `was_rewarded`: an earlier step had a positive reward.
+
+        An environment that pays on the way, as for staying upright, also pays for the step in which it falls.
+        """
+        ends_with_reward = terminated & (reward > 0)
+        if self._rule == "sparse_reward":
+            return ends_with_reward & (was_rewarded ^ True)  # `~` would not negate a plain bool
+        return ends_with_reward & (self._rule == "terminal_reward")
+
+    def read_ending(
+        self, reward: float, terminated: Any, truncated: Any, info: Mapping[str, Any], was_rewarded: bool
+    ) -> Ending | None:
         """Return how a step of a single environment ended the episode, if it did."""
         terminated = read_flag(terminated, "`terminated`")
         truncated = read_flag(truncated, "`truncated`")
@@ -65,7 +77,7 @@ class SuccessReader:
             value, _ = find_entry(info, keys[0])
             succeeded = read_flag(value, f"info['{keys[0]}']")
         else:
-            succeeded = self.counts_terminal_reward and terminated and reward > 0
+            succeeded = self.succeeds_by_reward(reward, terminated, was_rewarded)
 
         if succeeded:
             return Ending.SUCCESS
@@ -79,8 +91,9 @@ class SuccessReader:
             self._needs_warning = False
             warnings.warn(
                 f"An episode ended, and the environment has given no info['{self._keys[0]}']. Without it, an episode "
-                "is a failure. Name another key of `info` in env.success_key or, if terminating with a positive "
-                "reward means success, set env.success_rule=terminal_reward.",
+                "is a failure unless it terminates with its only positive reward. Name another key of `info` in "
+                "env.success_key or, if terminating with any positive reward means success, set "
+                "env.success_rule=terminal_reward.",
                 EnvWarning,
                 stacklevel=1,
             )

@@ -31,6 +31,7 @@ class GymWorld(World):
         self._success = success
         self._steps_left = max_steps
         self._reward = 0.0
+        self._was_rewarded = False
         with naming_env(name):
             self._observation, self._info = unpack_reset(env.reset(seed=seed))
 
@@ -39,7 +40,8 @@ class GymWorld(World):
             result = self.env.step(fit_actions(action, self.env.action_space))
             self._observation, reward, terminated, truncated, self._info = unpack_step(result)
             self._reward = read_reward(reward)
-            ending = self._success.read_ending(self._reward, terminated, truncated, self._info)
+            ending = self._success.read_ending(self._reward, terminated, truncated, self._info, self._was_rewarded)
+        self._was_rewarded |= self._reward > 0
         self._steps_left -= 1
         if ending or self._steps_left == 0:
             self._success.note_episode_end()

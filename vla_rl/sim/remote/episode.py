@@ -30,6 +30,7 @@ class RemoteEpisode:
         self._cameras = tuple(dict.fromkeys(view.cameras + settings.frame_cameras))
         self._asks_expert = settings.asks_expert
         self._actions_sent = 0
+        self._was_rewarded = False
 
     def reset_request(self) -> dict[str, Any]:
         """The seeds are those that `gym:` gives. A second one is for an environment that refuses the first."""
@@ -66,7 +67,7 @@ class RemoteEpisode:
         ending = None
         if previous:
             ending = Ending.FAULT if is_aborted else self._read_ending(reply, steps)
-        if ending in (Ending.LOST, Ending.TIME_LIMIT):
+        if ending not in (None, Ending.FAULT):
             self._description.success.note_episode_end()
 
         with refusing_malformed("observation"):
@@ -104,8 +105,11 @@ class RemoteEpisode:
 
     def _read_ending(self, reply: Reply, steps: int) -> Ending | None:
         """A person may end an episode between two actions. One that ends before its first has no outcome."""
-        last_reward = reply.rewards[-1] if reply.rewards else 0.0
-        ending = self._description.success.read_ending(last_reward, reply.terminated, reply.truncated, reply.info)
+        *earlier_rewards, last_reward = reply.rewards or [0.0]
+        self._was_rewarded |= any(reward > 0 for reward in earlier_rewards)
+        success = self._description.success
+        ending = success.read_ending(last_reward, reply.terminated, reply.truncated, reply.info, self._was_rewarded)
+        self._was_rewarded |= last_reward > 0
         if ending and steps == 0:
             return Ending.FAULT
         if ending is None and len(reply.rewards) < self._actions_sent:
