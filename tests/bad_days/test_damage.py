@@ -157,7 +157,7 @@ def test_any_edit_of_a_result_gives_a_result_or_a_user_error(examples):
 def test_a_prepared_base_outlives_a_move_of_the_checkpoint_that_it_came_from(checkpoints, tmp_path):
     base = Checkpoint.find(shutil.copytree(checkpoints / "tokens", tmp_path / "tokens"))
     values = np.random.default_rng(0).uniform(-1, 1, (20, 8))
-    preparation = Preparation(base, Policy(family="openvla_oft"), "tabletop", "dataset", LIBERO_ROBOT)
+    preparation = Preparation(base, Policy(family="openvla-oft"), "tabletop", "dataset", LIBERO_ROBOT)
     preparation.write(tmp_path / "start", TrainingData(LIBERO_ROBOT, [values], [values[:, :7]]), seed=0)
     shutil.rmtree(base.folder)
-    assert load_policy(tmp_path / "start", family="openvla_oft").action_size == 7
+    assert load_policy(tmp_path / "start", family="openvla-oft").action_size == 7

@@ -155,4 +155,4 @@ def test_an_exit_in_a_plug_in_is_not_a_finished_run(cli):
         "algo__name": "estimator.py:quits",
         "algo__group_size": 2,
     }
-    assert "estimator.py" in cli("train", "recipe.yaml", eval__episodes=1, status=2, **settings)
+    assert "estimator.py" in cli("train", "recipe.yaml", algo__group_size=2, status=2, **settings)
