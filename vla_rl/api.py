@@ -11,7 +11,7 @@ from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
-from vla_rl.files import lock_folder, new_folder
+from vla_rl.folders import lock_folder, new_folder
 
 if TYPE_CHECKING:
     from vla_rl.model_files.card import ModelCard

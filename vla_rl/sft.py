@@ -16,7 +16,7 @@ from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import lock_folder, new_folder, require_new
+from vla_rl.folders import lock_folder, new_folder, require_new
 from vla_rl.learner.supervised.imitation import Imitation
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card

@@ -31,7 +31,7 @@ from vla_rl.evaluation.differences import describe_differences
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
-from vla_rl.files import has_content, lock_folder
+from vla_rl.folders import has_content, lock_folder
 from vla_rl.learner.memory import halve_micro_batch
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall

@@ -12,7 +12,7 @@ from vla_rl.config.schema import Config
 from vla_rl.data.dataset import Dataset
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import new_folder
+from vla_rl.folders import new_folder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
 from vla_rl.learner.supervised.task import Example

@@ -8,7 +8,8 @@ import pytest
 from tests.support import read_json
 from tests.support.damage import contents
 from vla_rl.checkpoint import saves
-from vla_rl.files import lock_folder, shipped
+from vla_rl.files import shipped
+from vla_rl.folders import lock_folder
 
 pytestmark = pytest.mark.usefixtures("project")
 

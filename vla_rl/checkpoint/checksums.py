@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vla_rl.errors import NewerFormat, UserError, name_some
-from vla_rl.files import has_content
+from vla_rl.folders import has_content
 from vla_rl.model_files.checksums import Checksums, checksum_folder, find_mismatches
 from vla_rl.model_files.save_info import find_damaged_files, read_save_info, write_save_info
 

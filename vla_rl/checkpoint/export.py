@@ -11,7 +11,7 @@ from vla_rl.checkpoint.merge import write_merged
 from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.display import Silent
-from vla_rl.files import new_folder
+from vla_rl.folders import new_folder
 from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
 from vla_rl.model_files.checksums import Checksums
 from vla_rl.model_files.weights import EXPLORATION_FILE

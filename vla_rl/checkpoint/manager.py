@@ -19,7 +19,8 @@ from vla_rl.checkpoint.state import restore_state, restore_unsharded, write_stat
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import commit_folder, flush, partial_path
+from vla_rl.files import flush, partial_path
+from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
 from vla_rl.model_files.checksums import checksum_folder
 from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info

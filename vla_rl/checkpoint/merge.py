@@ -10,7 +10,7 @@ from torch import Tensor
 from vla_rl.checkpoint.merge_files import copy_base_files, copy_companion_files
 from vla_rl.display import Display, Silent
 from vla_rl.errors import UserError
-from vla_rl.files import new_folder
+from vla_rl.folders import new_folder
 from vla_rl.model_files.card import write_card
 from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights

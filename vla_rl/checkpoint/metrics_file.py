@@ -5,7 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from vla_rl.files import check_format, flush, set_aside, write_text
+from vla_rl.files import check_format, flush, write_text
+from vla_rl.folders import set_aside
 
 METRICS_FILE = "metrics.jsonl"
 METRICS_FORMAT = 1

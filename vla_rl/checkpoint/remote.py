@@ -17,7 +17,8 @@ from vla_rl.checkpoint.lease import LEASE_FILE, require_held
 from vla_rl.checkpoint.metrics_file import METRICS_FILE
 from vla_rl.checkpoint.storage import Storage
 from vla_rl.errors import UserError, name_some
-from vla_rl.files import atomic_write, check_format, has_content, is_content, new_folder
+from vla_rl.files import atomic_write, check_format
+from vla_rl.folders import has_content, is_content, new_folder
 from vla_rl.model_files import save_info
 from vla_rl.model_files.save_info import SaveInfo, read_save_info
 

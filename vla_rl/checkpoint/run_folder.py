@@ -19,7 +19,8 @@ from vla_rl.config.recipes import RUN_HEADER, as_yaml, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.config.yaml_reader import parse_yaml
 from vla_rl.errors import UserError
-from vla_rl.files import has_content, lock_folder, set_aside, write_text
+from vla_rl.files import write_text
+from vla_rl.folders import has_content, lock_folder, set_aside
 
 _STAGE_RESULTS = ("demos", "base", "saves", "latest")  # until one of these exists, every setting may still change
 

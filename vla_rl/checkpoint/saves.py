@@ -7,7 +7,8 @@ from pathlib import Path
 
 from vla_rl.checkpoint.checksums import MERGED_PREFIX, find_damage
 from vla_rl.errors import NewerFormat, UserError
-from vla_rl.files import atomic_write, flush, has_content, partial_path, remove_files, set_aside
+from vla_rl.files import atomic_write, flush, partial_path
+from vla_rl.folders import has_content, remove_files, set_aside
 from vla_rl.model_files import save_info
 from vla_rl.model_files.save_info import SaveInfo, read_save_info
 

@@ -19,7 +19,8 @@ from vla_rl.data.live_recorder import OnRecorded, RecordingPool, record_expert
 from vla_rl.data.recorder import TRIES, Recorder
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.files import new_folder, safe_name
+from vla_rl.files import safe_name
+from vla_rl.folders import new_folder
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint

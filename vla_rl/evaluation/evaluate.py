@@ -22,7 +22,8 @@ from vla_rl.evaluation.published import mention_published_score
 from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, Results, build_results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
-from vla_rl.files import make_folder, set_aside_content, write_json
+from vla_rl.files import write_json
+from vla_rl.folders import make_folder, set_aside_content
 from vla_rl.model_files.checksums import checksum_user_files
 from vla_rl.plugins import source_files
 from vla_rl.policies.agent import Agent

@@ -6,7 +6,7 @@ from pathlib import Path
 from vla_rl.errors import NewerFormat, UserError
 from vla_rl.evaluation.episode_log import LOG_FILE, EpisodeLog
 from vla_rl.evaluation.results import RESULTS_FILE, Results, read_results
-from vla_rl.files import has_content, set_aside_content
+from vla_rl.folders import has_content, set_aside_content
 
 
 def require_empty_or_evaluation(folder: Path) -> None:

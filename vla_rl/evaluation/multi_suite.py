@@ -8,7 +8,8 @@ from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.results import RESULTS_FILE, merge_results, read_results
-from vla_rl.files import lock_folder, require_new, safe_name, write_json
+from vla_rl.files import safe_name, write_json
+from vla_rl.folders import lock_folder, require_new
 from vla_rl.runtime.ranks import Launch, run_alone
 
 

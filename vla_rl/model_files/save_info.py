@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError, name_some
-from vla_rl.files import check_format, has_content, read_json, write_json
+from vla_rl.files import check_format, read_json, write_json
+from vla_rl.folders import has_content
 from vla_rl.model_files.checksums import RelativeChecksums, find_mismatches
 
 FILE = "state.json"

@@ -7,7 +7,7 @@ import torch
 
 from vla_rl.config import schema
 from vla_rl.errors import MissingStatistics, UserError
-from vla_rl.files import new_folder
+from vla_rl.folders import new_folder
 from vla_rl.model_files.card import ModelCard, write_card
 from vla_rl.policies.family import PretrainedFamily, TrainingData
 from vla_rl.policies.loading import Checkpoint

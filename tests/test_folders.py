@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from vla_rl import UserError
-from vla_rl.files import atomic_write, lock_folder, new_folder, remove_files
+from vla_rl.files import atomic_write
+from vla_rl.folders import lock_folder, new_folder, remove_files
 
 
 def tree(folder):
@@ -52,7 +53,7 @@ def test_what_a_killed_command_left_is_cleared_by_the_next(tmp_path, exists):
     if exists:
         out.mkdir()
     (tmp_path / ".other.12345678.partial").mkdir()
-    code = "import os, sys, pathlib, vla_rl.files as f\nwith f.new_folder(pathlib.Path(sys.argv[1])): os._exit(9)"
+    code = "import os, sys, pathlib, vla_rl.folders as f\nwith f.new_folder(pathlib.Path(sys.argv[1])): os._exit(9)"
     assert subprocess.run([sys.executable, "-c", code, out]).returncode == 9
     with new_folder(out) as scratch:
         (scratch / "result").touch()
