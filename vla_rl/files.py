@@ -48,6 +48,19 @@ def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:100]
 
 
+def read_limited(path: Path, max_bytes: int, kind: str) -> bytes:
+    """Read a file that one of our parsers is to take whole. `kind` names such files, as in "YAML files"."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > max_bytes:
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >= 2**20 else f"{max_bytes >> 10} KiB"
+        raise UserError(f"{path} is larger than {limit}, the limit for {kind}.")
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds a JSON object."""
     try:

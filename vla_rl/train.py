@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vla_rl.checkpoint.config_changes import keep_saved_settings
+from vla_rl.checkpoint.config_changes import keep_saved_keys, keep_saved_units
 from vla_rl.checkpoint.inputs import check_inputs, record_inputs
 from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.remote import Remote
@@ -54,9 +54,10 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     check_robot_processes(config, config.env.suite)
     suite = configured_suite(config.env)
     tasks = select_tasks(suite, config.env.tasks)
-    check_run(config, suite, tasks, run)
+    resumed_config = keep_saved_keys(config, run)
+    check_run(resumed_config, suite, tasks, run)
     given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
-    inputs = find_inputs(config, suite, given_base)
+    inputs = find_inputs(resumed_config, suite, given_base)
     check_inputs(run, inputs, saved_iteration(run))
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
@@ -67,7 +68,8 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         if base is None:
             base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
             record_inputs(run, find_inputs(config, suite, base), saved_iteration(run))
-        config = keep_saved_settings(config, suite, base, run)
+        config = keep_saved_keys(config, run)  # its latest save may now be one from the remote copy
+        config = keep_saved_units(config, suite, base, run)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 

@@ -1,5 +1,6 @@
 """Which settings may change when a run resumes."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from vla_rl.checkpoint.saves import latest_save
@@ -8,7 +9,7 @@ from vla_rl.config.options import OpenSection, Trait
 from vla_rl.config.recipes import flatten
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
-from vla_rl.model_files.card import read_card
+from vla_rl.model_files.card import ModelCard, read_card
 from vla_rl.model_files.checksums import checksum, checksum_folder
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.sim.protocol import Suite
@@ -56,22 +57,30 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
         )
 
 
-def keep_saved_settings(config: Config, suite: Suite, base: Checkpoint, run: Path) -> Config:
-    """Go on as the run began, where an earlier release read its base differently.
+def keep_saved_keys(config: Config, run: Path) -> Config:
+    """Take the `Trait.KEPT` keys from the run's last save, so that its base is read as when it began."""
+    saved = _saved_card(run).policy
+    kept = {key: saved[key] for key in schema.Policy.keys_with(Trait.KEPT) if saved.get(key) is not None}
+    return config.changed("policy", **kept)
 
-    Release 0.1.0 took every base to act in the unit range, and a family may mark more keys as `Trait.KEPT`.
-    """
+
+def keep_saved_units(config: Config, suite: Suite, base: Checkpoint, run: Path) -> Config:
+    """Go on in the units that the run began in. Release 0.1.0 took every base to act in the unit range."""
+    saved_units = _saved_card(run).action_units
+    if saved_units is None or units_coincide(suite.robot):
+        return config
+    if saved_units == base.meta_model(config.policy, suite.name).action_units:
+        return config
+    return config.changed("policy", action_units=saved_units)
+
+
+def _saved_card(run: Path) -> ModelCard:
+    """Return an empty card if there is no save, or if it is damaged, which resuming then finds."""
     save = latest_save(run)
-    if save is None:
-        return config
-    card = read_card(save / "adapter")
-    kept = {key: card.policy[key] for key in schema.Policy.keys_with(Trait.KEPT) if card.policy.get(key) is not None}
-    config = config.changed("policy", **kept)
-    if units_coincide(suite.robot):
-        return config
-    if card.action_units in (None, base.meta_model(config.policy, suite.name).action_units):
-        return config
-    return config.changed("policy", action_units=card.action_units)
+    with suppress(UserError):
+        if save is not None:
+            return read_card(save / "adapter")
+    return ModelCard()
 
 
 def _has_moved(old_value: str, new_value: str) -> bool:

@@ -63,8 +63,10 @@ def explain(error: Exception) -> Failure | None:
 def _root_cause_first(error: BaseException) -> list[BaseException]:
     """Return the error and those that led to it. Cleaning up after a full disk often fails in its own way."""
     chain = [error]
-    while (earlier := chain[0].__cause__ or chain[0].__context__) and earlier not in chain:
+    earlier = error.__cause__ or error.__context__
+    while earlier and earlier not in chain:
         chain.insert(0, earlier)
+        earlier = earlier.__cause__ or earlier.__context__
     return chain
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import yaml
 
 from vla_rl.errors import UserError
+from vla_rl.files import read_limited
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
@@ -79,14 +80,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML file that holds a mapping."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise UserError(f"{path} is larger than 1 MiB, the limit for YAML files.")
-
+    raw = read_limited(path, MAX_BYTES, "YAML files")
     no_break_space = _NO_BREAK_SPACE.search(raw)
     if no_break_space:
         line = raw.count(b"\n", 0, no_break_space.start()) + 1

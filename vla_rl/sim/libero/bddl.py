@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.files import read_limited
 
 MAX_BYTES = 2**18
 MAX_DEPTH = 20
@@ -68,13 +69,7 @@ class Problem:
 
 
 def read_problem(path: Path) -> Problem:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES >> 10} KiB, the limit for BDDL files.")
+    data = read_limited(path, MAX_BYTES, "BDDL files")
     try:
         return _check_problem(_parse(data.decode("utf-8-sig", errors="replace")), path)
     except UserError as error:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.files import read_limited
 from vla_rl.sim.libero.saved_arrays import MAX_BYTES, load_saved, to_array
 
 _MAX_VALUES = MAX_BYTES // 8
@@ -19,13 +20,7 @@ _EXPECTED = "It should hold an array [states, values], as torch.save or NumPy wr
 
 def read_states(path: Path) -> np.ndarray:
     """Return float64 [states, values]. The file holds an array or a tensor, a list of states, or a single state."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for initial states.")
+    data = read_limited(path, MAX_BYTES, "initial states")
     if data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
 
