@@ -74,7 +74,8 @@ class LiberoSuite(Suite):
             env._check_success()  # a mistake in the goal shows only when the goal is checked
         except Exception as error:  # LIBERO raises bare exceptions, and a wrong name is a KeyError
             raise UserError(
-                f"LIBERO cannot build {bddl_file}: {error!r}. Check its regions, its names and the assets."
+                f"LIBERO cannot build {bddl_file}: {error!r}. Check its regions, its names and the assets. "
+                "A fixture that a fork adds cannot be built."
             ) from None
 
         states = self.evaluation_states(task)
