@@ -71,7 +71,10 @@ class Batcher:
         while True:
             await asyncio.sleep(_REFRESH_INTERVAL_S)
             version = await asyncio.to_thread(self._model.find_update)
-            if version and await self._in_model_thread(self._model.switch_to, version):
+            if version is None:
+                continue
+            switched = await self._in_model_thread(self._model.switch_to, version)
+            if switched:
                 self._display.say(f"Now serving save {self._model.provenance['save']}")
 
     async def _in_model_thread(self, function: Callable[..., T], *arguments: Any) -> T:

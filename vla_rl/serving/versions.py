@@ -72,7 +72,7 @@ def open_newest_whole_save(run: Path) -> Version:
     if latest is None:
         raise UserError(f"The run in {run} has no save yet.")
     earlier = [save for save in reversed(kept_saves(run)) if save != latest]
-    damages = []
+    damages: list[str] = []
     for save in (latest, *earlier):
         damage = find_damage(save)
         if damage is None:
