@@ -255,3 +255,10 @@ def test_an_adapters_own_config_counts_loaded_and_merged(checkpoints, adapter, t
     merge(adapter, tmp_path / "again")
     assert read_json(tmp_path / "again/config.json")["n_action_bins"] == 256
     assert load_policy(adapter, **OPTIONS).ids == slice(32000 - 256, 32000)
+
+
+def test_a_module_to_save_without_its_tensor_is_named(checkpoints, adapter):
+    edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head", "classifier"])
+    with pytest.warns(UserWarning, match="in modules_to_save") as warned:
+        Checkpoint.find(checkpoints / "tokens", adapter)
+    assert ["lm_head" in str(warning.message) for warning in warned] == [True]

@@ -9,6 +9,7 @@ import torch
 from tests.support import edit_json, read_json, tiny
 from vla_rl import UserError, load_policy
 from vla_rl.policies.normalizer import Normalizer
+from vla_rl.policies.observations import read_images
 
 SCENE, WRIST = np.random.default_rng(0).integers(256, size=(2, 28, 28, 3), dtype=np.uint8)
 GOOD = {"images": [SCENE, WRIST], "instruction": "go left", "state": np.arange(8) / 8, "noise": np.zeros((4, 32))}
@@ -136,3 +137,9 @@ def test_a_compact_checkpoints_edited_config_is_checked(checkpoints, tmp_path):
         edit_json(path, **original | change)
         with pytest.raises(UserError, match=message):
             load_policy(path.parent)
+
+
+def test_an_unread_image_beside_an_absent_camera_is_named():
+    image = np.zeros((8, 8, 3), np.uint8)
+    with pytest.warns(UserWarning, match=r"\['left'\] are not read.*\['cam_left'\]"):
+        assert len(read_images({"top": image, "left": image}, ("top", "cam_left"), ["cam_left"], {})) == 1

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import edit_json, tiny
-from vla_rl import UserError, load_policy
+from tests.support import edit_json, read_json, tiny
+from vla_rl import UserError, api, load_policy
+from vla_rl.files import write_json
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -157,3 +158,25 @@ def test_a_preset_is_compared_with_the_config_of_rlinfs_run(folder, tmp_path):
     config.write_text("actor: {model: {openpi: {state_indices: [0, 2]}}}")
     with pytest.raises(UserError, match="state_indices"):
         load_policy(save, preset="pi0_libero")
+
+
+@pytest.mark.parametrize("place", [STATISTICS, STATISTICS.removeprefix("assets/")])
+def test_an_adapters_statistics_count_in_openpis_and_rlinfs_places(folder, tmp_path, place):
+    adapter = tmp_path / "adapter"
+    (adapter / place).parent.mkdir(parents=True)
+    statistics = read_json(folder / STATISTICS)
+    statistics["norm_stats"]["actions"]["mean"] = [mean + 10 for mean in statistics["norm_stats"]["actions"]["mean"]]
+    write_json(adapter / place, statistics)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": str(folder)}
+    write_json(adapter / "adapter_config.json", config)
+    outputs, inputs = load_file(folder / "model.safetensors")["action_out_proj.weight"].shape
+    matrices = {"lora_A": torch.zeros(1, inputs), "lora_B": torch.zeros(outputs, 1)}
+    tensors = {f"base_model.model.action_out_proj.{name}.weight": matrix for name, matrix in matrices.items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    api.merge(adapter, adapter / "merged")
+
+    def act(path):
+        return load_policy(path, preset="pi0_libero").predict(IMAGES, "go", np.zeros(8), noise=np.zeros((4, 32)))
+
+    np.testing.assert_allclose(act(adapter), act(folder) + 10, atol=1e-5)
+    np.testing.assert_allclose(act(adapter / "merged"), act(folder) + 10, atol=1e-5)

@@ -48,16 +48,22 @@ def copy_companion_files(home: Path, out: Path) -> None:
     weight_files = {file.path: file for file in extra_weight_files(home)}
 
     for pattern in patterns:
-        companions = [path for path in home.glob(pattern) if not path.name.startswith(".")]
+        companions = [path for path in home.glob(pattern) if not _is_hidden(path.relative_to(home))]
         if not companions:
             continue
-        for outdated in out.glob(pattern):
+        for outdated in list(out.glob(pattern)):
             outdated.unlink()
         for path in companions:
+            destination = out / path.relative_to(home)
+            destination.parent.mkdir(parents=True, exist_ok=True)
             if path in weight_files:
-                weight_files[path].copy(out / path.name, {})
+                weight_files[path].copy(destination, {})
             else:
-                _copy(path, out / path.name)
+                _copy(path, destination)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _walk(folder: Path, enclosing: Collection[Path]) -> Iterator[Path]:

@@ -16,7 +16,7 @@ CONFIG_FILE = "adapter_config.json"
 # These steer training or initialisation alone, or they choose tensors that the adapter's file then holds.
 _WITHOUT_EFFECT = {
     "auto_mapping", "peft_type", "peft_version", "task_type", "inference_mode", "runtime_config", "merge_weights",
-    "lora_dropout", "bias", "modules_to_save", "ensure_weight_tying", "megatron_core", "qalora_group_size",
+    "lora_dropout", "bias", "ensure_weight_tying", "megatron_core", "qalora_group_size",
     "init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config",
 }  # fmt: skip
 _UNSUPPORTED = {
@@ -59,6 +59,7 @@ class PeftConfig(Section):
     use_dora: bool = False
     lora_bias: bool = False
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []  # noqa: RUF012
+    modules_to_save: list[str] = []  # noqa: RUF012
     base_model_name_or_path: str | None = None
     revision: str | None = None
     target_modules: _Pattern | list[str] | None = None

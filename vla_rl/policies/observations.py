@@ -1,5 +1,6 @@
 """Checking a raw observation that a caller gives to a policy, for shape, type and range."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -22,6 +23,7 @@ def read_images(
     """Return the images of `cameras`, without the `optional` ones that are absent. `aliases` are their other names."""
     expected = f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}."
     if isinstance(images, Mapping):
+        _warn_of_misnamed(images.keys(), cameras, optional, aliases)
         images = [_find_image(images, camera, camera in optional, aliases) for camera in cameras]
     if not isinstance(images, Iterable):
         raise UserError(expected)
@@ -68,6 +70,16 @@ def check_instruction(instruction: object) -> None:
         instruction.encode()
     except UnicodeEncodeError:
         raise UserError("The instruction is not valid Unicode text.") from None
+
+
+def _warn_of_misnamed(
+    given: Collection[str], cameras: tuple[str, ...], optional: Collection[str], aliases: Mapping[str, str]
+) -> None:
+    """An optional camera may be absent, but an image that is not read beside it was probably meant for it."""
+    absent = [camera for camera in cameras if camera in optional and not {camera, aliases.get(camera)} & set(given)]
+    unread = [name for name in given if name not in cameras and name not in aliases.values()]
+    if absent and unread:
+        warnings.warn(f"The images {unread} are not read, and this policy gets none for {absent}.", stacklevel=1)
 
 
 def _find_image(

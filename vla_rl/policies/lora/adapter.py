@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -135,6 +136,8 @@ class Adapter:
             )
         if self.card.base:
             self.card.base.warn_of_changes(folder, self.folder)
+        else:
+            self._warn_of_unsaved_modules(base)
 
         mismatched = []
         for name, change in self.changes(base).items():
@@ -143,6 +146,15 @@ class Adapter:
         if mismatched:
             names = name_some(mismatched)
             raise UserError(f"{self.folder} does not fit {folder}, which has no tensor of the right shape for {names}.")
+
+    def _warn_of_unsaved_modules(self, base: Weights) -> None:
+        for module in self._config.modules_to_save:
+            is_in_base = any(f"{module}." in name for name in base.specs)
+            if is_in_base and not any(f"{module}." in key for key in self.weights.specs):
+                warnings.warn(
+                    f"{self.folder} lists {module} in modules_to_save, but holds no tensor of it. The base's is used.",
+                    stacklevel=1,
+                )
 
     def came_with(self, folder: Path) -> bool:
         """Return whether another trainer saved this adapter, or a copy of it, beside the weights in `folder`."""

@@ -52,7 +52,7 @@ class Pi0(PretrainedFamily):
 
     def companion_patterns(self, folder: Path) -> list[str]:
         processor_patterns = [f"{Path(name).stem}*" for name in (PREPROCESSOR_FILE, POSTPROCESSOR_FILE)]
-        return [TOKENIZER_FILE, STATISTICS_FILE, *processor_patterns]
+        return [TOKENIZER_FILE, f"**/{STATISTICS_FILE}", *processor_patterns]
 
     def other_spellings(self, name: str) -> list[str]:
         is_ours = name.startswith(("paligemma_with_expert.", "time_mlp", "action_time_mlp"))

@@ -8,7 +8,9 @@ import numpy as np
 
 from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.files import read_json
+from vla_rl.model_files import card
 from vla_rl.model_files.rlinf import find_run_config
+from vla_rl.model_files.tensor_files import is_present
 from vla_rl.policies.normalizer import MODES, Normalizer, read_columns
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
@@ -18,6 +20,8 @@ from vla_rl.sim.robot import LIBERO_ROBOT
 
 PADDED_SIZE = 32  # openpi may pad statistics with zeros to the width of its network
 _EPSILON = 1e-6
+
+_TOP_LEVEL = "."  # the asset id of a file that lies in the folder itself, and so is the only choice
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,14 @@ class NormStats:
 
 def read_norm_stats(source: Source, options: Pi0Options, settings: Pi0Settings) -> NormStats:
     external_file = Path(options.stats_path) if options.stats_path else None
-    path = external_file or source.find(STATISTICS_FILE)
+    assets = _find_assets(source.adapter_folder) if source.adapter_folder else {}
+    assets = assets or _find_assets(source.folder)  # an adapter's own replace all of its base's
+    path = external_file or assets.get(_TOP_LEVEL)
     if path and options.stats_key:
         raise UserError(f"The statistics come from {path}, which has no keys. Remove policy.stats_key.")
 
     asset_id = None
     if path is None:
-        assets = _find_assets(source.folder)
         asset_id = _choose_asset_id(source, options, settings, sorted(assets))
         path = assets[asset_id]
 
@@ -61,10 +66,18 @@ def read_norm_stats(source: Source, options: Pi0Options, settings: Pi0Settings) 
 def _find_assets(folder: Path) -> dict[str, Path]:
     """Return the files of statistics by asset id. openpi keeps each in assets/<id>/, and RLinf in <id>/."""
     assets = {}
+    is_present(folder / STATISTICS_FILE)  # refuses a broken link
     for path in folder.rglob(STATISTICS_FILE):
-        asset_id = str(path.parent.relative_to(folder)).removeprefix("assets/")
-        assets[asset_id] = path
+        subfolder = path.parent.relative_to(folder)
+        if not _is_inside_other_model(folder, subfolder):
+            assets[str(subfolder).removeprefix("assets/")] = path
     return assets
+
+
+def _is_inside_other_model(folder: Path, subfolder: Path) -> bool:
+    """Return whether it belongs to a merged model or a run that vla-rl wrote into `folder`."""
+    steps = (subfolder, *subfolder.parents)[:-1]
+    return any((folder / step / card.FILE).exists() for step in steps)
 
 
 def _choose_asset_id(source: Source, options: Pi0Options, settings: Pi0Settings, asset_ids: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Reading OpenVLA and OpenVLA-OFT checkpoints. Their Python files and `auto_map` entries are never looked at."""
 
+import warnings
 from typing import Any, NamedTuple
 
 from accelerate import init_empty_weights
@@ -25,7 +26,7 @@ from vla_rl.policies.openvla.other_trainers import (
     warn_of_what_the_files_cannot_tell,
 )
 from vla_rl.policies.openvla.policy import LearnedScale, build_policy
-from vla_rl.policies.source import CONFIG_FILE, Source
+from vla_rl.policies.source import CONFIG_FILE, Source, has_model_config
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT
 
@@ -127,6 +128,15 @@ def _read_statistics(source: Source, files: ModelFiles, config: dict[str, Any]) 
             f"{error} It has no {STATISTICS_FILE}. If it is a fine-tune, copy that from the base that its run started "
             "from, or name that base in policy.config_from."
         ) from None
+    adapter_folder = source.adapter_folder
+    has_own_config = adapter_folder is not None and has_model_config(adapter_folder)
+    is_overridden = key in inherited and inherited[key] != available[key]
+    if has_own_config and is_overridden and path and path.parent != adapter_folder:
+        warnings.warn(
+            f"The adapter's config.json has other statistics for '{key}' than {path}, which is used. "
+            f"To use the adapter's, put them in its own {STATISTICS_FILE}.",
+            stacklevel=1,
+        )
     return _DatasetStatistics(key, available[key])
 
 
