@@ -4,21 +4,24 @@ from pathlib import Path
 
 from vla_rl.errors import NewerFormat, UserError, name_some
 from vla_rl.folders import has_content
-from vla_rl.model_files.checksums import Checksums, checksum_folder, find_mismatches
-from vla_rl.model_files.save_info import find_damaged_files, read_save_info, write_save_info
+from vla_rl.model_files.checksums import Checksums, checksum_folder
+from vla_rl.model_files.save_info import compare_with_checksums, find_damaged_files, read_save_info, write_save_info
 
 MERGED_PREFIX = "merged/"
 
 
 def find_damage(save: Path) -> str | None:
-    """Say what is wrong with a save, or return None if it is whole. Its merged model is left out: it can be remade."""
+    """Say what is wrong with a save, or return None if it is whole.
+
+    Its merged model is left out, since that can be remade. So is an edited config or card, which loading names.
+    """
     try:
         info = read_save_info(save)
     except NewerFormat:
         raise
     except UserError as error:
         return str(error)
-    damaged = find_mismatches(save, without_merged(info.checksums))
+    damaged = compare_with_checksums(save, without_merged(info.checksums)).damaged
     if damaged:
         return f"{save} is damaged: {name_some(damaged)} is missing or does not match its checksum."
     return None
@@ -27,7 +30,7 @@ def find_damage(save: Path) -> str | None:
 def merged_model_is_whole(save: Path) -> bool:
     """An edited config or card does not count against it, since an evaluation records those by their content."""
     merged = save / "merged"
-    return has_content(merged) and not find_damaged_files(merged).tensors_or_missing
+    return has_content(merged) and not find_damaged_files(merged).damaged
 
 
 def record_merged_model(save: Path) -> None:

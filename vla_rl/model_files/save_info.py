@@ -1,6 +1,7 @@
 """`state.json`, which says what a run's save is, and holds the checksums of its other files."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import check_format, read_json, write_json
 from vla_rl.folders import has_content
-from vla_rl.model_files.checksums import RelativeChecksums, find_mismatches
+from vla_rl.model_files.checksums import Checksums, RelativeChecksums, find_mismatches
 
 FILE = "state.json"
 FORMAT = 3
@@ -37,8 +38,8 @@ def write_save_info(save: Path, info: SaveInfo) -> None:
 class Mismatches(NamedTuple):
     """The files of a save that are not as they were written."""
 
-    tensors_or_missing: list[str]
-    edited: list[str]  # JSON files, which people do change on purpose
+    damaged: list[str]  # or missing
+    edited: list[str]  # files that still hold JSON, which people do change on purpose
 
 
 def find_damaged_files(folder: Path) -> Mismatches:
@@ -48,16 +49,20 @@ def find_damaged_files(folder: Path) -> Mismatches:
         return Mismatches([], [])
     checksums = read_save_info(save).checksums
     recorded = {name: checksum for name, checksum in checksums.items() if name.startswith(f"{folder.name}/")}
+    return compare_with_checksums(save, recorded)
+
+
+def compare_with_checksums(save: Path, recorded: Checksums) -> Mismatches:
     mismatches = find_mismatches(save, recorded)
-    edited = [name for name in mismatches if name.endswith(".json") and (save / name).is_file()]
+    edited = [name for name in mismatches if _holds_json(save / name)]
     return Mismatches([name for name in mismatches if name not in edited], edited)
 
 
 def check_saved_model(folder: Path) -> None:
     """Refuse a save's `adapter/` or `merged/` if it is damaged, and say so if it was edited."""
     mismatches = find_damaged_files(folder)
-    if mismatches.tensors_or_missing:
-        names = name_some(mismatches.tensors_or_missing)
+    if mismatches.damaged:
+        names = name_some(mismatches.damaged)
         raise UserError(
             f"{folder.parent} is damaged: {names} is missing or does not match its checksum. "
             "Use an earlier save, or resume the run, which makes it again."
@@ -78,3 +83,9 @@ def follow_lost_link(folder: Path) -> Path:
     if link.name == "latest":
         return newest_first[0] / folder.name
     return max(newest_first, key=lambda save: read_save_info(save).score or 0.0) / folder.name
+
+
+def _holds_json(path: Path) -> bool:
+    with suppress(UserError):
+        return path.suffix == ".json" and bool(read_json(path))
+    return False
