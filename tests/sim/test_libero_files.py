@@ -112,7 +112,33 @@ def test_state_files_are_found_where_libero_and_its_forks_keep_them(tmp_path, ta
         assert (suite.user_files, suite.init_states) == ((bddl_file, tmp_path / states), 3)
 
 
-@pytest.mark.parametrize("files", [["bddl_files/mine/butter.bddl"], ["butter.bddl", "butter.npy"]])
+@pytest.mark.parametrize("name", ["butter.pruned_init", "butter.init"])
+def test_states_are_found_with_the_suffix_that_numpy_adds(tmp_path, name):
+    np.save(tmp_path / name, STATES)
+    suite = find_suite(str(write(tmp_path / "butter.bddl")))
+    np.testing.assert_array_equal(suite.evaluation_states(0), STATES)
+
+
+def test_a_second_state_file_is_named(tmp_path):
+    np.save(tmp_path / "butter.pruned_init", STATES[:1])
+    torch.save(STATES, tmp_path / "butter.init")
+    with pytest.warns(UserWarning, match=r"butter\.init, and not butter\.pruned_init\.npy"):
+        assert find_suite(str(write(tmp_path / "butter.bddl"))).init_states == 3
+
+
+@pytest.mark.filterwarnings("error:Evaluation starts")
+def test_another_tasks_states_are_not_stray(tmp_path):
+    bddl_file, *_ = [write(tmp_path / name) for name in ("butter.bddl", "other.bddl", "other.pruned_init")]
+    assert find_suite(str(bddl_file)).init_states is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["bddl_files/mine/butter.bddl"],
+        *(["butter.bddl", name] for name in ("butter.npy", "old.pruned_init", "butter.init.pt", "butter.bddl.init")),
+    ],
+)
 def test_drawn_starts_are_announced_where_stored_ones_are_expected(tmp_path, files):
     bddl_file, *_ = [write(tmp_path / name) for name in files]
     with pytest.warns(UserWarning, match=r"drawn for butter\.bddl"):

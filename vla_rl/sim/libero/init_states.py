@@ -1,18 +1,23 @@
 """LIBERO's files of initial states, from which evaluation episodes start."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_limited
 from vla_rl.sim.libero.saved_arrays import MAX_BYTES, load_saved, to_array
 
 _MAX_VALUES = MAX_BYTES // 8
-_SUFFIXES = (".pruned_init", ".pruned_init.npz", ".init", ".init.npz")  # in order of preference
+_LIBERO_SUFFIXES = (".pruned_init", ".init")
+# In order of preference. NumPy adds its own suffix to any other.
+_SUFFIXES = (*_LIBERO_SUFFIXES, *(suffix + added for suffix in _LIBERO_SUFFIXES for added in (".npz", ".npy")))
+_OTHER_FORMATS = (".pt", ".pth", ".npy", ".npz", ".pkl")
+_STATE_FILE_NAME = re.compile(r"(.+?)\.(pruned_init|init)(\.\w+)?", re.IGNORECASE)
 # LIBERO-Plus's variants of wording, light and background, which start from their stock task's states.
 _PLUS_VARIANT = re.compile(r"_(language|light|table|tb)_\d+$")
 _EXPECTED = "It should hold an array [states, values], as torch.save or NumPy writes it."
@@ -82,18 +87,40 @@ def find_state_file(bddl_file: Path) -> Path | None:
     """Return the states of NAME.bddl: those beside it, or else those in the tree `init_files` beside `bddl_files`."""
     for name in dict.fromkeys([bddl_file.stem, _PLUS_VARIANT.sub("", bddl_file.stem)]):
         for folder in _state_folders(bddl_file.parent, in_tree_only=name != bddl_file.stem):
-            for suffix in _SUFFIXES:
-                state_file = folder / f"{name}{suffix}"
-                if state_file.is_symlink() or state_file.exists():  # a broken link is reported, not passed over
-                    return state_file
+            files = [folder / f"{name}{suffix}" for suffix in _SUFFIXES]
+            found = [file for file in files if file.is_symlink() or file.exists()]  # a broken link is reported later
+            if found:
+                unread = [file.name for file in found[1:] if file.suffix not in _LIBERO_SUFFIXES]
+                if unread:
+                    warnings.warn(f"Initial states come from {found[0]}, and not {name_some(unread)}.", stacklevel=1)
+                return found[0]
     return None
 
 
-def expects_states(bddl_file: Path) -> bool:
-    """Whether a task's place, or a file of its name in another format, suggests that it has stored states."""
-    is_in_tree = any(_state_folders(bddl_file.parent, in_tree_only=True))
-    other_formats = (bddl_file.with_suffix(suffix) for suffix in (".pt", ".pth", ".npy", ".npz", ".pkl"))
-    return is_in_tree or any(file.exists() for file in other_formats)
+def warn_of_drawn_starts(drawn: list[Path], others_have_states: bool) -> None:
+    """Warn of tasks without a state file, if their place or the files around them suggest that they should have one."""
+    folders = dict.fromkeys(file.parent for file in drawn)
+    is_in_tree = any(any(_state_folders(folder, in_tree_only=True)) for folder in folders)
+    unread = {file.name for folder in folders for file in _stray_state_files(folder, drawn)}
+    if drawn and (others_have_states or is_in_tree or unread):
+        hint = f" No task reads {name_some(unread)}." if unread else ""
+        warnings.warn(
+            f"Evaluation starts are drawn for {name_some(file.name for file in drawn)}, since there is no "
+            f"NAME.pruned_init or NAME.init beside NAME.bddl or under init_files.{hint}",
+            stacklevel=1,
+        )
+
+
+def _stray_state_files(folder: Path, drawn: list[Path]) -> Iterator[Path]:
+    """Yield the files that look like states, and that are named after no task or after one whose starts are drawn."""
+    drawn_names = {file.stem for file in drawn}
+    for file in folder.glob("[!.]*"):
+        match = _STATE_FILE_NAME.fullmatch(file.name)
+        if match:
+            if match[1] in drawn_names or not (folder / f"{match[1]}.bddl").exists():
+                yield file
+        elif file.suffix in _OTHER_FORMATS and file.stem in drawn_names:
+            yield file
 
 
 def _state_folders(bddl_folder: Path, in_tree_only: bool) -> Iterator[Path]:

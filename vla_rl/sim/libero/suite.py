@@ -3,7 +3,6 @@
 import re
 import runpy
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from vla_rl.errors import UserError, name_some
 from vla_rl.sim.libero.assets import find_assets
 from vla_rl.sim.libero.bddl import Problem, read_problem
-from vla_rl.sim.libero.init_states import expects_states, find_state_file, read_states
+from vla_rl.sim.libero.init_states import find_state_file, read_states, warn_of_drawn_starts
 from vla_rl.sim.libero.protocols import PROTOCOLS, suite_protocols
 from vla_rl.sim.libero.stock import ENV_OPTIONS, import_libero, package_root
 from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Suite, Task
@@ -148,12 +147,7 @@ def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -
     state_files = tuple(find_state_file(file) for file in files)
     state_counts = [len(read_states(file)) for file in dict.fromkeys(state_files) if file]
     drawn = [file for file, state_file in zip(files, state_files, strict=True) if state_file is None]
-    if drawn and (state_counts or any(map(expects_states, drawn))):
-        warnings.warn(
-            f"Evaluation starts are drawn for {name_some(file.name for file in drawn)}, since there is no "
-            "NAME.pruned_init or NAME.init beside NAME.bddl or under init_files.",
-            stacklevel=1,
-        )
+    warn_of_drawn_starts(drawn, others_have_states=bool(state_counts))
     return LiberoSuite(
         name=name,
         tasks=tasks,
