@@ -214,7 +214,8 @@ def test_a_client_that_is_turned_away_says_why(join, remote, start_robot):
 
 
 def test_an_unclear_observation_stops_the_trainer_and_not_the_robot(join, remote):
-    join(HELLO | {"observation": {"pixels": OBSERVATION["pixels"], "arm": np.zeros(2), "secret": np.zeros(3)}})
+    observation = {"pixels": OBSERVATION["pixels"], "arm": np.zeros(2), "secret": np.zeros(3)}
+    join(HELLO | {"observation": observation, "renders": False})
     with pytest.raises(UserError, match=r"env\.state_keys"):
         open_pool(remote)
     assert configured_suite(load_config(None, [*remote, "env.state_keys=arm"]).env).robot.state_size == 2

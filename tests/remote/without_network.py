@@ -15,11 +15,15 @@ def packed(content):
     return msgpack.packb(content, default=client._pack_array)
 
 
-def play_remotely(factory, options, view, chunk=2):
-    """Play an episode of zero actions, and return its last result."""
+def describe_remotely(factory, options):
     robot = client._Robot(factory, None, ask=False)
-    description = Description.from_hello(read_message(packed(robot.describe()), Hello), options)
-    episode = Episode(0, 0, description.tasks[0].max_steps)
+    return robot, Description.from_hello(read_message(packed(robot.describe()), Hello), options)
+
+
+def play_remotely(factory, options, view, chunk=2, max_steps=None):
+    """Play an episode of zero actions, and return its last result."""
+    robot, description = describe_remotely(factory, options)
+    episode = Episode(0, 0, max_steps or description.tasks[0].max_steps)
     remote = RemoteEpisode(0, episode, description, view, PoolSettings())
     result = remote.read(read_message(packed(robot.reset(remote.reset_request())), Reply))
     while not result.ending:

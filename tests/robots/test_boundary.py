@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import warnings
+from contextlib import closing, nullcontext
 from types import ModuleType
 
 import gymnasium as gym
@@ -16,10 +17,11 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import VectorEnv
 from PIL import Image
 
-from tests.remote.without_network import play_remotely
+from tests.remote.without_network import describe_remotely, play_remotely
 from tests.robots.odd_envs import Falls, FindsGoal, Plain
 from vla_rl import UserError, make_env, make_vector_env
 from vla_rl.config import schema
+from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.gymnasium.options import RobotOptions
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
@@ -82,13 +84,13 @@ class BatchOfOne(VectorEnv):
         return value[None] if isinstance(value, torch.Tensor) else np.array([value])
 
 
-def play(way, factory, view=NO_CAMERAS, chunk=2, **keys):
+def play(way, factory, view=NO_CAMERAS, chunk=2, max_steps=None, **keys):
     """Play an episode of zero actions. Return its length, whether it succeeded, and its last images."""
     if way == "remote":
-        result = play_remotely(factory, RobotOptions(**keys), view, chunk)
+        result = play_remotely(factory, RobotOptions(**keys), view, chunk, max_steps)
         return result.steps, result.ending is Ending.SUCCESS, list(result.images)
     name = suite_of(factory if way == "single" else lambda: BatchOfOne(factory()))
-    with make_env(name, cameras=view.cameras, image_size=view.size, **keys) as env:
+    with make_env(name, cameras=view.cameras, image_size=view.size, max_steps=max_steps, **keys) as env:
         env.reset(seed=0)
         for steps in itertools.count(1):
             observation, _, terminated, truncated, info = env.step(np.zeros(2))
@@ -115,7 +117,6 @@ def test_plain_flags_are_read(way, key):
         ({"truncated": "no"}, "truncated"),
         *(({"reward": reward}, "reward") for reward in (np.nan, np.inf, "high", [1.0, 2.0])),
         *(({"state": state}, "state") for state in ([0, np.nan], [0, 1e39], [0.0], ["a", "b"])),
-        ({"info": {"success": False, "instruction": 7}}, "instruction"),
     ],
 )
 def test_senseless_values_are_refused_by_name(way, values, message):
@@ -188,6 +189,169 @@ def test_the_step_limit_is_the_one_stated(way, factory, steps):
     assert play(way, factory)[0] == steps
 
 
+class Slow(Plain):
+    """It succeeds at its 30th step."""
+
+    def step(self, action):
+        return *super().step(action)[:4], {"success": self.steps >= 30}
+
+
+class StopsItself(Plain):
+    def step(self, action):
+        return *super().step(action)[:3], self.steps >= self.max_steps, {"success": False}
+
+
+def limited():
+    return gym.Wrapper(gym.wrappers.TimeLimit(Slow(), 20))
+
+
+@pytest.mark.filterwarnings("error:The step limit")
+@pytest.mark.parametrize(
+    ("way", "factory"),
+    [
+        ("single", limited),
+        ("single", lambda: gym.wrappers.TimeLimit(limited(), 20)),
+        ("single", lambda: gym.vector.SyncVectorEnv([limited] * 2)),
+        ("remote", limited),
+    ],
+)
+def test_the_episodes_limit_replaces_a_time_limit(way, factory):
+    outcomes = [play(way, factory, max_steps=limit)[:2] for limit in (None, 10, 25, 100)]
+    assert outcomes == [(20, False), (10, False), (25, False), (30, True)]
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [limited, lambda: gym.vector.AsyncVectorEnv([limited], context="fork")],
+)
+def test_a_reused_environment_has_each_episodes_limit(factory):
+    suite = find_suite(suite_of(factory))
+    outcomes = []
+    with closing(suite.open((), 8)) as simulator:
+        for limit in (100, 20, 25):
+            runner = EpisodeRunner(simulator, Episode(0, 0, limit), suite)
+            runner.run_chunk(np.zeros((100, 2)))
+            outcomes.append((runner.steps, runner.success))
+            del runner
+    assert outcomes == [(30, True), (20, False), (25, False)]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_limit_that_cannot_be_raised_is_named(way):
+    with pytest.warns(UserWarning, match="step limit is 100, .* after 5 steps"):
+        assert play(way, StopsItself, max_steps=100)[0] == 5
+    with warnings.catch_warnings(action="error"):
+        assert [play(way, StopsItself, max_steps=limit)[0] for limit in (None, 3)] == [5, 3]
+
+
+@pytest.mark.parametrize("limit", [0, -1, np.nan, "50", 10**9])
+def test_an_attribute_that_is_no_step_limit_is_passed_over(limit, capsys):
+    factory = variant(max_steps=None, max_episode_steps=limit)
+    with pytest.warns(UserWarning, match="max_episode_steps is .* not read"):
+        assert play("single", factory)[0] == 200
+    assert play("remote", factory, chunk=200)[0] == 200
+    assert "max_episode_steps is" in capsys.readouterr().err
+
+
+def test_a_rate_may_be_a_text_and_a_senseless_one_is_passed_over():
+    assert find_suite(suite_of(variant(metadata={"render_fps": "30"}))).robot.control_hz == 30
+    for rate in (-1, "fast", np.inf):
+        with pytest.warns(UserWarning, match="render_fps.*not read"):
+            assert find_suite(suite_of(variant(metadata={"render_fps": rate}))).robot.control_hz is None
+
+
+def saying(observed=None, first_info=None, later_info=None, **attributes):
+    """Return an environment with these entries in every observation, in its reset's `info` and in its first step's."""
+
+    def reset(self, *, seed=None, options=None):
+        return {"state": Plain.reset(self, seed=seed)[0], **(observed or {})}, first_info or {}
+
+    def step(self, action):
+        state, *outcome, info = Plain.step(self, action)
+        return {"state": state, **(observed or {})}, *outcome, info | ((self.steps == 1 and later_info) or {})
+
+    return variant(reset=reset, step=step, observation_space=None, **attributes)
+
+
+def last_instruction(way, factory, **keys):
+    if way == "remote":
+        return play_remotely(factory, RobotOptions(**keys), NO_CAMERAS).instruction
+    with make_env(suite_of(factory if way == "single" else lambda: BatchOfOne(factory())), cameras=[], **keys) as env:
+        env.reset(seed=0)
+        return [env.step(np.zeros(2))[4]["instruction"] for _ in range(3)][-1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("factory", "keys"),
+    [
+        (saying({"task": "go"}, later_info={"task": "go-v3"}), {}),
+        (saying({"task": "go"}, {"task": 3}, {"task": 3}), {}),
+        (saying({"task": "go"}, {"task": 3}, {"task": "go-v3"}), {"instruction_key": "task"}),
+        (saying(later_info={"language_instruction": "go"}), {}),
+        (saying(later_info={"prompt": b"go"}), {}),
+        (saying(first_info={"task_description": "go", "task": "go-v3"}), {}),
+        (saying(None, {"meta": {"lang": "wait"}}, {"meta": {"lang": "go"}}), {"instruction_key": "meta.lang"}),
+    ],
+)
+def test_the_instruction_is_read_from_one_entry(way, factory, keys):
+    assert last_instruction(way, factory, **keys) == "go"
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("factory", "unread"),
+    [
+        (saying({"task": "pick", "instruction": "go"}), r"obs\['task'\] is not read"),
+        (saying({"instruction": "go"}, {"prompt": "You are a robot."}), r"info\['prompt'\] is not read"),
+        (saying({"task": "go"}, later_info={"instruction": "stop"}), r"info\['instruction'\] is not read"),
+        (saying({"task": "go", "instruction": np.arange(4)}), r"obs\['instruction'\] is not text"),
+        (saying(None, {"instruction": "go"}, {"instruction": 7, "prompt": "go"}), None),
+        (saying(None, {"task": "pick"}, {"instruction": "go"}), r"does not read the texts info\['task'\]"),
+    ],
+)
+def test_a_text_that_is_passed_over_is_named(way, factory, unread):
+    # A robot sends only the texts of a chunk's earlier steps, so it hides the number.
+    with pytest.warns(UserWarning, match=unread) if unread or way != "remote" else nullcontext():
+        assert last_instruction(way, factory) == "go"
+
+
+@pytest.mark.parametrize("way", ["single", "remote"])
+def test_a_tasks_name_does_not_replace_its_instruction(way):
+    factory = saying({"task": "a"}, tasks={"a": "go left"}, __init__=lambda self, task: None)
+    assert last_instruction(way, factory) == "go left"
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_tasks_that_cannot_be_chosen_are_named(monkeypatch, capsys):
+    with_tasks = variant(tasks={"a": "go left", "b": "go right"})
+    monkeypatch.setitem(gym.registry, "Tasks-v0", gym.envs.registration.EnvSpec("Tasks-v0", with_tasks))
+    with pytest.warns(UserWarning, match="`tasks` of its Variant are not read"):
+        assert [task.name for task in find_suite("gym:Tasks-v0").tasks] == ["Tasks-v0"]
+    with pytest.warns(UserWarning, match="`tasks` of its Variant are not read"):
+        find_suite(suite_of(lambda: gym.vector.SyncVectorEnv([with_tasks])))
+    play("remote", lambda: gym.make("Tasks-v0"))
+    assert "`tasks` are not read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_stack_of_grey_frames_is_not_taken_for_colours(size):
+    def stacked():
+        env = Plain()
+        env.observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        env.reset = lambda seed=None, options=None: (np.zeros((8, 8, 3), np.uint8), {})
+        return gym.wrappers.FrameStackObservation(gym.wrappers.GrayscaleObservation(env), size)
+
+    for factory in (stacked, lambda: gym.vector.SyncVectorEnv([stacked] * 2)):
+        with pytest.warns(UserWarning, match="not a stack of frames"):
+            assert find_suite(suite_of(factory)).robot.cameras == ()
+    with pytest.warns(UserWarning, match="not a stack of frames"):
+        assert describe_remotely(stacked, RobotOptions())[1].robot.cameras == ()
+    with pytest.raises(UserError, match="not a stack of frames"):
+        make_env(suite_of(stacked), image_keys={"scene": "observation"})
+
+
 def test_a_batch_has_its_environments_unregistered_time_limit():
     name = suite_of(lambda: gym.vector.SyncVectorEnv([lambda: gym.wrappers.TimeLimit(Plain(), 500)]))
     assert find_suite(name).tasks[0].max_steps == 500
@@ -225,11 +389,9 @@ def observing(observation):
         (lambda: sys.exit(0), "sys.exit"),
         (variant(action_space=None), "Box with one axis"),
         (variant(action_space=gym.spaces.Box(-1, 1, (5000,))), "4,096"),
-        *((variant(max_steps=limit), "max_steps is") for limit in (0, -1, np.nan, "50")),
         (variant(tasks="reach"), "`tasks`"),
         (variant(tasks={"reach": {"goal": 1}}), "`tasks`"),
         (variant(tasks=["reach"]), "called with a task's name"),
-        (variant(metadata={"render_fps": -1}), "render_fps"),
         (observing(np.broadcast_to(np.uint8(0), (10**5, 10**5, 3))), "8,192 pixels"),
         (observing(np.broadcast_to(0.0, 10**10)), "100,000"),
     ],

@@ -7,7 +7,8 @@ import torch
 
 from tests.robots.support import suite
 from vla_rl import UserError, make_env
-from vla_rl.sim.gymnasium.observations import ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.instructions import InstructionTracker
+from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
 from vla_rl.sim.gymnasium.options import RobotOptions
 
 IMAGE = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
@@ -17,6 +18,10 @@ TWO = np.float32([3])
 
 def reader(observation, info=None, renders=False, **options):
     return ObservationReader.from_example(observation, info or {}, RobotOptions(**options), renders)
+
+
+def instruction(found, observation, info):
+    return InstructionTracker(found.instruction_source).read(flatten(observation), info)
 
 
 @pytest.mark.parametrize(
@@ -45,17 +50,50 @@ def test_the_usual_layouts_need_no_key(observation, cameras, state):
         np.testing.assert_array_equal(found.image(observation, camera), IMAGE)
 
 
+def test_an_unclear_state_names_the_key_that_settles_it():
+    with pytest.raises(UserError, match=r"env\.state_keys"):
+        reader({"joints": ONE, "cube": TWO})
+
+
 @pytest.mark.parametrize(
-    ("observation", "key"),
+    ("extra", "unread"),
     [
-        ({"joints": ONE, "cube": TWO}, "env.state_keys"),
-        ({"a": {"cam": IMAGE}, "b": {"cam": IMAGE}}, "env.image_keys"),
-        ({"task": "go", "prompt": "stop"}, "env.instruction_key"),
+        ({"goal": {"scene": 255 - IMAGE}}, "goal.scene"),
+        ({"seg": {"scene": np.zeros((6, 8, 1), np.int32)}}, "seg.scene"),
+        ({"a": {"cam": IMAGE}, "b": {"cam": IMAGE}}, "a.cam, b.cam"),
+        ({"heights": np.full((6, 8, 1), 1.7)}, "heights"),
+        ({"points": np.zeros((9000, 1, 3))}, "points"),
+        ({"frames": np.zeros((4, 6, 8), np.uint8)}, "frames"),
+        ({"ranges": np.float32([1, np.inf])}, "ranges"),
     ],
 )
-def test_an_unclear_layout_names_the_key_that_settles_it(observation, key):
-    with pytest.raises(UserError, match=key):
-        reader(observation)
+def test_other_entries_do_not_displace_the_images(extra, unread):
+    observation = extra | {"images": {"scene": IMAGE}}
+    with pytest.warns(UserWarning, match=unread):
+        found = reader(observation)
+    assert (found.image_keys, found.state_size) == ({"scene": "images.scene"}, 0)
+
+
+def test_a_goal_image_does_not_displace_render():
+    with pytest.warns(UserWarning, match=r"goal\.scene"):
+        found = reader({"images": {"wrist": IMAGE}, "goal": {"scene": IMAGE}}, renders=True)
+    assert found.image_keys == {"wrist": "images.wrist"}
+
+
+def test_a_further_camera_does_not_make_a_state_necessary():
+    with pytest.warns(UserWarning, match="reads no numbers"):
+        assert reader({"images": {"scene": IMAGE, "top": IMAGE}, "joints": ONE, "cube": TWO}).state_size == 0
+
+
+def test_a_state_of_bytes_is_not_a_picture():
+    observation = {"state": np.uint8([[1, 2], [3, 4]])}
+    assert reader(observation).state(observation).tolist() == [1, 2, 3, 4]
+
+
+def test_a_fourth_channel_that_holds_something_is_named():
+    observation = np.dstack([IMAGE, IMAGE[..., 0]])
+    with pytest.warns(UserWarning, match="fourth channel"):
+        np.testing.assert_array_equal(reader(observation).image(observation, "scene"), IMAGE)
 
 
 def test_numbers_that_are_left_unread_beside_images_are_named():
@@ -65,10 +103,10 @@ def test_numbers_that_are_left_unread_beside_images_are_named():
 
 def test_only_a_text_with_a_known_name_is_the_instruction():
     observation = {"state": ONE, "mode": "idle"}
-    with pytest.warns(UserWarning, match="texts: mode"):
-        assert reader(observation).instruction(observation, {}) is None
+    with pytest.warns(UserWarning, match=r"texts obs\['mode'\]"):
+        assert instruction(reader(observation), observation, {}) is None
     info = {"language_instruction": "go"}
-    assert reader(observation, info).instruction(observation, info) == "go"
+    assert instruction(reader(observation, info), observation, info) == "go"
 
 
 def test_keys_say_which_entry_is_which():
@@ -76,7 +114,7 @@ def test_keys_say_which_entry_is_which():
     found = reader(observation, state_keys="cube,joints", image_keys={"top": "b.cam"}, instruction_key="y")
     assert found.state(observation).tolist() == [3, 1, 2]
     np.testing.assert_array_equal(found.image(observation, "top"), 255 - IMAGE)
-    assert found.instruction(observation, {}) == "stop"
+    assert instruction(found, observation, {}) == "stop"
     with pytest.raises(UserError, match="Did you mean 'joints'"):
         reader(observation, state_keys="joint", image_keys={"top": "b.cam"})
 

@@ -1,5 +1,6 @@
 """The checks on what an environment gives, be it a single one, a batch or a remote robot, and their limits."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from vla_rl.errors import UserError
 from vla_rl.plugins import describe_failure
 from vla_rl.sim.arrays import to_host
-from vla_rl.sim.protocol import View
+from vla_rl.sim.protocol import Ending, View
 
 LARGEST_NUMBER = 1e30  # well within float32, in which a policy computes
 MAX_FRAME_SIDE = 8192  # in pixels
@@ -20,6 +21,23 @@ MAX_INSTRUCTION_CHARACTERS = 10_000
 
 class EnvWarning(UserWarning):
     """A warning about an environment. A simulator worker passes it on to its pool's process."""
+
+
+class TruncationWatch:
+    """Warns, once, if an environment cuts short an episode whose step limit the user replaced."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def note_end(self, ending: Ending | None, steps: int, limit: int, stated_limit: int) -> None:
+        if ending is Ending.TIME_LIMIT and steps < limit and limit != stated_limit and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The step limit is {limit}, but the environment itself truncated an episode after {steps} steps. "
+                "Only gymnasium's TimeLimit is raised for you. If it has another limit, raise that in the environment.",
+                EnvWarning,
+                stacklevel=1,
+            )
 
 
 @contextmanager

@@ -7,12 +7,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from vla_rl.errors import UserError
-from vla_rl.sim.arrays import Array, Device, is_tensor, select, to_host
+from vla_rl.sim.arrays import Array, Device, is_tensor, map_leaves, select, to_host
 from vla_rl.sim.checks import as_array, read_flag, read_reward
 from vla_rl.sim.gymnasium.conventions import fit_actions
+from vla_rl.sim.gymnasium.instructions import INFO_NAMES, InstructionTracker
 from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, find_entry, unpack_reset, unpack_step
 from vla_rl.sim.gymnasium.seeds import start_seed
+from vla_rl.sim.gymnasium.time_limits import BatchTimeLimits
 from vla_rl.sim.pool.batch import Batch, Reading, Transition, info_row
 from vla_rl.sim.protocol import Episode
 
@@ -97,6 +99,9 @@ class GymBatch(Batch):
         self._done: Array = None  # whose episode the environment itself ended in the last step
         self._was_rewarded: Array = None  # whose episode has had a positive reward
         self._instructions = np.full(env.num_envs, None, object)
+        self._trackers = [InstructionTracker(reader.instruction_source) for _ in range(env.num_envs)]
+        self._time_limits = BatchTimeLimits(env)
+        self._max_steps = [0] * env.num_envs  # of each one's latest episode
 
     def reset(self, episodes: Mapping[int, Episode]) -> None:
         num_envs = self._env.num_envs
@@ -106,6 +111,10 @@ class GymBatch(Batch):
             seed = [seeds.get(env) for env in range(num_envs)]
         else:
             seed = start_seed(next(iter(episodes.values())), self._large_seeds, num_envs)
+        for env, episode in episodes.items():
+            self._max_steps[env] = episode.max_steps
+            self._trackers[env] = InstructionTracker(self._reader.instruction_source)
+        self._time_limits.allow(self._max_steps)
         starting = np.isin(np.arange(num_envs), list(episodes))
         is_partial = self.partial_resets and bool(self._entries) and not starting.all()
         result = self._env.reset(seed=seed, options={"reset_mask": starting} if is_partial else None)
@@ -230,7 +239,7 @@ class GymBatch(Batch):
         final = next((self._info[key] for key in _FINAL_OBSERVATION_KEYS if key in self._info), None)
         if final is None:
             return entries
-        keys = entries.keys() & {*self._wanted_keys, self._instruction_key}
+        keys = entries.keys() & {*self._wanted_keys, *self._instruction_keys(entries)}
         if isinstance(final, np.ndarray) and final.dtype == object:  # an observation or None for each environment
             some_observation = next((row for row in final if row is not None), None)
             if some_observation is None:
@@ -241,20 +250,29 @@ class GymBatch(Batch):
             final_entries = batched_entries(final)
         return {key: select(self._done, final_entries[key], entries[key]) for key in keys}
 
-    @property
-    def _instruction_key(self) -> str:
-        return self._reader.instruction_key or "instruction"
+    def _instruction_keys(self, entries: dict[str, Array]) -> list[str]:
+        """Return the observation's entries that may give an instruction. A tensor holds no text."""
+        source = self._reader.instruction_source
+        return [key for key, values in entries.items() if source.may_read(key) and not is_tensor(values)]
+
+    def _instruction_info(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the part of `info` that may give an instruction, with its masks, on the host."""
+        names = set(INFO_NAMES)
+        entry = self._reader.instruction_source.entry
+        if entry and entry.source == "info":
+            names |= {entry.key, entry.key.partition(".")[0]}
+        part = {key: value for key, value in info.items() if key in names or str(key).removeprefix("_") in names}
+        return map_leaves(to_host, part)
 
     def _note_instructions(self, envs: range | list[int]) -> None:
         """An instruction may be given only once, in the middle of a chunk. Texts are on the host in any case."""
-        key = self._instruction_key
-        final_info = self._final_info() if "final_info" in self._info else None
-        if not any(key in source for source in (self._entries, self._info, final_info or {})):
+        keys = self._instruction_keys(self._entries)
+        current_info = self._instruction_info(self._info)
+        final_info = self._instruction_info(self._final_info()) if "final_info" in self._info else None
+        if not (keys or current_info or final_info):
             return
         done = to_host(self._done) if final_info is not None else None
         for env in envs:
-            info = final_info if final_info is not None and done is not None and done[env] else self._info
-            texts = {name: to_host(info[name]) for name in (key, f"_{key}") if name in info}
-            observation = {key: self._entries[key][env]} if key in self._entries else {}
-            instruction = self._reader.instruction(observation, info_row(texts, env, self._env.num_envs))
-            self._instructions[env] = instruction or self._instructions[env]
+            info = final_info if final_info is not None and done is not None and done[env] else current_info
+            entries = {key: self._entries[key][env] for key in keys}
+            self._instructions[env] = self._trackers[env].read(entries, info_row(info, env, self._env.num_envs))

@@ -1,7 +1,8 @@
 """What a gymnasium environment's action space and frame rate mean here. `docs/own_robot.md` lists these conventions."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -52,11 +53,19 @@ def describe_robot(
 
 
 def _read_rate(render_fps: Any) -> float | None:
-    if not render_fps:
+    """The rate may be written as a text."""
+    if render_fps is None:
         return None
-    if not isinstance(render_fps, Real) or not 0 < float(render_fps) < np.inf:
-        raise UserError(f"Its metadata['render_fps'] is {render_fps!r:.60}. Make it a rate, or set env.control_hz.")
-    return float(render_fps)
+    with suppress(TypeError, ValueError, OverflowError):
+        rate = float(render_fps)
+        if 0 <= rate < np.inf:
+            return rate or None
+    warnings.warn(
+        f"The environment's metadata['render_fps'] is {render_fps!r:.60}, which is not read. "
+        "Make it a rate, or set env.control_hz.",
+        stacklevel=1,
+    )
+    return None
 
 
 def fit_actions(actions: np.ndarray, space: Any) -> np.ndarray:

@@ -2,20 +2,25 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.errors import UserError
 from vla_rl.sim.gymnasium.batch import has_sub_envs
 from vla_rl.sim.gymnasium.outcomes import OLD_API_ADVICE
+from vla_rl.sim.gymnasium.wrappers import layers
 
 DEFAULT_MAX_STEPS = 200
 # Ours; two of gymnasium's, which environments copy from TimeLimit; and Meta-World's.
 _STEP_LIMIT_ATTRIBUTES = ("max_steps", "max_episode_steps", "_max_episode_steps", "max_path_length")
+_REGISTERED_LIMIT = "registered max_episode_steps"
 _MAX_TASKS = 100_000
 
 
@@ -33,6 +38,24 @@ def declared_tasks(factory: Any) -> dict[Any, str]:
         f"Its `tasks` is {tasks!r:.60}. It should be a dict from names to instructions, or a list of names, "
         f"with up to {_MAX_TASKS:,} of them."
     )
+
+
+def warn_of_unlisted_tasks(name: str, env_layers: list[Any]) -> None:
+    """Warn if an environment has `tasks` although what made it, such as a registered id, lists none."""
+    for layer in env_layers:
+        tasks = inspect.getattr_static(layer, "tasks", None)
+        if isinstance(tasks, Mapping | list | tuple) and tasks:
+            warnings.warn(
+                f"{name} is one task: the `tasks` of its {type(layer).__name__} are not read. To have them all, name a "
+                "class or function that has `tasks` itself and takes a task's name, as in gym:module:name.",
+                stacklevel=1,
+            )
+            return
+
+
+def stack_size(env_layers: list[Any]) -> int:
+    """Return how many frames gymnasium's wrapper stacks, or 1."""
+    return next((layer.stack_size for layer in env_layers if isinstance(layer, gym.wrappers.FrameStackObservation)), 1)
 
 
 def check_api(env: Any) -> None:
@@ -65,23 +88,39 @@ def renders(env: Any) -> bool:
 
 
 def step_limit(env: Any) -> int:
-    """Return the first limit that it states. None and infinity state none."""
+    """Return the first usable limit that it states."""
+    usable = (math.ceil(limit) for name, limit in _stated_step_limits(env) if _is_step_limit(name, limit))
+    return next(usable, DEFAULT_MAX_STEPS)
+
+
+def warn_of_unusable_limit(suite_name: str, env: Any) -> None:
+    """None and infinity plainly state no limit, and need no warning."""
     for name, limit in _stated_step_limits(env):
-        if limit is None or callable(limit) or (isinstance(limit, Real) and limit == math.inf):
-            continue
-        if not isinstance(limit, Real) or not float(limit) >= 1:
-            raise UserError(f"Its {name} is {limit!r:.60}. It should be a number of steps, or None.")
-        return math.ceil(limit)
-    return DEFAULT_MAX_STEPS
+        if _is_step_limit(name, limit):
+            return
+        if not (limit is None or callable(limit) or (isinstance(limit, Real) and limit == math.inf)):
+            warnings.warn(
+                f"{suite_name}: its {name} is {limit!r:.60}, which is not read. The step limit is {step_limit(env)}, "
+                "unless env.max_steps gives another.",
+                stacklevel=1,
+            )
+            return
+
+
+def _is_step_limit(name: str, limit: Any) -> bool:
+    """A registered limit or a `max_steps` that is too large is refused later. Any other stands for none."""
+    if isinstance(limit, np.ndarray) and limit.ndim == 0:
+        limit = limit.item()
+    if not isinstance(limit, Real) or not 1 <= float(limit) < math.inf:
+        return False
+    return float(limit) <= MAX_EPISODE_STEPS or name in (_REGISTERED_LIMIT, "max_steps")
 
 
 def _stated_step_limits(env: Any) -> Iterator[tuple[str, Any]]:
     """Yield its registered limit, then its wrappers' from the outside in, then its own or its sub-environments'."""
-    yield "max_episode_steps", env.spec and env.spec.max_episode_steps
-    layer = env
-    while layer is not None:
+    yield _REGISTERED_LIMIT, env.spec and env.spec.max_episode_steps
+    for layer in layers(env):
         yield from ((name, getattr(layer, name, None)) for name in _STEP_LIMIT_ATTRIBUTES)
-        layer = layer.env if isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper) else None
     if isinstance(env, VectorEnv) and has_sub_envs(env):
         base: Any = env.unwrapped
         for name in ("_max_episode_steps", *_STEP_LIMIT_ATTRIBUTES):  # a TimeLimit comes first

@@ -1,4 +1,4 @@
-"""Finding the images, the state and the instruction in a gymnasium environment's observations.
+"""Finding the images and the state in a gymnasium environment's observations.
 
 An observation is an array, or dicts and tuples of them. An entry's key is its path, as in `pixels.top`.
 """
@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from vla_rl.errors import UserError, suggest
-from vla_rl.sim.checks import MAX_FRAME_SIDE, MAX_INSTRUCTION_CHARACTERS, MAX_STATE_SIZE, as_array, read_numbers
+from vla_rl.sim.checks import LARGEST_NUMBER, MAX_FRAME_SIDE, MAX_STATE_SIZE, EnvWarning, as_array, read_numbers
+from vla_rl.sim.gymnasium.instructions import InstructionSource
 from vla_rl.sim.gymnasium.options import RobotOptions
 from vla_rl.sim.robot import LIBERO_ROBOT
 
@@ -23,8 +24,8 @@ _CHANNEL_COUNTS = (1, 3, 4)
 _MAX_DEPTH = 10  # of nested dicts and lists
 _ROUNDING = 1e-3  # how far floats may stray from the range 0 to 1
 _GENERIC_IMAGE_NAMES = ("pixels", "image", "rgb", _WHOLE_OBSERVATION)
-_INFO_INSTRUCTION_NAMES = ("instruction", "language_instruction", "prompt")
-_INSTRUCTION_NAMES = (*_INFO_INSTRUCTION_NAMES, "task", "mission")  # of the observation's entries
+_IMAGES_PREFIX = "images."  # of our own layout, whose cameras come before any others
+_STACK_ADVICE = "An image is [height, width, 3], and not a stack of frames."
 # The entries that make the state by some convention: ours, LeRobot's two, and that of goal environments.
 _STATE_CONVENTIONS = (("state",), ("observation.state",), ("agent_pos",), ("observation", "desired_goal"))
 
@@ -37,26 +38,45 @@ class ObservationReader:
     camera_sizes: dict[str, tuple[int, int]]
     state_keys: tuple[str, ...]
     state_size: int
-    instruction_key: str | None  # of the observation or of `info`
+    instruction_source: InstructionSource
 
     @classmethod
-    def from_example(cls, observation: Any, info: Mapping[str, Any], options: RobotOptions, renders: bool) -> Self:
-        """`renders` says whether `render()` can serve as the camera `scene`."""
+    def from_example(
+        cls,
+        observation: Any,
+        info: Mapping[str, Any] | None,
+        options: RobotOptions,
+        renders: bool,
+        tasks: Mapping[str, str] | None = None,
+        stack_size: int = 1,
+        checks_pixels: bool = True,
+    ) -> Self:
+        """Choose the entries.
+
+        `info` is None for an example that no reset gave. `renders` says whether `render()` can serve as the camera
+        `scene`. `tasks` has the instructions that the environment lists, and `stack_size` is that of its
+        `FrameStackObservation`. With `checks_pixels`, an entry's values also decide whether it is a camera.
+        """
         entries = flatten(observation)
-        image_keys = _choose_images(entries, options.image_keys, renders)
+        if options.image_keys:
+            image_keys = _check_named_images(entries, options.image_keys, stack_size)
+        else:
+            image_keys = _name_cameras(_find_images(entries, renders, stack_size, checks_pixels), renders)
         camera_sizes = {}
         for camera, key in image_keys.items():
             height, width, _ = _channels_last(entries[key], key).shape
             camera_sizes[camera] = (height, width)
-        has_libero_cameras = (renders or bool(image_keys)) and set(image_keys) <= set(LIBERO_ROBOT.cameras)
+        has_libero_cameras = renders or any(_camera_name(key) in LIBERO_ROBOT.cameras for key in image_keys.values())
         state_keys = _choose_state(observation, options.state_keys, may_be_stateless=has_libero_cameras)
         state_size = sum(as_array(entries[key]).size for key in state_keys)
         if state_size > MAX_STATE_SIZE:
             raise UserError(
                 f"Its state has {state_size:,} values, and the limit is {MAX_STATE_SIZE:,}. Set env.state_keys."
             )
-        instruction_key = _choose_instruction(entries, info, options.instruction_key)
-        return cls(image_keys, camera_sizes, state_keys, state_size, instruction_key)
+        source = InstructionSource()
+        if info is not None:
+            source = InstructionSource.from_example(entries, info, options.instruction_key, tasks or {})
+        return cls(image_keys, camera_sizes, state_keys, state_size, source)
 
     def state(self, observation: Any) -> np.ndarray:
         entries = flatten(observation)
@@ -68,22 +88,10 @@ class ObservationReader:
 
     def image(self, observation: Any, camera: str) -> np.ndarray:
         key = self.image_keys[camera]
-        return to_rgb(_entry(flatten(observation), key), key)
-
-    def instruction(self, observation: Any, info: Mapping[str, Any]) -> str | None:
-        """Return the instruction that this step gives, or None if the earlier one stands."""
-        key = self.instruction_key or "instruction"
-        text = info.get(key)
-        if text is None:
-            text = flatten(observation).get(key)
-        if text is None:
-            return None
-        instruction = _as_text(text)
-        if instruction is None:
-            raise UserError(f"The instruction, '{key}', is {text!r:.60}. It should be text.")
-        if len(instruction) > MAX_INSTRUCTION_CHARACTERS:
-            raise UserError(f"The instruction, '{key}', is longer than {MAX_INSTRUCTION_CHARACTERS:,} characters.")
-        return instruction or None
+        pixels = _channels_last(_entry(flatten(observation), key), key)
+        if pixels.shape[2] == 4 and (pixels[..., 3] != pixels[0, 0, 3]).any():  # it may be depth, or a newer frame
+            warnings.warn(f"The policy does not read the fourth channel of '{key}'.", EnvWarning, stacklevel=1)
+        return to_rgb(pixels, key)
 
 
 def flatten(observation: Any, key: str | None = None, depth: int = 0) -> dict[str, Any]:
@@ -165,17 +173,6 @@ def _entry(entries: dict[str, Any], key: str) -> Any:
     return entries[key]
 
 
-def _as_text(value: Any) -> str | None:
-    """Return a text, which may be bytes or alone in a list or an array. Return None for any other value."""
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, list | tuple) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return str(value) if isinstance(value, str) else None
-
-
 def _is_numeric(value: Any) -> bool:
     return as_array(value).dtype.kind in "biuf"
 
@@ -183,41 +180,77 @@ def _is_numeric(value: Any) -> bool:
 def _looks_like_picture(key: str, value: Any) -> bool:
     """Whether an entry is an image of any kind, such as a depth map or a stack of frames, and so is not state."""
     array = as_array(value)
-    return array.ndim >= 3 or (array.ndim == 2 and (array.dtype == np.uint8 or _is_map(key)))
+    is_flat_picture = array.ndim == 2 and key != "state" and (array.dtype == np.uint8 or _is_map(key))
+    return array.ndim >= 3 or is_flat_picture
 
 
 def _is_map(key: str) -> bool:
     return bool(re.search("depth|segmentation", key))
 
 
-def _is_camera(key: str, value: Any) -> bool:
+def _frame_shape(value: Any) -> tuple[int, ...]:
     shape = as_array(value).shape
-    if len(shape) == 4 and shape[0] == 1:  # a batch of one
-        shape = shape[1:]
+    return shape[1:] if len(shape) == 4 and shape[0] == 1 else shape  # a batch of one
+
+
+def _is_grey_stack(value: Any, stack_size: int) -> bool:
+    """Four grey frames are far more common than RGBA with its channels first. Three pass for RGB, unless declared."""
+    shape = _frame_shape(value)
+    return len(shape) == 3 and shape[2] not in _CHANNEL_COUNTS and shape[0] > 1 and shape[0] in (4, stack_size)
+
+
+def _is_camera(key: str, value: Any, stack_size: int) -> bool:
+    shape = _frame_shape(value)
     has_channels = len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNEL_COUNTS or shape[2] in _CHANNEL_COUNTS))
-    return _looks_like_picture(key, value) and has_channels and not _is_map(key)
+    is_one_frame = has_channels and not _is_grey_stack(value, stack_size)
+    return _looks_like_picture(key, value) and is_one_frame and not _is_map(key)
 
 
-def _choose_images(entries: dict[str, Any], named: dict[str, str], renders: bool) -> dict[str, str]:
-    """Return each camera's key."""
-    if named:
-        for key in named.values():
-            _entry(entries, key)
-        return dict(named)
+def _check_named_images(entries: dict[str, Any], named: dict[str, str], stack_size: int) -> dict[str, str]:
+    for key in named.values():
+        if _is_grey_stack(_entry(entries, key), stack_size):
+            raise UserError(f"'{key}' has the shape {list(as_array(entries[key]).shape)}. {_STACK_ADVICE}")
+    return dict(named)
 
-    keys = [key for key, value in entries.items() if _is_camera(key, value)]
-    unread = [key for key, value in entries.items() if as_array(value).ndim >= 3 and not _is_map(key)]
-    unread = [key for key in unread if key not in keys]
+
+def _find_images(entries: dict[str, Any], renders: bool, stack_size: int, checks_pixels: bool) -> list[str]:
+    """Return the keys of the entries that can be cameras, and warn of other pictures."""
+    keys = [key for key, value in entries.items() if _is_camera(key, value, stack_size)]
+    keys.sort(key=lambda key: not key.startswith(_IMAGES_PREFIX))
+    stacks = [key for key, value in entries.items() if as_array(value).ndim >= 3 and not _is_map(key)]
+    _warn_of_unread([key for key in stacks if key not in keys], _STACK_ADVICE)
+    if not checks_pixels:
+        return keys
+
+    faults = {}
+    for key in keys:
+        try:
+            to_rgb(entries[key], key)
+        except UserError as error:
+            faults[key] = str(error)
+    if not renders and len(faults) == len(keys):  # there is no other camera, so reading one is refused
+        return keys
+    for key, fault in faults.items():
+        _warn_of_unread([key], fault)
+    return [key for key in keys if key not in faults]
+
+
+def _warn_of_unread(keys: list[str], advice: str) -> None:
+    if keys:
+        warnings.warn(f"The policy does not read the observation's {', '.join(keys)}. {advice}", stacklevel=1)
+
+
+def _name_cameras(keys: list[str], renders: bool) -> dict[str, str]:
+    """Return each camera's key. Of several images with one name, only that under `images` is read."""
+    counts = Counter(map(_camera_name, keys))
+    if renders and any(key.startswith(_IMAGES_PREFIX) for key in keys):  # in that layout, render() is the scene
+        counts[RENDERED_CAMERA] += 1
+    unread = [key for key in keys if counts[_camera_name(key)] > 1 and key != _IMAGES_PREFIX + _camera_name(key)]
     if unread:
-        advice = "An image is [height, width, 3], and not a stack of frames."
-        warnings.warn(f"The policy does not read the observation's {', '.join(unread)}. {advice}", stacklevel=1)
+        advice = f"Several images have one name. To read them, name each camera, as in env.image_keys.top={unread[0]}."
+        _warn_of_unread(unread, advice)
+    keys = [key for key in keys if key not in unread]
     names = [_camera_name(key) for key in keys]
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise UserError(
-            f"The observation has several images called '{repeated[0]}': {', '.join(keys)}. "
-            f"Name each camera, as in env.image_keys.top={keys[0]}."
-        )
     if keys == [_WHOLE_OBSERVATION]:
         return {RENDERED_CAMERA: keys[0]}
     image_keys = dict(zip(names, keys, strict=True))
@@ -249,7 +282,9 @@ def _choose_state(observation: Any, named: tuple[str, ...] | None, may_be_statel
         if all(under(name) for name in names):
             return tuple(key for name in names for key in under(name))
 
-    if len(vectors) <= 1 or not isinstance(observation, Mapping):
+    if not vectors or not isinstance(observation, Mapping):
+        return tuple(vectors)
+    if len(vectors) == 1 and (not may_be_stateless or _can_be_state(entries[vectors[0]])):
         return tuple(vectors)
 
     advice = f"List those that it may, as in env.state_keys=[{','.join(vectors)}], or give [] for none."
@@ -259,21 +294,6 @@ def _choose_state(observation: Any, named: tuple[str, ...] | None, may_be_statel
     raise UserError(f"It is unclear which of the observation's numbers the policy may read. {advice}")
 
 
-def _choose_instruction(entries: dict[str, Any], info: Mapping[str, Any], named: str | None) -> str | None:
-    if named is not None:
-        if named not in info and named not in entries:
-            choices = suggest(named, [*entries, *info])
-            raise UserError(f"env.instruction_key: neither the observation nor `info` has '{named}'. {choices}")
-        return named
-    for name in _INFO_INSTRUCTION_NAMES:
-        if _as_text(info.get(name)) is not None:
-            return name
-
-    texts = [key for key, value in entries.items() if _as_text(value) is not None]
-    candidates = [key for key in texts if key.rpartition(".")[2] in _INSTRUCTION_NAMES]
-    if texts and not candidates:
-        advice = "If one of them is the instruction, name it in env.instruction_key."
-        warnings.warn(f"The policy does not read the observation's texts: {', '.join(texts)}. {advice}", stacklevel=1)
-    if len(candidates) > 1:
-        raise UserError(f"The observation has the texts {', '.join(candidates)}. Name one in env.instruction_key.")
-    return candidates[0] if candidates else None
+def _can_be_state(value: Any) -> bool:
+    numbers = as_array(value)
+    return numbers.size <= MAX_STATE_SIZE and bool((np.abs(numbers.astype(np.float64)) < LARGEST_NUMBER).all())

@@ -14,11 +14,11 @@ _SUCCESS_KEYS = ("success", "is_success.task", "is_success")  # the second is ro
 
 
 def unpack_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
         raise UserError(
             f"Its reset should return (observation, info), as gymnasium's do, and not gym's. {OLD_API_ADVICE}"
         )
-    return result[0], result[1]
+    return result[0], result[1] or {}
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:

@@ -3,37 +3,60 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.sim.checks import naming_env, read_expert_action, read_reward
+from vla_rl.sim.checks import TruncationWatch, naming_env, read_expert_action, read_reward
 from vla_rl.sim.gymnasium.conventions import fit_actions
-from vla_rl.sim.gymnasium.observations import ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.declarations import step_limit
+from vla_rl.sim.gymnasium.instructions import InstructionTracker
+from vla_rl.sim.gymnasium.observations import ObservationReader, flatten, plain_info, to_rgb
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset, unpack_step
 from vla_rl.sim.gymnasium.seeds import start_seed
+from vla_rl.sim.gymnasium.time_limits import TimeLimits
 from vla_rl.sim.protocol import Ending, Episode, Feedback, World
 
 GymEnv = gym.Env[Any, Any]
+
+
+class _Instance(NamedTuple):
+    """An environment, and the limits that it was made with."""
+
+    env: GymEnv
+    stated_limit: int
+    time_limits: TimeLimits
 
 
 class GymWorld(World):
     """One episode of the environment called `name`. Actions are clipped to its bounds."""
 
     def __init__(
-        self, name: str, env: GymEnv, seed: int, max_steps: int, reader: ObservationReader, success: SuccessReader
+        self,
+        name: str,
+        instance: _Instance,
+        seed: int,
+        max_steps: int,
+        reader: ObservationReader,
+        success: SuccessReader,
+        truncations: TruncationWatch,
     ) -> None:
-        self.env = env
+        self.env = instance.env
         self._name = name
         self._reader = reader
         self._success = success
-        self._steps_left = max_steps
+        self._truncations = truncations
+        self._instructions = InstructionTracker(reader.instruction_source)
+        self._stated_limit = instance.stated_limit
+        self._max_steps = max_steps
+        self._steps = 0
         self._reward = 0.0
         self._was_rewarded = False
+        instance.time_limits.allow(max_steps)
         with naming_env(name):
-            self._observation, self._info = unpack_reset(env.reset(seed=seed))
+            self._observation, self._info = unpack_reset(self.env.reset(seed=seed))
 
     def step(self, action: np.ndarray) -> Ending | None:
         with naming_env(self._name):
@@ -42,9 +65,10 @@ class GymWorld(World):
             self._reward = read_reward(reward)
             ending = self._success.read_ending(self._reward, terminated, truncated, self._info, self._was_rewarded)
         self._was_rewarded |= self._reward > 0
-        self._steps_left -= 1
-        if ending or self._steps_left == 0:
+        self._steps += 1
+        if ending or self._steps == self._max_steps:
             self._success.note_episode_end()
+            self._truncations.note_end(ending, self._steps, self._max_steps, self._stated_limit)
         return ending
 
     def state(self) -> np.ndarray:
@@ -65,7 +89,7 @@ class GymWorld(World):
 
     def feedback(self) -> Feedback:
         with naming_env(self._name):
-            instruction = self._reader.instruction(self._observation, self._info)
+            instruction = self._instructions.read(flatten(self._observation), self._info)
         return Feedback(self._reward, plain_info(self._info), instruction)
 
     def expert_action(self) -> np.ndarray:
@@ -93,20 +117,22 @@ class GymSimulator:
         self._reader = reader
         self._success = success
         self._large_seeds = large_seeds
+        self._truncations = TruncationWatch()
         self._all_envs: list[GymEnv] = []
-        self._idle_envs: defaultdict[int, list[GymEnv]] = defaultdict(list)  # by task
+        self._idle_envs: defaultdict[int, list[_Instance]] = defaultdict(list)  # by task
 
     def start(self, episode: Episode) -> GymWorld:
         idle_envs = self._idle_envs[episode.task]
         if idle_envs:
-            env = idle_envs.pop()
+            instance = idle_envs.pop()
         else:
             env = self._create_env(episode.task)
             self._all_envs.append(env)
+            instance = _Instance(env, step_limit(env), TimeLimits(env))
         seed = start_seed(episode, self._large_seeds)
         max_steps = episode.settle_steps + episode.max_steps
-        world = GymWorld(self._name, env, seed, max_steps, self._reader, self._success)
-        weakref.finalize(world, idle_envs.append, env)
+        world = GymWorld(self._name, instance, seed, max_steps, self._reader, self._success, self._truncations)
+        weakref.finalize(world, idle_envs.append, instance)
         return world
 
     def close(self) -> None:

@@ -24,11 +24,13 @@ from vla_rl.sim.gymnasium import declarations
 from vla_rl.sim.gymnasium.batch import GymVectorEnv
 from vla_rl.sim.gymnasium.batched_suite import GymBatchedSuite, first_observation
 from vla_rl.sim.gymnasium.conventions import describe_robot
-from vla_rl.sim.gymnasium.observations import ObservationReader
+from vla_rl.sim.gymnasium.instructions import InstructionTracker
+from vla_rl.sim.gymnasium.observations import ObservationReader, flatten
 from vla_rl.sim.gymnasium.options import GymOptions
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
 from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld
+from vla_rl.sim.gymnasium.wrappers import all_layers
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec
@@ -95,15 +97,22 @@ def _describe_suite(name: str, env: Any, instructions: dict[str, str], options: 
     space = declarations.action_box(env)
     observation, info = _first_reset(name, env)
     renders = declarations.renders(env)
-    reader = ObservationReader.from_example(observation, info, options, renders)
+    with all_layers(env) as layers:
+        stack_size = declarations.stack_size(layers)
+        if not instructions:
+            declarations.warn_of_unlisted_tasks(name, layers)
+    reader = ObservationReader.from_example(observation, info, options, renders, instructions, stack_size)
     first_state = reader.state(observation)
     if not instructions:
         _, env_name = _split_name(name)
-        instructions = {env_name: reader.instruction(observation, info) or env_name}
+        instruction = InstructionTracker(reader.instruction_source).read(flatten(observation), info)
+        instructions = {env_name: instruction or env_name}
 
+    declarations.warn_of_unusable_limit(name, env)
     max_steps = declarations.step_limit(env)
     tasks = tuple(Task(task, instruction, max_steps) for task, instruction in instructions.items())
-    robot = describe_robot(space.low, space.high, reader, renders, env.metadata.get("render_fps"), options)
+    render_fps = (env.metadata or {}).get("render_fps")
+    robot = describe_robot(space.low, space.high, reader, renders, render_fps, options)
     files = _find_user_files(name, env, options)
     if isinstance(env, VectorEnv):
         create_env = partial(_create_task_env, name, options, robot)

@@ -11,7 +11,7 @@ from itertools import takewhile
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.sim.checks import naming_env, observe_frame, read_expert_action, read_numbers, read_reward
+from vla_rl.sim.checks import TruncationWatch, naming_env, observe_frame, read_expert_action, read_numbers, read_reward
 from vla_rl.sim.episode_runner import ending_info
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PooledSuite, PoolSettings, ResultT, StepResult, Usage
 from vla_rl.sim.pool.batch import Batch
@@ -61,6 +61,7 @@ class BatchedPool(EnvPool):
         self._running: dict[int, _Running] = {}  # by slot, as are the commands that wait
         self._chunks: dict[int, np.ndarray] = {}
         self._starts: dict[int, Episode] = {}
+        self._truncations = TruncationWatch()
         self._seconds = 0.0
 
     def choose_slots(self, waiting: Sequence[Episode], running: Mapping[int, Episode]) -> list[int]:
@@ -181,6 +182,8 @@ class BatchedPool(EnvPool):
         if outcome.ending:
             assert self.batch is not None
             self.batch.note_episode_end()
+            stated_limit = self.suite.tasks[running.episode.task].max_steps
+            self._truncations.note_end(outcome.ending, running.steps, running.episode.max_steps, stated_limit)
             del self._running[slot]
         reading = outcome.reading
         frames = dict(zip(self._batch_view.cameras, reading.frames, strict=True))

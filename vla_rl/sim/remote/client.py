@@ -31,6 +31,7 @@ from websockets.sync import client as websocket_client
 
 PROTOCOL = 1
 _DEFAULT_MAX_STEPS = 200
+_MOST_STEPS = 1_000_000
 _STEP_LIMIT_ATTRIBUTES = ("max_steps", "max_episode_steps", "_max_episode_steps", "max_path_length")
 _SUCCESS_KEYS = ("success", "is_success.task", "is_success")
 _RETRY_S = 0.5
@@ -97,6 +98,10 @@ class _Robot:
             spec = self._env.spec
             self._task = spec.id if spec else type(self._env.unwrapped).__name__
             self._tasks = {self._task: instruction or self._task}
+            own_tasks = inspect.getattr_static(self._env.unwrapped, "tasks", None)
+            if isinstance(own_tasks, (Mapping, list, tuple)) and own_tasks and not instruction:
+                _say(f"warning: {self._task} is one task, and its `tasks` are not read. Name a class that has them.")
+        self._time_limits = _time_limits(self._env)
 
     def describe(self) -> dict[str, Any]:
         """Describe it by its spaces. Without an observation space, reset it, and keep that for the first episode."""
@@ -111,16 +116,17 @@ class _Robot:
             example, _ = self._unused_reset
         else:
             example = _example(env.observation_space)
-        fps = env.metadata.get("render_fps")
+        stacks = [layer for layer in _layers(env) if isinstance(layer, gym.wrappers.FrameStackObservation)]
         return {
             "protocol": PROTOCOL,
             "tasks": self._tasks,
             "max_steps": _step_limit(env),
             "action_low": env.action_space.low.tolist(),
             "action_high": env.action_space.high.tolist(),
-            "render_fps": float(fps) if fps else None,
+            "render_fps": _rate(env),
             "renders": _renders(env),
             "has_expert": env.has_wrapper_attr("expert_action"),
+            "stack_size": int(stacks[0].stack_size) if stacks else 1,
             "observation": _plain(example),
         }
 
@@ -132,7 +138,9 @@ class _Robot:
             self._env.close()
             self._task = request["task"]
             self._env = self._create_env(self._task)
+            self._time_limits = _time_limits(self._env)
             self._unused_reset = None
+        self._allow_steps(request["max_steps"])
         self._observation, self._info = self._unused_reset or self._reset_env(request["seeds"])
         self._unused_reset = None
         self._request = request
@@ -195,8 +203,14 @@ class _Robot:
 
     def close(self) -> None:
         """An environment that the caller made is the caller's to close."""
+        self._allow_steps(0)
         if self._create_env is not None:
             self._env.close()
+
+    def _allow_steps(self, steps: int) -> None:
+        """Keep each TimeLimit from ending an episode before `steps`. None is set below its own limit."""
+        for wrapper, own_limit in self._time_limits:
+            wrapper._max_episode_steps = max(own_limit, steps)
 
     def _stated_success(self) -> Any:
         named_key = self._request.get("success_key")
@@ -210,9 +224,9 @@ class _Robot:
             if len(seeds) == 1:
                 raise
             result = self._env.reset(seed=seeds[1])  # it has 32 bits, for NumPy's RandomState
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (dict, type(None)))):
             raise ClientError("reset should return (observation, info), as gymnasium's do, and not gym's.")
-        return result
+        return result[0], result[1] or {}
 
     def _reply(self, rewards: list[Any], terminated: Any, truncated: Any) -> dict[str, Any]:
         reply = {
@@ -346,12 +360,15 @@ def _find_entry(info: Mapping[str, Any], key: str) -> Any:
 
 def _texts(value: Any) -> Any:
     """Return a value with nothing left in it but its texts."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
     if isinstance(value, (list, tuple)):
-        value = dict(enumerate(value))
+        is_lone_text = len(value) == 1 and isinstance(value[0], (str, bytes))
+        value = value[0] if is_lone_text else dict(enumerate(value))
     if isinstance(value, Mapping):
         texts = {str(key): _texts(item) for key, item in value.items()}
         return {key: item for key, item in texts.items() if item}
-    return str(value) if isinstance(value, str) else None
+    return _plain(value) if isinstance(value, (str, bytes)) else None
 
 
 def _example(space: gym.Space) -> Any:
@@ -365,18 +382,36 @@ def _example(space: gym.Space) -> Any:
     return space.sample()
 
 
+def _layers(env: gym.Env) -> list[Any]:
+    """Return its wrappers from the outside in, and then what they wrap."""
+    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def _time_limits(env: gym.Env) -> list[tuple[Any, int]]:
+    """Return each TimeLimit wrapper, with its limit."""
+    return [(layer, layer._max_episode_steps) for layer in _layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+
+
 def _step_limit(env: gym.Env) -> int:
     """Return its registered limit, or else its wrappers' from the outside in, or else its own."""
-    limits = [env.spec and env.spec.max_episode_steps]
-    layer: Any = env
-    while layer is not None:
-        limits += [getattr(layer, name, None) for name in _STEP_LIMIT_ATTRIBUTES]
-        layer = layer.env if isinstance(layer, gym.Wrapper) else None
-    stated = [limit for limit in limits if limit is not None and not callable(limit) and limit != math.inf]
-    try:
-        return math.ceil(stated[0]) if stated else _DEFAULT_MAX_STEPS
-    except (TypeError, ValueError):
-        raise ClientError(f"The step limit is {stated[0]!r}. It should be a number of steps, or None.") from None
+    limits = [("max_episode_steps", env.spec and env.spec.max_episode_steps)]
+    limits += [(name, getattr(layer, name, None)) for layer in _layers(env) for name in _STEP_LIMIT_ATTRIBUTES]
+    for name, stated in limits:
+        limit = _scalar(stated)
+        if isinstance(limit, float) and 1 <= limit <= _MOST_STEPS:
+            return math.ceil(limit)
+        if limit not in (None, math.inf):
+            _say(f"warning: its {name} is {stated!r:.60}, which is not read. The trainer's env.max_steps sets a limit.")
+    return _DEFAULT_MAX_STEPS
+
+
+def _rate(env: gym.Env) -> float | None:
+    fps = (env.metadata or {}).get("render_fps")
+    with suppress(TypeError, ValueError):
+        if 0 <= float(fps or 0) < math.inf:
+            return float(fps or 0) or None
+    _say(f"warning: its metadata['render_fps'] is {fps!r:.60}, which is not read.")
+    return None
 
 
 def _renders(env: gym.Env) -> bool:

@@ -1,11 +1,12 @@
 """A robot and its tasks, as a client describes them, and whether a second client describes the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from vla_rl.errors import UserError
+from vla_rl.sim.checks import TruncationWatch
 from vla_rl.sim.gymnasium.conventions import describe_robot
 from vla_rl.sim.gymnasium.observations import ObservationReader
 from vla_rl.sim.gymnasium.options import RobotOptions
@@ -25,19 +26,25 @@ class Description:
     success: SuccessReader
     declared_reader: ObservationReader  # made from the example in a hello
     frame_sizes: dict[str, tuple[int, ...]]  # by camera; that of `render()` is learnt from its first frame
+    stack_size: int
     observed_reader: ObservationReader | None = None  # made from the first real observation
+    truncations: TruncationWatch = field(default_factory=TruncationWatch)
 
     @classmethod
     def from_hello(cls, hello: Hello, options: RobotOptions) -> Self:
-        info = {options.instruction_key: ""} if options.instruction_key else {}  # only a reset shows the real one
         with refusing_malformed("observation"):
-            reader = ObservationReader.from_example(hello.observation, info, options, hello.renders)
+            reader = ObservationReader.from_example(
+                hello.observation, None, options, hello.renders, stack_size=hello.stack_size, checks_pixels=False
+            )
         low = np.array(hello.action_low)
         high = np.array(hello.action_high)
         robot = describe_robot(low, high, reader, hello.renders, hello.render_fps, options)
         tasks = tuple(Task(name, instruction, hello.max_steps) for name, instruction in hello.tasks.items())
         success = SuccessReader(options)
-        return cls(robot, tasks, hello.has_expert, hello.renders, options, success, reader, dict(reader.camera_sizes))
+        frame_sizes: dict[str, tuple[int, ...]] = dict(reader.camera_sizes)
+        return cls(
+            robot, tasks, hello.has_expert, hello.renders, options, success, reader, frame_sizes, hello.stack_size
+        )
 
     def check_same(self, other: "Description") -> None:
         """Refuse another robot, or other tasks."""
@@ -50,7 +57,15 @@ class Description:
         A declared space sorts its keys, and says nothing of `info`.
         """
         if self.observed_reader is None:
-            reader = ObservationReader.from_example(reply.observation, reply.info, self.options, self.renders)
+            # A lone task whose instruction is its name is what a client makes up for a robot that lists none.
+            listed = {
+                task.name: task.instruction
+                for task in self.tasks
+                if len(self.tasks) > 1 or task.name != task.instruction
+            }
+            reader = ObservationReader.from_example(
+                reply.observation, reply.info, self.options, self.renders, listed, self.stack_size, checks_pixels=False
+            )
             _check_same_fields(_reader_fields(self.declared_reader), _reader_fields(reader), "its observation_space")
             self.observed_reader = reader
         return self.observed_reader
@@ -78,6 +93,6 @@ def _reader_fields(reader: ObservationReader) -> dict[str, Any]:
 
 
 def _check_same_fields(expected: dict[str, Any], actual: dict[str, Any], source: str) -> None:
-    for field, value in actual.items():
-        if value != expected[field]:
-            raise UserError(f"It has the {field} {value!s:.300}, and {source} has {expected[field]!s:.300}.")
+    for name, value in actual.items():
+        if value != expected[name]:
+            raise UserError(f"It has the {name} {value!s:.300}, and {source} has {expected[name]!s:.300}.")

@@ -8,7 +8,8 @@ from vla_rl.errors import UserError
 from vla_rl.network.messages import MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS
 from vla_rl.sim.checks import observe_frame, read_expert_action, read_flag
 from vla_rl.sim.episode_runner import ending_info
-from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader, plain_info, to_rgb
+from vla_rl.sim.gymnasium.instructions import InstructionTracker
+from vla_rl.sim.gymnasium.observations import RENDERED_CAMERA, ObservationReader, flatten, plain_info, to_rgb
 from vla_rl.sim.gymnasium.seeds import start_seed
 from vla_rl.sim.pool.base import PoolSettings, StepResult
 from vla_rl.sim.protocol import Ending, Episode, View
@@ -31,6 +32,7 @@ class RemoteEpisode:
         self._asks_expert = settings.asks_expert
         self._actions_sent = 0
         self._was_rewarded = False
+        self._instructions: InstructionTracker | None = None
 
     def reset_request(self) -> dict[str, Any]:
         """The seeds are those that `gym:` gives. A second one is for an environment that refuses the first."""
@@ -69,6 +71,8 @@ class RemoteEpisode:
             ending = Ending.FAULT if is_aborted else self._read_ending(reply, steps)
         if ending not in (None, Ending.FAULT):
             self._description.success.note_episode_end()
+            stated_limit = self._description.tasks[self._episode.task].max_steps
+            self._description.truncations.note_end(ending, steps, self._episode.max_steps, stated_limit)
 
         with refusing_malformed("observation"):
             reader = self._description.reader(reply)
@@ -76,7 +80,9 @@ class RemoteEpisode:
             images = [
                 observe_frame(self._view, frames[camera], camera, self._image_shape) for camera in self._view.cameras
             ]
-            instruction = _read_instruction(reader, reply)
+            if previous is None or self._instructions is None:
+                self._instructions = InstructionTracker(reader.instruction_source)
+            instruction = _read_instruction(self._instructions, reply)
         with refusing_malformed("state"):
             state = reader.state(reply.observation)
         with refusing_malformed("info"):
@@ -138,12 +144,11 @@ class RemoteEpisode:
         return read_expert_action(reply.expert_action, self._description.robot.action_size)
 
 
-def _read_instruction(reader: ObservationReader, reply: Reply) -> str | None:
-    """Return the last instruction that was given during the chunk, if any was."""
-    instruction = None
+def _read_instruction(tracker: InstructionTracker, reply: Reply) -> str | None:
+    """Follow a chunk's steps, and return the episode's latest instruction."""
     for step in reply.texts:
-        instruction = reader.instruction(step.observation, step.info) or instruction
-    instruction = reader.instruction(reply.observation, reply.info) or instruction
+        tracker.read(flatten(step.observation), step.info)
+    instruction = tracker.read(flatten(reply.observation), reply.info)
     if instruction and len(instruction) > MAX_PROMPT_CHARACTERS:
         raise UserError(f"Its instruction is longer than {MAX_PROMPT_CHARACTERS} characters.")
     return instruction

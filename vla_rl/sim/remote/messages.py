@@ -31,6 +31,7 @@ class Hello(_Message):
     render_fps: Annotated[Finite, Field(gt=0)] | None
     renders: bool
     has_expert: bool
+    stack_size: int = Field(1, ge=1)  # of its FrameStackObservation
     observation: Any  # an example, of which only the keys, shapes and types count
 
     @model_validator(mode="after")
