@@ -4,6 +4,7 @@
 `vla_rl.UserError`. Heavy imports wait until the settings have been checked.
 """
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Start or continue an evaluation in `out`, and return the content of its `results.json`."""
     config = load_config(recipe, settings)
-    folder = Path(out).expanduser()
+    folder = Path(os.path.realpath(Path(out).expanduser()))  # once, since a run may move its link `latest`
 
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine

@@ -14,6 +14,10 @@ class MissingStatistics(UserError):
     """A checkpoint has no action statistics for the suite. Fine-tuning on demonstrations can supply them."""
 
 
+class BaseChanged(UserError):
+    """A base checkpoint changed during training. The adapter has been written, but could not be merged."""
+
+
 class NewerFormat(UserError):
     """A later release wrote a file. It must not be taken for a damaged one."""
 

@@ -78,6 +78,18 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
             (folder / parent).rmdir()
 
 
+class HeldFolder:
+    """Tells whether a locked folder is still at its path. Any process may ask, on any node that sees the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._lock_inode = _inode(self._folder / LOCK_FILE)
+
+    def check(self) -> None:
+        if _inode(self._folder / LOCK_FILE) != self._lock_inode:
+            raise UserError(f"{self._folder} was moved or removed while this command was writing to it, so it stops.")
+
+
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Make a folder that is written in place, and keep other commands out. If it is new and stays empty, it goes."""
@@ -133,11 +145,17 @@ def _lock(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         raise UserError(f"Another process is writing to {folder}. Wait for it, or name another folder.") from None
+    inode = _inode(path)
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)  # filelock tries again if the file that it locked has been removed
+        if _inode(path) == inode:  # else the folder was moved, and this is another command's lock
+            path.unlink(missing_ok=True)  # filelock tries again if the file that it locked has been removed
         lock.release()
+
+
+def _inode(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
 
 
 def _follow_links(path: Path) -> Path:

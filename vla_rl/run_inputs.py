@@ -4,17 +4,17 @@ from pathlib import Path
 
 from vla_rl.checkpoint.inputs import Inputs
 from vla_rl.config.schema import Config
-from vla_rl.model_files.checksums import checksum_user_files
+from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.plugins import source_files
-from vla_rl.policies.identity import checkpoint_checksums
+from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rewards.model import reward_model_files
 from vla_rl.sim.protocol import Suite
 
 
-def find_inputs(config: Config, suite: Suite, base: Checkpoint | None) -> Inputs:
+def find_inputs(config: Config, suite: Suite, base: Checkpoint | None) -> dict[str, WatchedFiles]:
     """`base` is None while a run has yet to make its own."""
-    inputs = {"env.suite": checksum_user_files(suite.user_files)}
+    inputs = {"env.suite": WatchedFiles.of(suite.user_files)}
     plugins = {
         "reward.function": config.reward.function,
         "algo.name": config.algo.name,
@@ -23,12 +23,16 @@ def find_inputs(config: Config, suite: Suite, base: Checkpoint | None) -> Inputs
     }
     for key, name in plugins.items():
         if name:
-            inputs[key] = checksum_user_files(source_files(name))
+            inputs[key] = WatchedFiles.of(source_files(name))
     if config.reward.model:
-        inputs["reward.model"] = checksum_user_files(reward_model_files(Path(config.reward.model)))
+        inputs["reward.model"] = WatchedFiles.of(reward_model_files(Path(config.reward.model)))
     if config.critic.path:
-        inputs["critic.path"] = checkpoint_checksums(Checkpoint.trainable(config.critic.path))
+        inputs["critic.path"] = WatchedFiles(checkpoint_files(Checkpoint.trainable(config.critic.path)))
     if base is not None:
         policy = base.meta_model(config.policy, suite.name)
-        inputs["policy.path"] = checkpoint_checksums(base, policy.borrowed_files)
-    return {key: checksums for key, checksums in inputs.items() if checksums}
+        inputs["policy.path"] = WatchedFiles(checkpoint_files(base, policy.borrowed_files))
+    return {key: files for key, files in inputs.items() if files.checksums}
+
+
+def first_checksums(inputs: dict[str, WatchedFiles]) -> Inputs:
+    return {key: files.checksums for key, files in inputs.items()}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vla_rl.checkpoint.export import Exporter
+from vla_rl.checkpoint.guard import RunGuard
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings
@@ -30,6 +31,7 @@ class RunSpec:
     suite: Suite
     tasks: list[int]
     success: SuccessReward = success_reward
+    guard: RunGuard | None = None  # None for a trial, which has no run folder
 
     @property
     def instructions(self) -> list[str]:
@@ -68,7 +70,10 @@ class RunSpec:
         config = self.config
         suite = self.suite
         env = TrainingEnv(max_steps=config.env.max_steps, options=episode_options(suite.name, config.env))
-        return Exporter(self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env)
+        base_files = self.guard.inputs["policy.path"] if self.guard else None
+        return Exporter(
+            self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env, base_files
+        )
 
 
 def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:

@@ -16,12 +16,14 @@ from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.folders import lock_folder, new_folder, require_new
+from vla_rl.folders import HeldFolder, lock_folder, new_folder, require_new
 from vla_rl.learner.supervised.imitation import Imitation
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card
+from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.family import FromScratchFamily
+from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.options import CameraOptions
 from vla_rl.policies.preparation import Preparation
@@ -142,6 +144,8 @@ def _train_adapter(
     display: Display,
 ) -> None:
     """Train adapters on the base, and write them and their merge in `out`. Every rank runs this."""
+    held_folder = HeldFolder(out)
+    base_files = WatchedFiles(checkpoint_files(base)) if ranks.is_main else None
     torch.manual_seed(config.run.seed)
     policy = base.meta_model(config.policy, suite)
     make_trainable(policy, TuningSettings.from_config(config), new_parts=new_parts)
@@ -153,7 +157,10 @@ def _train_adapter(
     agent = Agent(policy).eval()
     weights = _imitate(agent, dataset, SupervisedSettings.from_config(config), ranks, display)
     if ranks.is_main:
-        exporter = Exporter(base, policy, config.policy, config.lora, suite, tasks=None, robot=dataset.robot)
+        held_folder.check()
+        exporter = Exporter(
+            base, policy, config.policy, config.lora, suite, tasks=None, robot=dataset.robot, base_files=base_files
+        )
         exporter.write(out, weights)
 
 
@@ -162,9 +169,11 @@ def _marked_unfinished(out: Path) -> Iterator[None]:
     """Clean up `out` if the block fails. If the process is killed, the marker tells the next attempt to do so."""
     marker = out / _UNFINISHED_MARKER
     marker.touch()
+    held_folder = HeldFolder(out)
     try:
         yield
     except BaseException:
+        held_folder.check()  # what is now at this path may be another command's
         _remove_unfinished(out)
         raise
     marker.unlink()

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.checkpoint.config_changes import keep_saved_keys, keep_saved_units
+from vla_rl.checkpoint.guard import RunGuard
 from vla_rl.checkpoint.inputs import check_inputs, record_inputs
 from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.remote import Remote
@@ -40,7 +41,7 @@ from vla_rl.reporting.logger import RunLogger
 from vla_rl.reporting.metrics import episode_metrics
 from vla_rl.reporting.trackers import open_trackers
 from vla_rl.rewards import SuccessReward, success_reward
-from vla_rl.run_inputs import find_inputs
+from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
@@ -58,27 +59,30 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     check_run(resumed_config, suite, tasks, run)
     given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
     inputs = find_inputs(resumed_config, suite, given_base)
-    check_inputs(run, inputs, saved_iteration(run))
+    check_inputs(run, first_checksums(inputs), saved_iteration(run))
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        record_inputs(run, inputs, saved_iteration(run))
+        record_inputs(run, first_checksums(inputs), saved_iteration(run))
         base = given_base
         if base is None:
             base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
-            record_inputs(run, find_inputs(config, suite, base), saved_iteration(run))
+            inputs = find_inputs(config, suite, base)
+            record_inputs(run, first_checksums(inputs), saved_iteration(run))
+        guard = RunGuard(run, inputs)
         config = keep_saved_keys(config, run)  # its latest save may now be one from the remote copy
         config = keep_saved_units(config, suite, base, run)
         before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
         while saved_iteration(run) < config.run.iterations:
-            spec = RunSpec(config, base, suite, tasks, reward)
+            spec = RunSpec(config, base, suite, tasks, reward, guard)
             try:
                 cluster.run(partial(train_loop, spec, run.resolve()), display)
             except OutOfMemory:
                 config = config.changed("learner", micro_batch=halve_micro_batch(config.learner.micro_batch))
+        guard.check(saved_iteration(run))
         if config.run.remote:  # here a failure is an error: no later save will make up for it
             upload(run, Remote(config.run.remote, config.faults.timeout_s))
 
@@ -97,6 +101,10 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     algorithm = trainer.algorithm
     schedule = trainer.schedule
     profiler = trainer.profiler
+    guard = spec.guard if ranks.is_main else None
+    if guard:
+        guard.check_models()
+        guard.check(saved_iteration(run))
     exporter = spec.make_exporter(trainer.policy)
     checkpoints = CheckpointManager(run, config.run, config.faults, algorithm, trainer.buffer, exporter, ranks, display)
 
@@ -141,6 +149,8 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             # Log.
             metrics = episode_metrics(experience, spec.suite.tasks, config.reward.success_only)
             metrics |= update.metrics | profiler.pop_metrics()
+            if guard:
+                guard.check(iteration - 1)
             logger.log(metrics)
 
             # Save the state to resume from, the adapter and its merge. Losing a robot is not the policy's failure.

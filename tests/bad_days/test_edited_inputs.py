@@ -63,7 +63,7 @@ def test_an_edited_scene_is_named_and_a_moved_one_is_the_same(cli, checkpoints):
     Path("elsewhere").mkdir()
     Path("scene.yaml").rename("elsewhere/scene.yaml")
     evaluate("elsewhere/scene.yaml")
-    edit_text("elsewhere/scene.yaml", "red_block]", "blue_block]")
+    edit_text("elsewhere/scene.yaml", "lifted red_block", "lifted blue_block")
     assert "files of the environment (scene.yaml)" in evaluate("elsewhere/scene.yaml", status=2)
 
 
@@ -155,4 +155,4 @@ def test_an_exit_in_a_plug_in_is_not_a_finished_run(cli):
         "algo__name": "estimator.py:quits",
         "algo__group_size": 2,
     }
-    assert "estimator.py" in cli("train", "recipe.yaml", algo__group_size=2, status=2, **settings)
+    assert "estimator.py" in cli("train", "recipe.yaml", eval__episodes=1, status=2, **settings)

@@ -132,3 +132,23 @@ def test_a_backend_that_passes_its_options_on_gets_none(tmp_path):
 
     fsspec.register_implementation("strict", LikeSftp, clobber=True)
     assert Remote(f"strict://{tmp_path.name}", 10).iteration == 0
+
+
+@pytest.mark.parametrize("url", ["remote", "memory://gaps"])
+def test_files_that_the_copy_has_lost_are_uploaded_again(url, monkeypatch):
+    copy_run(url=url)
+    filesystem, root = fsspec.url_to_fs(url)
+    whole = filesystem.find(root)
+    filesystem.rm([f"{root}/base", f"{root}/saves/000002/adapter"], recursive=True)
+    copy_run(url=url)
+    assert filesystem.find(root) == whole
+
+    monkeypatch.setattr(type(filesystem), "put_file", None)  # nothing is uploaded twice
+    copy_run(url=url)
+
+
+def test_a_copy_of_a_run_is_told_that_it_shares_the_originals_storage():
+    copy_run()
+    shutil.copytree(RUN, "fork", symlinks=True)
+    with pytest.warns(UserWarning, match="fork is a copy of run"):
+        copy_run(Path("fork"))

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import read_json
-from tests.support.damage import contents
+from tests.support import edit_json, read_json
+from tests.support.damage import contents, edit_text
 from vla_rl.checkpoint import saves
+from vla_rl.checkpoint.run_folder import lock_run
+from vla_rl.config.recipes import load_config, load_run
 from vla_rl.files import shipped
 from vla_rl.folders import lock_folder
 
@@ -91,3 +93,41 @@ def test_going_back_to_an_older_save_keeps_the_later_ones():
     saves.point_latest(Path("run"), Path("run/saves/000001"))
     saves.clear_unfinished(Path("run"))
     assert contents("run/saves/000002.superseded-1") == later
+
+
+def test_going_back_keeps_the_later_metrics():
+    metrics = Path("run/metrics.jsonl").read_bytes()
+    saves.point_latest(Path("run"), Path("run/saves/000001"))
+    with pytest.warns(UserWarning, match="goes back"), lock_run(Path("run"), load_config("recipe.yaml")):
+        assert Path("run/metrics.jsonl.earlier-1").read_bytes() == metrics
+
+
+def test_a_merge_that_the_user_put_in_a_save_is_not_pruned(cli):
+    cli("merge", "run/saves/000001/adapter", "--out", "run/saves/000001/merged")
+    merged = contents("run/saves/000001/merged")
+    saves.prune(Path("run"), keep=1, keep_best=False)
+    assert contents("run/saves/000001/merged") == merged
+
+
+def test_keeping_fewer_saves_is_announced():
+    config = load_config("recipe.yaml", {"run.keep_saves": 1})
+    with pytest.warns(UserWarning, match="keeps fewer saves"), lock_run(Path("run"), config):
+        assert len(saves.kept_saves(Path("run"))) == 2
+
+
+def test_a_copy_of_a_runs_config_among_other_files_is_only_a_recipe():
+    shutil.copy("run/config.yaml", ".")
+    put("metrics.jsonl")
+    edit_text("config.yaml", "dir: run", "dir: second")
+    assert load_run("config.yaml", ())[1] == Path("second")
+
+
+def test_a_merge_leaves_out_the_results_that_lie_in_its_base(cli):
+    shutil.copytree("run/eval/before", "run/base/eval")
+    cli("merge", "run/latest/adapter", "--out", "out")
+    assert not Path("out/eval").exists()
+
+
+def test_a_save_of_another_run_is_not_resumed(cli):
+    edit_json("run/saves/000002/state.json", run="another")
+    assert "two different runs" in cli("train", "recipe.yaml", run__iterations=3, status=2)

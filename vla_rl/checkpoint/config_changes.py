@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
@@ -38,8 +39,18 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
     """
     old_values = flatten(recorded)
     new_values = flatten(config)
+    keys = find_conflicts(old_values, new_values, files_may_move)
+    conflicts = [f"{key} was {old_values.get(key)} and is now {new_values.get(key)}" for key in keys]
+    if conflicts:
+        raise UserError(
+            f"{run} holds a run with other settings: {'; '.join(conflicts)}. Restore them, or set another run.dir."
+        )
+
+
+def find_conflicts(old_values: dict[str, Any], new_values: dict[str, Any], files_may_move: bool) -> list[str]:
+    """Return the keys that differ, of those that decide what a run learns."""
     changeable_keys = _changeable_options()
-    if old_values["policy.path"] and new_values["policy.path"]:
+    if old_values.get("policy.path") and new_values.get("policy.path"):
         changeable_keys.add("policy.path")  # the base may move, since saves record its fingerprint
 
     conflicts = []
@@ -50,11 +61,8 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
         new_value = new_values.get(key)
         has_moved = files_may_move and key in _FILE_KEYS and _has_moved(str(old_value), str(new_value))
         if old_value != new_value and not has_moved:
-            conflicts.append(f"{key} was {old_value} and is now {new_value}")
-    if conflicts:
-        raise UserError(
-            f"{run} holds a run with other settings: {'; '.join(conflicts)}. Restore them, or set another run.dir."
-        )
+            conflicts.append(key)
+    return conflicts
 
 
 def keep_saved_keys(config: Config, run: Path) -> Config:

@@ -1,7 +1,6 @@
 """Writing a trained policy in the forms that others load: `adapter/` and `merged/`."""
 
 import shutil
-from functools import cached_property
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -11,12 +10,13 @@ from vla_rl.checkpoint.merge import write_merged
 from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.display import Silent
+from vla_rl.errors import BaseChanged, name_some
 from vla_rl.folders import new_folder
 from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
-from vla_rl.model_files.checksums import Checksums
+from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
-from vla_rl.policies.identity import checkpoint_checksums
+from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter
 from vla_rl.sim.robot import RobotSpec
@@ -37,7 +37,10 @@ class Exporter:
         tasks: tuple[str, ...] | None,
         robot: RobotSpec,
         env: TrainingEnv | None = None,
+        base_files: WatchedFiles | None = None,
     ) -> None:
+        """`base_files` are the base's files as they were before the policy was read. Default: as they are now."""
+        self._base_files = base_files or WatchedFiles(checkpoint_files(base))
         self._base = base
         self._policy = policy
         self._lora = lora
@@ -66,13 +69,14 @@ class Exporter:
         """
         adapter_folder = folder / "adapter"
         self._write_adapter(adapter_folder, trained)
+        changed = self._base_files.changed()
+        if changed:
+            raise BaseChanged(
+                f"{name_some(changed)} in {self._base.folder} was changed or removed during training. The adapter is "
+                "saved, but not merged. Restore the base, and then resume or merge."
+            )
         with new_folder(folder / "merged") as scratch:
             return write_merged(Adapter(adapter_folder), self._base.folder, scratch, Silent())
-
-    @cached_property
-    def _base_checksums(self) -> Checksums:
-        """Only the main rank writes, so only it reads the whole base."""
-        return checkpoint_checksums(self._base)
 
     def _write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
         network_weights = {}
@@ -90,5 +94,5 @@ class Exporter:
             shutil.copyfile(source, folder / file_name)
 
         # The card comes last, so an adapter that has one is complete.
-        base = BaseReference.at(self._base.name, folder, self.fingerprint, self._base_checksums)
+        base = BaseReference.at(self._base.name, folder, self.fingerprint, self._base_files.checksums)
         write_card(folder, self._card.model_copy(update={"base": base}))

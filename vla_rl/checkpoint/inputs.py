@@ -1,8 +1,10 @@
-"""`inputs.json`: the checksums of the files that a run depends on, and each change of one while it went on."""
+"""`inputs.json`: a run's settings and the checksums of its files, and each change of one while it went on."""
 
 import warnings
 from pathlib import Path
+from typing import Any
 
+from vla_rl.checkpoint.config_changes import find_conflicts
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import check_format, read_json, write_json
@@ -10,8 +12,9 @@ from vla_rl.model_files.checksums import Checksums, changed_names
 
 INPUTS_FILE = "inputs.json"
 FORMAT = 1
+_CONFIG_FILE = "config.yaml"
 # The saves hold only what was learned on top of these keys' networks, or from them, so they cannot go on with others.
-_MODEL_KEYS = ("policy.path", "critic.path", "reward.model")
+MODEL_KEYS = ("policy.path", "critic.path", "reward.model")
 
 Inputs = dict[str, Checksums]  # by the key that names the files
 
@@ -20,13 +23,14 @@ class InputChange(Section):
     after_iteration: int
     key: str
     file: str
-    before: str | None  # its checksum; None if there was no such file
+    before: str | None  # its checksum, or None if there was no such file; for `config.yaml`, the key's value
     after: str | None
 
 
 class RunInputs(Section):
     format: int = FORMAT
     inputs: Inputs = {}  # noqa: RUF012
+    settings: dict[str, Any] = {}  # noqa: RUF012  (`config.yaml` cannot show that it has been edited itself)
     changes: tuple[InputChange, ...] = ()
 
 
@@ -48,7 +52,7 @@ def check_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
     recorded = read_inputs(run).inputs
     if not iterations_done:
         return
-    for key in _MODEL_KEYS:
+    for key in MODEL_KEYS:
         before = recorded.get(key, {})
         after = inputs.get(key, {})
         edited = [name for name in before.keys() & after.keys() if before[name] != after[name]]
@@ -63,7 +67,7 @@ def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
     """Check these keys' files against the record, name those that have changed, and bring the record up to date."""
     check_inputs(run, inputs, iterations_done)
     record = read_inputs(run)
-    changes = list(record.changes)
+    changes = []
     for key, after in inputs.items():
         before = record.inputs.get(key, after)
         for name in changed_names(before, after):
@@ -71,16 +75,39 @@ def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
                 after_iteration=iterations_done, key=key, file=name, before=before.get(name), after=after.get(name)
             )
             changes.append(change)
-            warnings.warn(f"{describe_input_change(change)} {run / INPUTS_FILE} records that.", stacklevel=1)
-    updated = RunInputs(inputs=record.inputs | inputs, changes=tuple(changes))
-    write_json(run / INPUTS_FILE, updated.model_dump(mode="json"))
+    _update(run, record, changes, inputs=record.inputs | inputs)
+
+
+def record_settings(run: Path, settings: dict[str, Any], iterations_done: int) -> None:
+    """Name the settings that were edited in the run's own `config.yaml`, and bring the record up to date."""
+    record = read_inputs(run)
+    comparable = {key: value for key, value in settings.items() if key in record.settings}
+    recorded = {key: record.settings[key] for key in comparable}
+    changes = []
+    for key in find_conflicts(recorded, comparable, files_may_move=True) if iterations_done else []:
+        before, after = str(recorded[key]), str(settings[key])
+        changes.append(
+            InputChange(after_iteration=iterations_done, key=key, file=_CONFIG_FILE, before=before, after=after)
+        )
+    _update(run, record, changes, settings=settings)
+
+
+def _update(run: Path, record: RunInputs, changes: list[InputChange], **fields: Any) -> None:
+    for change in changes:
+        warnings.warn(f"{describe_input_change(change)} {run / INPUTS_FILE} records that.", stacklevel=1)
+    updated = record.model_copy(update=fields | {"changes": (*record.changes, *changes)})
+    if updated != record:
+        write_json(run / INPUTS_FILE, updated.model_dump(mode="json"))
 
 
 def describe_input_change(change: InputChange) -> str:
+    when = f"after iteration {change.after_iteration}"
+    if change.file == _CONFIG_FILE:
+        return f"{change.key} was changed from {change.before} to {change.after} in {_CONFIG_FILE} {when}."
     if change.before is None:
         what = "was added"
     elif change.after is None:
         what = "was removed"
     else:
         what = "was changed"
-    return f"{change.file}, of {change.key}, {what} after iteration {change.after_iteration}."
+    return f"{change.file}, of {change.key}, {what} {when}."

@@ -18,7 +18,7 @@ from vla_rl.checkpoint.run_folder import upload
 from vla_rl.checkpoint.state import restore_state, restore_unsharded, write_state
 from vla_rl.config import schema
 from vla_rl.display import Display
-from vla_rl.errors import UserError
+from vla_rl.errors import BaseChanged, UserError
 from vla_rl.files import flush, partial_path
 from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
@@ -88,10 +88,12 @@ class CheckpointManager:
         try:
             self._write_shards(scratch)
             if ranks.is_main:
-                rounding_loss = self._exporter.write(scratch, trained)
-                self._write_info(scratch, iteration)
-                commit_folder(scratch, save)
-                saves.point_latest(self._run, save)
+                try:
+                    rounding_loss = self._exporter.write(scratch, trained)
+                except BaseChanged:
+                    self._commit(scratch, save, iteration)
+                    raise
+                self._commit(scratch, save, iteration)
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"Cannot save iteration {iteration}: {error}\nEarlier saves are whole. The same command resumes."
@@ -130,15 +132,17 @@ class CheckpointManager:
             flush(path)
         ranks.barrier()
 
-    def _write_info(self, folder: Path, iteration: int) -> None:
+    def _commit(self, scratch: Path, save: Path, iteration: int) -> None:
         info = SaveInfo(
             run=saves.run_identity(self._run) or secrets.token_hex(8),
             iteration=iteration,
             base=self._exporter.fingerprint,
             score=fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
-            checksums=checksum_folder(folder),
+            checksums=checksum_folder(scratch),
         )
-        write_save_info(folder, info)
+        write_save_info(scratch, info)
+        commit_folder(scratch, save)
+        saves.point_latest(self._run, save)
 
     def _restore(self, save: Path) -> None:
         ranks = self._ranks

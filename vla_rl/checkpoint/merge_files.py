@@ -27,6 +27,8 @@ _TRAINER_STATE = (
     "rng_state*", "random_states_*.pkl", "trainer_state.json", "training_args.bin",
     "global_step*", "checkpoint-[0-9]*", "wandb",
 )  # fmt: skip
+# A subfolder with one of these is a run, a result or another model that was put beside the base's files.
+_OUTPUT_MARKERS = ("report.html", "episodes.jsonl", "metrics.jsonl", "vla_rl.json")
 
 
 def copy_base_files(base: Path, out: Path, weights: Weights) -> None:
@@ -76,6 +78,8 @@ def _walk(folder: Path, enclosing: Collection[Path]) -> Iterator[Path]:
             yield path
         elif not path.is_dir():
             warnings.warn(f"{path} is a broken link or a loop of links, and is left out of the merge.", stacklevel=1)
+        elif any((path / name).exists() for name in _OUTPUT_MARKERS):
+            continue
         elif not any(inner.is_relative_to(target) for inner in enclosing):
             yield from _walk(path, [*enclosing, target])
 

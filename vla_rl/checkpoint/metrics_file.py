@@ -15,16 +15,20 @@ _REQUIRED_KEYS = {"format", "iteration", "episodes", "success_rate"}
 Metrics = dict[str, Any]
 
 
-def rewind_metrics(run: Path, iteration: int) -> None:
+def rewind_metrics(run: Path, iteration: int, keep_original: bool = False) -> None:
     """Drop the lines after the last save, whose iterations will be run again. A damaged file is kept beside the new."""
     lines = [_parse(line, run) for line in _read_lines(run)]
     whole = [line for line in lines if line is not None]
+    saved = [line for line in whole if line["iteration"] <= iteration]
     if len(whole) < len(lines):
         kept = set_aside(run / METRICS_FILE, "damaged")
         warnings.warn(
             f"{run / METRICS_FILE} had damaged lines, which are left out. It is kept as {kept}.", stacklevel=1
         )
-    _write_lines(run, [json.dumps(line) for line in whole if line["iteration"] <= iteration])
+    elif keep_original and len(saved) < len(whole):
+        kept = set_aside(run / METRICS_FILE, "earlier")
+        warnings.warn(f"{run} goes back to iteration {iteration}. Its metrics so far are kept as {kept}.", stacklevel=1)
+    _write_lines(run, [json.dumps(line) for line in saved])
 
 
 def append_metrics(run: Path, metrics: Metrics) -> None:

@@ -118,7 +118,8 @@ class Remote:
         for folder, names in local_folders.items():
             if folder in remote_folders and self._is_same_folder(run, folder):
                 local_folders[folder] = remote_folders[folder]
-                continue
+                lost = set(remote_folders[folder]) - self.storage.files(folder)
+                names = [name for name in names if name in lost]
             # `state.json` tells saves apart, so it goes last.
             for name in sorted(names, key=lambda name: name == save_info.FILE):
                 self.storage.put(run / folder / name, f"{folder}/{name}")

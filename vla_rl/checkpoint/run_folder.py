@@ -9,13 +9,13 @@ from pathlib import Path
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.checksums import merged_model_is_whole, record_merged_model
 from vla_rl.checkpoint.config_changes import check_config_changes
-from vla_rl.checkpoint.inputs import INPUTS_FILE
+from vla_rl.checkpoint.inputs import INPUTS_FILE, record_settings
 from vla_rl.checkpoint.lease import LEASE_FILE, hold_lease
 from vla_rl.checkpoint.merge import merge
-from vla_rl.checkpoint.metrics_file import METRICS_FILE, rewind_metrics
+from vla_rl.checkpoint.metrics_file import rewind_metrics
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.config.parsing import validate
-from vla_rl.config.recipes import RUN_HEADER, as_yaml, is_run, load_config
+from vla_rl.config.recipes import RUN_HEADER, as_yaml, flatten, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.config.yaml_reader import parse_yaml
 from vla_rl.errors import UserError
@@ -32,14 +32,17 @@ def check_folder(run: Path, config: Config) -> Remote | None:
     if any(has_content(run / name) for name in _STAGE_RESULTS):
         recorded = load_config(run / "config.yaml")
         check_config_changes(run, recorded, config, files_may_move=(run / INPUTS_FILE).exists())
+        saves.require_one_run(run)
 
     remote = _open_remote(run, config)
     iterations_done = saves.saved_iteration(run)
-    if remote is not None:
-        iterations_done = max(iterations_done, remote.iteration)
+    place: Path | str = run
+    if remote is not None and remote.iteration > iterations_done:
+        iterations_done = remote.iteration
+        place = f"The copy of {run} in {remote.url}"
     if iterations_done > config.run.iterations:
         raise UserError(
-            f"{run} has already done {iterations_done} iterations. Set run.iterations to {iterations_done} or more."
+            f"{place} has already done {iterations_done} iterations. Set run.iterations to {iterations_done} or more."
         )
     return remote
 
@@ -89,9 +92,17 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
     for scratch in run.glob(".ranks.*.partial"):  # where the ranks of a killed command met
         shutil.rmtree(scratch, ignore_errors=True)
     saves.set_aside_damaged(run, has_remote_copy=remote is not None and remote.iteration > 0)
+    if saves.saved_iteration(run):
+        _warn_of_losses(run, load_config(run / "config.yaml"), config)
     write_text(run / "config.yaml", RUN_HEADER + as_yaml(config))
 
     if remote is not None and remote.iteration > saves.saved_iteration(run):
+        if saves.saved_iteration(run):
+            warnings.warn(
+                f"{remote.url} is at iteration {remote.iteration}, and {run} at {saves.saved_iteration(run)}. "
+                "The run goes on from the remote copy. If another copy of this run wrote that, set another run.remote.",
+                stacklevel=1,
+            )
         saves.clear_unfinished(run)
         remote.download(run)
         saves.point_latest(run, saves.save_path(run, remote.iteration))
@@ -102,10 +113,28 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
 
     iterations_done = saves.saved_iteration(run)
     had_finished = has_content(run / "eval" / "after")
-    if had_finished and not iterations_done and (run / METRICS_FILE).exists():
-        kept = set_aside(run / METRICS_FILE, "earlier")
-        warnings.warn(f"{run} has lost its saves, and begins again. Its metrics are kept as {kept}.", stacklevel=1)
-    rewind_metrics(run, iterations_done)
+    is_going_back = saves.has_later_saves(run) or (had_finished and not iterations_done)
+    rewind_metrics(run, iterations_done, keep_original=is_going_back)
+    record_settings(run, flatten(config), iterations_done)
+
+
+def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
+    """Say so before a change of settings, or a copy of the run, makes saves go."""
+    keeps_fewer = config.run.keep_saves < recorded.run.keep_saves or recorded.run.keep_best > config.run.keep_best
+    if keeps_fewer and len(saves.kept_saves(run)) >= config.run.keep_saves:
+        warnings.warn(
+            f"{run} had run.keep_saves={recorded.run.keep_saves} and run.keep_best={recorded.run.keep_best}. It now "
+            "keeps fewer saves, and its next save removes the others.",
+            stacklevel=1,
+        )
+    original = Path(recorded.run.dir or run)
+    is_copy = is_run(original) and not original.samefile(run)
+    if is_copy and config.run.remote and config.run.remote == recorded.run.remote:
+        warnings.warn(
+            f"{run} is a copy of {original}, and its saves will replace that run's in {config.run.remote}. "
+            "To keep both, set another run.remote.",
+            stacklevel=1,
+        )
 
 
 def _open_remote(run: Path, config: Config) -> Remote | None:

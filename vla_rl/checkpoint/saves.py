@@ -5,12 +5,12 @@ import shutil
 import warnings
 from pathlib import Path
 
-from vla_rl.checkpoint.checksums import MERGED_PREFIX, find_damage
+from vla_rl.checkpoint.checksums import MERGED_PREFIX, find_damage, without_merged
 from vla_rl.errors import NewerFormat, UserError
 from vla_rl.files import atomic_write, flush, partial_path
 from vla_rl.folders import has_content, remove_files, set_aside
 from vla_rl.model_files import save_info
-from vla_rl.model_files.save_info import SaveInfo, read_save_info
+from vla_rl.model_files.save_info import SaveInfo, compare_with_checksums, read_save_info, write_save_info
 
 _SAVE_NAME = re.compile(r"[0-9]{6,}")
 # What a save consists of, where it does not list its files: it is from before format 3, or its `state.json` is damaged.
@@ -30,6 +30,8 @@ def latest_save(run: Path) -> Path | None:
     if link.is_symlink() and _SAVE_NAME.fullmatch(link.readlink().name):
         target = run / "saves" / link.readlink().name
         if _is_save(target):
+            if link.resolve() != target.resolve():  # it may lead to the place that the run was copied from
+                _require_same_run([target, link])
             return target
     copied = _readable_info(link)
     if copied:
@@ -49,6 +51,15 @@ def kept_saves(run: Path) -> list[Path]:
     """Return the saves up to the one that `latest` points at, oldest first."""
     latest_iteration = saved_iteration(run)
     return [save for save in _finished_saves(run) if int(save.name) <= latest_iteration]
+
+
+def has_later_saves(run: Path) -> bool:
+    """Whether `latest` has been pointed back at an earlier save."""
+    return len(_finished_saves(run)) > len(kept_saves(run))
+
+
+def require_one_run(run: Path) -> None:
+    _require_same_run(kept_saves(run))
 
 
 def run_identity(run: Path) -> str | None:
@@ -127,11 +138,11 @@ def prune(run: Path, keep: int, keep_best: bool) -> None:
     best = point_best(run) if keep_best else None
     if best is None and (run / "best").is_symlink():
         (run / "best").unlink()
+    for save in saves[:-1]:
+        _remove_merged_model(save)
     for save in saves[:-keep]:
         if save != best:
             _remove_save(save)
-    for save in saves[:-1]:
-        remove_files(save, [name for name in _own_files(save) if name.startswith(MERGED_PREFIX)])
 
 
 def clear_unfinished(run: Path) -> None:
@@ -172,6 +183,20 @@ def _readable_info(save: Path) -> SaveInfo | None:
         return None
 
 
+def _require_same_run(saves: list[Path]) -> None:
+    saves_by_run = {}
+    for save in saves:
+        info = _readable_info(save)
+        if info and info.run:
+            saves_by_run[info.run] = save
+    if len(saves_by_run) > 1:
+        first, second, *_ = saves_by_run.values()
+        raise UserError(
+            f"{first} and {second} are saves of two different runs. Move one away. To start from another run's "
+            "weights, give its merged model as policy.path."
+        )
+
+
 def _newest_readable_info(run: Path) -> SaveInfo | None:
     infos = map(_readable_info, [*reversed(kept_saves(run)), run / "latest"])
     return next(filter(None, infos), None)
@@ -181,12 +206,25 @@ def _own_files(save: Path) -> list[str]:
     """Return the relative names of the files that were saved here, as against those that the user added."""
     info = _readable_info(save)
     if info and info.checksums:
-        return [*info.checksums, save_info.FILE]
+        json_files = {name: checksum for name, checksum in info.checksums.items() if name.endswith(".json")}
+        edited = compare_with_checksums(save, json_files).edited
+        return [name for name in (*info.checksums, save_info.FILE) if name not in edited]
     paths = [path.relative_to(save) for path in save.rglob("*") if path.is_file()]
     return [str(path) for path in paths if _PART_NAME.fullmatch(path.parts[0])]
 
 
+def _remove_merged_model(save: Path) -> None:
+    """It leaves the save's list too, so that one that the user merges there later is the user's."""
+    remove_files(save, [name for name in _own_files(save) if name.startswith(MERGED_PREFIX)])
+    info = _readable_info(save)
+    if info and info.checksums != without_merged(info.checksums):
+        write_save_info(save, info.model_copy(update={"checksums": without_merged(info.checksums)}))
+
+
 def _remove_save(save: Path) -> None:
+    if save.is_symlink():  # the user has moved it to another disk
+        save.unlink()
+        return
     own_files = _own_files(save)
     all_files = {str(path.relative_to(save)) for path in save.rglob("*") if not path.is_dir()}
     if all_files <= set(own_files):

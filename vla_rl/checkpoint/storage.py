@@ -63,6 +63,12 @@ class Storage:
         # An object store may list the empty marker of the folder itself.
         return [PurePosixPath(path).name for path in paths if path.strip("/") != self._root.strip("/")]
 
+    def files(self, folder: str) -> set[str]:
+        """Return the names of all the files below a folder, relative to it."""
+        self._filesystem.invalidate_cache()
+        paths = self._filesystem.find(self._path(folder))
+        return {path.partition(f"{self._path(folder).lstrip('/')}/")[2] for path in paths}
+
     def read(self, name: str) -> bytes | None:
         """Return a file's content, or None if there is no such file."""
         self._filesystem.invalidate_cache()

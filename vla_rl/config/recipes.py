@@ -14,6 +14,7 @@ from vla_rl.files import shipped
 
 DEFAULT = "quickstart"
 RUN_HEADER = "# The settings of this vla-rl run. It is rewritten whenever the run resumes.\n"
+_METRICS_START = b'{"format"'
 Overrides = Iterable[str] | Mapping[str, Any]  # `key=value` words, or the keys with their values
 
 
@@ -53,11 +54,25 @@ def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, P
 
 
 def is_run(folder: Path) -> bool:
-    """Whether a folder holds a run: its `config.yaml` has our header, or lies beside one of our saves."""
+    """Whether a folder holds a run. A copy of a run's `config.yaml` among other files does not make one."""
     recorded = folder / "config.yaml"
     if not recorded.is_file():
         return False
-    return recorded.read_bytes().startswith(RUN_HEADER.encode()) or (folder / "latest" / "state.json").is_file()
+    if any(folder.glob("saves/*/state.json")) or (folder / "latest" / "state.json").is_file():
+        return True
+    if not recorded.read_bytes().startswith(RUN_HEADER.encode()):
+        return False
+    is_alone = all(path == recorded or path.name.startswith(".") for path in folder.iterdir())
+    return is_alone or _has_own_metrics(folder)
+
+
+def _has_own_metrics(folder: Path) -> bool:
+    """A run writes its `metrics.jsonl` right after its config, at first empty."""
+    path = folder / "metrics.jsonl"
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_METRICS_START)) in (b"", _METRICS_START)
 
 
 def flatten(config: Config) -> dict[str, Any]:

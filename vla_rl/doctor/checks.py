@@ -25,7 +25,7 @@ from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
-from vla_rl.run_inputs import find_inputs
+from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec
 from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.pool.base import PoolSettings
@@ -117,7 +117,8 @@ def check_checkpoint(context: CheckContext) -> str:
 
     base = Checkpoint.trainable(config.policy.path)
     if saved_iteration(context.run):
-        check_inputs(context.run, find_inputs(config, context.suite, base), saved_iteration(context.run))
+        inputs = find_inputs(config, context.suite, base)
+        check_inputs(context.run, first_checksums(inputs), saved_iteration(context.run))
     context.spec = RunSpec(config, base, context.suite, context.tasks)
     policy = context.spec.load_policy()
     finding = f"{policy.family} in {base.name}"

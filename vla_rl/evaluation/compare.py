@@ -17,7 +17,7 @@ from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import PairedOutcome, paired
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.files import write_json
-from vla_rl.model_files.checksums import checksum_user_files
+from vla_rl.model_files.checksums import checksum_files, name_files
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite, Task
 from vla_rl.sim.registry import episode_options, find_suite, imports_code, is_real_robot, suite_name
@@ -160,7 +160,7 @@ def _ran_same_tasks(suite: str, first: Results, second: Results) -> bool:
 
 def _is_as_evaluated(suite: Suite, results: Results, name: str) -> bool:
     settings = settings_by_suite(results)[name]
-    if knows_files(settings) and env_files(settings) != checksum_user_files(suite.user_files):
+    if knows_files(settings) and env_files(settings) != checksum_files(name_files(suite.user_files)):
         return False
     current_names = dict(enumerate(task.name for task in suite.tasks))
     return _task_names(name, results).items() <= current_names.items()

@@ -12,7 +12,7 @@ from PIL import Image
 
 from vla_rl.config import schema
 from vla_rl.display import Display
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.folder import finished_results, require_empty_or_evaluation, set_aside_if_damaged
 from vla_rl.evaluation.frames import FrameWriter, frames_path
@@ -23,12 +23,13 @@ from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, Results, bu
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.files import write_json
-from vla_rl.folders import make_folder, set_aside_content
-from vla_rl.model_files.checksums import checksum_user_files
+from vla_rl.folders import HeldFolder, make_folder, set_aside_content
+from vla_rl.model_files.checksums import name_files
+from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.plugins import source_files
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
-from vla_rl.policies.identity import checkpoint_checksums
+from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.collector import Collector, OnResult
 from vla_rl.rollout.trajectory import Trajectory
@@ -60,6 +61,10 @@ class Evaluation:
         self._temperature = self._choose_temperature()
         self._policy_options = self._choose_policy_options()
         self._family = family
+        self._keys_in_force = self._resolved_policy_keys(checkpoint.meta_model(self._policy_options, suite.name))
+        plugin_files = name_files(source_files(self._policy_options.family or ""))
+        self._model_files = WatchedFiles(checkpoint_files(checkpoint, meta_model.borrowed_files) | plugin_files)
+        self._env_files = WatchedFiles.of(suite.user_files)
 
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> Results:
         """Evaluate into `out`, whose lock the caller holds, and return the results.
@@ -80,11 +85,12 @@ class Evaluation:
     def _complete(self, out: Path, recorded_settings: Settings, display: Display, launch: Launch) -> Results:
         """Play the episodes that are missing, and write the videos and the results."""
         make_folder(out)
+        held_folder = HeldFolder(out)
         episode_log = EpisodeLog(out)
         episode_log.begin(recorded_settings, self._action_units)
         finished = episode_log.read()
         if any(episode not in finished for episode in self.episodes):
-            launch(partial(self._run_episodes, out.resolve()), display)
+            launch(partial(self._run_episodes, out.resolve(), held_folder), display)
             finished = episode_log.read()
         trajectories = [finished[episode] for episode in self.episodes]
 
@@ -99,6 +105,7 @@ class Evaluation:
         name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
         max_videos = self.settings.eval.videos
         results = build_results(name, self.suite, self._tasks, recorded_settings, trajectories, videos, max_videos)
+        held_folder.check()
         write_json(out / RESULTS_FILE, results)
         return results
 
@@ -119,14 +126,12 @@ class Evaluation:
 
     def _settings(self) -> Settings:
         """Return all that decides how the episodes go, in the form in which it reads back from JSON."""
-        policy = self._checkpoint.meta_model(self._policy_options, self.suite.name)
-        checkpoint_files = checkpoint_checksums(self._checkpoint, policy.borrowed_files)
-        checkpoint_files |= checksum_user_files(source_files(self._policy_options.family or ""))
+        _require_unchanged(self._model_files)
         tasks = {number: self.suite.tasks[number] for number in self._tasks}
         recorded = {
             "weights": self._checkpoint.fingerprint(),
-            "policy": self._given_policy_keys() | self._resolved_policy_keys(policy),
-            "files": {"checkpoint": checkpoint_files, "env": checksum_user_files(self.suite.user_files)},
+            "policy": self._given_policy_keys() | self._keys_in_force,
+            "files": {"checkpoint": self._model_files.checksums, "env": self._env_files.checksums},
             "tasks": {number: [task.name, task.instruction] for number, task in tasks.items()},
             "suite": self.suite.name,
             "protocol": self._protocol.name,
@@ -167,7 +172,7 @@ class Evaluation:
                 now = _describe_key(key, current.get(key))
                 warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)
 
-    def _run_episodes(self, out: Path, ranks: Ranks, display: Display) -> None:
+    def _run_episodes(self, out: Path, held_folder: HeldFolder, ranks: Ranks, display: Display) -> None:
         """Play this rank's unfinished episodes, and append each to the log as it ends. Every rank runs this."""
         settings = self.settings
         episode_log = EpisodeLog(out)
@@ -178,6 +183,12 @@ class Evaluation:
         device = choose_device(ranks.device or settings.device)
         policy = self._checkpoint.load(self._policy_options, self.suite.name, device)
         policy.truncate(settings.eval.top_k, settings.eval.top_p)
+        _require_unchanged(self._model_files)
+
+        def log_episode(trajectory: Trajectory) -> None:
+            held_folder.check()
+            _require_unchanged(self._env_files)  # a worker may read them at any time
+            episode_log.append(trajectory)
 
         batch_size = min(settings.batch_size, len(self.episodes))  # the same after an interruption
         workers = min(settings.env.workers, max(1, len(episodes)))
@@ -192,7 +203,7 @@ class Evaluation:
                 episodes,
                 self._temperature,
                 progress=partial(display.progress, "Evaluating"),
-                on_finished=episode_log.append,
+                on_finished=log_episode,
                 on_result=self._picture_keeper(pool, out),
             )
 
@@ -279,6 +290,14 @@ class Evaluation:
             display.say(f"Evaluating afresh. The evaluation with other {changes} is now {kept}.")
         elif not knows_files(stored_settings):
             display.say(f"{out} recorded no checksums. If you have edited its checkpoint or suite, evaluate anew.")
+
+
+def _require_unchanged(files: WatchedFiles) -> None:
+    changed = files.changed()
+    if changed:
+        raise UserError(
+            f"{name_some(changed)} was changed during the evaluation. Restore it to continue, or name a new folder."
+        )
 
 
 def _save_model_view(images: np.ndarray, out: Path) -> None:

@@ -1,6 +1,6 @@
 """Telling whether two evaluations are the same one, from the settings that each records."""
 
-from pathlib import Path
+import re
 from typing import Any
 
 from vla_rl.config import schema
@@ -30,7 +30,7 @@ def is_same_suite(first: Settings, second: Settings) -> bool:
 
 def without_folders(name: str) -> str:
     """Return a name such as `gym:/folder/file.py:Env` as `gym:file.py:Env`."""
-    return ":".join(Path(part).name for part in name.split(":"))
+    return re.sub("/(.*/)?", "", name)
 
 
 def describe_changes(stored: Settings, current: Settings) -> list[str]:

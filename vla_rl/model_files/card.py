@@ -39,9 +39,14 @@ class BaseReference(Section):
         """Return where the base is: at its relative path from the folder `adapter` if that exists, else at `path`."""
         if self.relative:
             folder = os.path.normpath(_place_among_saves(adapter.resolve()) / self.relative)
-            if Path(folder).is_dir():
+            if Path(folder).is_dir() and (self._is_unchanged_in(folder) or not self._is_unchanged_in(self.path)):
                 return folder
         return self.path
+
+    def _is_unchanged_in(self, folder: str) -> bool:
+        """An adapter that was copied out of its run may find an unrelated folder at the relative path."""
+        own_files = {name: checksum for name, checksum in self.checksums.items() if not name.startswith("borrowed/")}
+        return Path(folder).is_dir() and not find_mismatches(Path(folder), own_files)
 
     def warn_of_changes(self, folder: Path, trained: Path) -> None:
         """Name the base's files in `folder` that are no longer those that `trained` was trained on."""

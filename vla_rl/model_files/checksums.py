@@ -40,20 +40,25 @@ def checksum_folder(folder: Path) -> Checksums:
     return checksum_files({str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()})
 
 
-def checksum_user_files(paths: Iterable[Path]) -> Checksums:
-    """Return checksums by the files' own names, which a move does not change. Namesakes keep some of their folders."""
+def name_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """Return files by their own names, which a move does not change. Namesakes keep some of their folders."""
     named: dict[str, Path] = {}
     for path in dict.fromkeys(paths):
         names = (str(Path(*path.parts[-depth:])) for depth in range(1, len(path.parts) + 1))
         named[next(name for name in names if name not in named)] = path
-    return checksum_files(named)
+    return named
 
 
 def checksum(path: Path) -> str:
-    status = path.stat()
-    if status.st_size < _CACHED_BYTES:
+    if path.stat().st_size < _CACHED_BYTES:
         return _read_checksum(path)
-    return _cached_checksum(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _cached_checksum(path.resolve(), file_stamp(path))
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Return numbers that change when a file is written or replaced."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def find_mismatches(folder: Path, recorded: Checksums) -> list[str]:
@@ -69,8 +74,7 @@ def changed_names(before: Checksums, after: Checksums) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def _cached_checksum(path: Path, version: tuple[int, ...]) -> str:
-    """`version` changes whenever the file does."""
+def _cached_checksum(path: Path, stamp: tuple[int, ...]) -> str:
     return _read_checksum(path)
 
 

@@ -15,7 +15,7 @@ from vla_rl.errors import UserError, suggest
 from vla_rl.plugins.user_modules import is_user_file, module_files, with_imports
 
 _folders_added_by_imports: set[str] = set()  # entries of `sys.path` that only some processes have
-_neighbour_sources: dict[Path, bytes] = {}  # the modules beside plug-in files, as they were when imported
+_imported_sources: dict[Path, bytes] = {}  # the user's modules, as they were when imported
 
 
 def load_plugin(name: str, key: str) -> Callable[..., Any]:
@@ -48,14 +48,27 @@ def source_files(name: str) -> tuple[Path, ...]:
 
 
 def import_user_module(location: str) -> ModuleType:
-    """Import a module by its name, or a `.py` file by its path. A file is imported anew once it has been edited."""
+    """Import a module by its name, or a `.py` file by its path. Either is imported anew once it has been edited."""
     earlier_path = set(sys.path)
     try:
         if location.endswith(".py"):
             return _import_file(Path(location).expanduser().resolve())
+        _forget_if_edited(location)
         return import_module(location)
     finally:
         _folders_added_by_imports.update(set(sys.path) - earlier_path)
+
+
+def _forget_if_edited(module_name: str) -> None:
+    """Make the next import read a user's module anew if it, or one that it imports, has changed in this process."""
+    sources = {file: file.read_bytes() for file in source_files(f"{module_name}:")}
+    if any(_imported_sources.get(file, source) != source for file, source in sources.items()):
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if file and Path(file).resolve() in sources:
+                del sys.modules[name]
+        invalidate_caches()
+    _imported_sources.update(sources)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -87,13 +100,13 @@ def _make_importable(folder: Path, neighbours: dict[Path, bytes]) -> None:
         sys.path.append(str(folder))  # last, so that it hides no installed package
     invalidate_caches()
 
-    is_edited = any(_neighbour_sources.get(file, source) != source for file, source in neighbours.items())
+    is_edited = any(_imported_sources.get(file, source) != source for file, source in neighbours.items())
     if is_edited or other_files:
         for name in [name for name in sys.modules if name.partition(".")[0] in top_names]:
             file = getattr(sys.modules[name], "__file__", None)
             if file and is_user_file(Path(file).resolve()):
                 del sys.modules[name]
-    _neighbour_sources.update(neighbours)
+    _imported_sources.update(neighbours)
 
 
 def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

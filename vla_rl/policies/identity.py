@@ -17,8 +17,8 @@ _IRRELEVANT = (
 )  # fmt: skip
 
 
-def checkpoint_checksums(checkpoint: Checkpoint, borrowed_files: Mapping[str, Path] | None = None) -> Checksums:
-    """Return the checksums of the weights, configs, statistics and tokenizer, by names that a move does not change.
+def checkpoint_files(checkpoint: Checkpoint, borrowed_files: Mapping[str, Path] | None = None) -> dict[str, Path]:
+    """Return the files of the weights, configs, statistics and tokenizer, by names that a move does not change.
 
     `borrowed_files` are those that a loaded policy took from elsewhere.
     """
@@ -30,7 +30,11 @@ def checkpoint_checksums(checkpoint: Checkpoint, borrowed_files: Mapping[str, Pa
             paths |= {f"adapter/{name}": path for name, path in _relevant_files(folder).items()}
     for name, path in (borrowed_files or {}).items():
         paths[f"borrowed/{name}"] = path
-    return checksum_files(paths)
+    return paths
+
+
+def checkpoint_checksums(checkpoint: Checkpoint) -> Checksums:
+    return checksum_files(checkpoint_files(checkpoint))
 
 
 def checkpoint_identity(checkpoint: Checkpoint) -> str:

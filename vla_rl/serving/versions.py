@@ -7,7 +7,7 @@ from pathlib import Path
 from vla_rl.checkpoint.checksums import find_damage
 from vla_rl.checkpoint.saves import kept_saves, latest_save
 from vla_rl.errors import UserError
-from vla_rl.model_files.checksums import Checksums
+from vla_rl.model_files.checksums import Checksums, file_stamp
 from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
 from vla_rl.policies.loading import Checkpoint
 
@@ -93,6 +93,5 @@ def _stamp_files(checkpoint: Checkpoint) -> _Stamps:
     for folder in folders:
         for path in folder.glob("*"):
             if path.is_file():
-                status = path.stat()
-                stamps[path] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                stamps[path] = file_stamp(path)
     return stamps
