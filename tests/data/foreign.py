@@ -128,9 +128,9 @@ def make_parent(path):
     return path
 
 
-def write_video(path, levels, rate):
+def write_video(path, levels, rate, codec="libx264", options=None):
     with av.open(str(make_parent(path)), "w") as container:
-        stream = container.add_stream("libx264", rate, {"crf": "5", "g": "4"}, width=SIZE, height=SIZE)
+        stream = container.add_stream(codec, rate, options or {"crf": "5", "g": "4"}, width=SIZE, height=SIZE)
         for level in levels:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame(level), format="rgb24")))
         container.mux(stream.encode())
@@ -181,6 +181,12 @@ class LeRobotFiles:
         for row in self.rows:
             row[key] = value(row["episode_index"], row["frame_index"])
 
+    def grasp(self, opened, closed):
+        """Command the gripper with these two values. The fingers close two steps after the second is first given."""
+        self.add_column("action", "float32", lambda *at: [*action(*at)[:6], closed if at[1] >= 3 else opened])
+        self.add_column("observation.state", "float32", lambda *at: [*state(*at)[:6], *[0.04 * (at[1] < 5)] * 2])
+        return self
+
     def rename(self, old, new):
         self.features[new] = self.features.pop(old)
         for row in self.rows:
@@ -199,7 +205,7 @@ class LeRobotFiles:
         else:
             for episode in {row["episode_index"] for row in self.rows}:
                 rows = [row for row in self.rows if row["episode_index"] == episode]
-                write_table(root / f"data/chunk-000/episode_{episode:06d}.parquet", rows)
+                write_table(root / f"data/chunk-000/episode_{int(episode):06d}.parquet", rows)
         if self.dtype == "video":
             for episodes in [[0, 1, 2]] if self.is_v3 else [[0], [1], [2]]:
                 fields = {"episode_chunk": 0, "episode_index": episodes[0], "chunk_index": 0, "file_index": 0}

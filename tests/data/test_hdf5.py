@@ -140,9 +140,42 @@ def test_robomimics_instruction(image_file):
         assert instruction(demo, "ThreePieceAssembly_D0") == "three piece assembly"
 
 
+@pytest.mark.parametrize("key", ["@language_instruction", "language_instruction", "@instruction"])
+def test_each_episode_may_state_its_instruction(path, key):
+    demos = [libero_demo(0) | {key: "open the drawer"}, libero_demo(1) | {key: [b"lift", b"it"]}, libero_demo(2)]
+    instructions = [episode.instruction for episode in read(write_hdf5(path, demos)).episodes]
+    assert instructions == ["open the drawer", "lift it", "turn on the stove"]
+
+
+@pytest.mark.parametrize("stored", [["open", "a", "drawer"], ["open ", "a drawer"], list("open a drawer")])
+def test_an_instruction_in_pieces_keeps_its_spaces(path, stored):
+    write_hdf5(path, [libero_demo(0)], problem_info=json.dumps({"language_instruction": stored}), bddl_file_name="a")
+    assert read(path).episodes[0].instruction == "open a drawer"
+
+
+def test_an_image_that_is_not_read_does_not_turn_the_others(image_file):
+    demo = robomimic_demo(0)
+    demo["obs/front_rgb"] = demo["obs/agentview_image"]
+    write_hdf5(image_file, [demo], env_args=env_args())
+    assert read(image_file).episodes[0].orientation == "mirror"
+    assert read(image_file, ()).with_cameras(("front",), Demos()).episodes[0].orientation == "rotate"
+    with pytest.warns(UserWarning, match=r"front_rgb as LIBERO does.*demos\.orientation=mirror"):
+        read(image_file, ("scene", "front"))
+
+
+def test_env_args_as_users_scripts_write_them(path):
+    assert decoded(read(write_hdf5(path, [libero_demo(0)], env_args='{"env_kwargs": null}'))) == aligned(0)
+    as_python = str({"lang": "go left", "env_kwargs": {"control_freq": 10, "controller_configs": OSC_POSE}})
+    dataset = read(write_hdf5(path, [libero_demo(0)], env_args=as_python))
+    assert (dataset.robot.control_hz, dataset.episodes[0].instruction) == (10, "go left")
+    for odd in ("{'env': <Lift object>}", env_args(control_freq="fast")):
+        with pytest.warns(UserWarning, match="env_args .* is not read"):
+            assert decoded(read(write_hdf5(path, [libero_demo(0)], env_args=odd))) == aligned(0)
+
+
 def test_robomimics_masks(image_file):
     demos = {number: robomimic_demo(number) for number in (0, 2, 10)}
-    write_hdf5(image_file, demos, {"train": [10, 2], "valid": [0], "stale": [7]}, env_args=env_args())
+    write_hdf5(image_file, demos, {"train": [10, 2], "valid": [0], "stale": [7], "old": [0, 7]}, env_args=env_args())
     assert decoded(read(image_file)) == aligned(2, 10)
     assert decoded(read(image_file, split="valid")) == aligned(0)
     assert decoded(read(image_file, split="all")) == aligned(0, 2, 10)
@@ -150,6 +183,8 @@ def test_robomimics_masks(image_file):
         read(image_file, split="val")
     with pytest.raises(UserError, match="lists demo_7"):
         read(image_file, split="stale")
+    with pytest.warns(UserWarning, match="lists demo_7"):
+        assert decoded(read(image_file, split="old")) == aligned(0)
 
 
 @pytest.mark.parametrize(
@@ -218,12 +253,19 @@ def test_shaped_rewards_need_a_key(path):
         read(path, success_key="won")
 
 
-def test_an_episode_without_the_others_label_is_not_guessed(path):
+def test_an_episode_without_the_others_label_is_named(path):
     demos = [libero_demo(0) | {"@success": False}, libero_demo(1)]
     assert successes(read(write_hdf5(path, demos))) == [False, True]  # the second by its rewards
     del demos[0]["rewards"], demos[1]["rewards"]
-    with pytest.raises(UserError, match="demo_1 has no 'success'"):
-        read(write_hdf5(path, demos))
+    with pytest.warns(UserWarning, match="no 'success'.*count as successes: .*demo_1"):
+        assert successes(read(write_hdf5(path, demos))) == [False, True]
+
+
+def test_a_label_that_is_not_understood_is_named(path):
+    with pytest.warns(UserWarning, match="has task_success, which is not read"):
+        read(write_hdf5(path, [libero_demo(0) | {"@task_success": "maybe"}]))
+    with pytest.raises(UserError, match="holds 'maybe', and should be true or false"):
+        read(path, success_key="task_success")
 
 
 def test_mimicgens_failed_attempts_are_failures(tmp_path):
@@ -288,9 +330,6 @@ def test_frames_whose_meaning_is_plain_are_converted(path, convert):
         ("obs/agentview_rgb", np.full((STEPS, 8, 8, 3), -0.5), "from -0.5 to -0.5"),
         ("obs/agentview_rgb", h5py.SoftLink("/data/demo_1/obs/agentview_rgb"), "cannot be read|link"),
         ("obs/ee_states", h5py.ExternalLink("gone.hdf5", "states"), r"a link to gone\.hdf5"),
-        ("rewards", [np.nan] * STEPS, "'rewards' of .* holds nan"),
-        ("@success", np.nan, "should be true or false"),
-        ("@success", "maybe", "should be true or false"),
         ("@num_samples", 4, "num_samples is 4"),
     ],
 )

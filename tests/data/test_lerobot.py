@@ -13,12 +13,14 @@ from tests.data.foreign import (
     LeRobotFiles,
     aligned,
     code,
+    codes,
     decoded,
     frame,
     png,
     read,
     successes,
     write_table,
+    write_video,
 )
 from vla_rl import UserError, load_policy
 from vla_rl.sim.robot import LIBERO_ROBOT
@@ -131,6 +133,9 @@ def test_rlinfs_failures_and_shards(tmp_path):
         ("next.success", lambda episode, step: episode != 1 and step == 5),
         ("is_success", lambda episode, step: [episode != 1]),
         ("success", lambda episode, step: float(episode != 1)),
+        ("success", lambda episode, step: episode != 1 if step == 5 else None),
+        ("success", lambda episode, step: [episode != 1] if step == 5 else None),
+        ("success", lambda episode, step: "failure" if episode == 1 else "Success"),
         ("next.reward", lambda episode, step: float(episode != 1 and step == 5)),
     ],
 )
@@ -148,6 +153,115 @@ def test_a_label_may_be_in_the_list_of_episodes(tmp_path, version):
     for record in files.episodes:
         record["is_success"] = record["episode_index"] == 2
     assert successes(read(files.write(tmp_path))) == [False, False, True]
+
+
+def test_droids_label_counts_over_its_reward(tmp_path):
+    files = LeRobotFiles()
+    files.add_column("is_episode_successful", "bool", lambda episode, step: episode > 0)
+    files.add_column("reward", "float32", lambda episode, step: float(step == 5))
+    assert successes(read(files.write(tmp_path))) == [False, True, True]
+
+
+@each_version
+@pytest.mark.parametrize(("key", "values"), [("episode_success", [0, 1, 1]), ("success", ["fail", "success", "yes"])])
+def test_other_labels_in_the_list_of_episodes(tmp_path, version, key, values):
+    files = LeRobotFiles(version)
+    for record, value in zip(files.episodes, values, strict=True):
+        record[key] = value
+    assert successes(read(files.write(tmp_path))) == [False, True, True]
+
+
+def test_an_unread_column_or_field_about_success_is_named(tmp_path):
+    files = LeRobotFiles()
+    files.add_column("task_success", "bool", lambda episode, step: episode > 0)
+    del files.features["task_success"]
+    files.episodes[0]["Success_by_eye"] = False
+    with pytest.warns(UserWarning, match=r"Success_by_eye, task_success, which is not read.*demos\.success_key"):
+        assert successes(read(files.write(tmp_path))) == [True] * 3
+    assert successes(read(tmp_path, success_key="task_success")) == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected", "message"),
+    [
+        ("reward", lambda episode, step: float(step == 5 and episode != 1) if step else np.nan, [1, 0, 1], "NaN"),
+        ("reward", lambda episode, step: "none", [1, 1, 1], "text"),
+        ("next.reward", lambda episode, step: -1.0, [1, 1, 1], "is -1 throughout"),
+        ("success", lambda episode, step: True if episode != 1 else None, [1, 0, 1], "never true or false: episode 1"),
+        ("success", lambda episode, step: "to be checked", [1, 1, 1], "should be true or false"),
+    ],
+)
+def test_outcomes_with_gaps_are_read_with_a_warning(tmp_path, key, value, expected, message):
+    files = LeRobotFiles()
+    files.add_column(key, "float32", value)
+    with pytest.warns(UserWarning, match=message):
+        assert successes(read(files.write(tmp_path))) == expected
+
+
+@each_version
+def test_discarded_episodes_stay_out(tmp_path, version):
+    files = LeRobotFiles(version)
+    files.info["discarded_episode_indices"] = [1]
+    with pytest.warns(UserWarning, match="discarded_episode_indices: episode 1"):
+        assert decoded(read(files.write(tmp_path))) == aligned(0, 2)
+    assert decoded(read(tmp_path, split="all")) == aligned(0, 1, 2)
+
+
+def write_indices_as_text(files):
+    for record in (*files.episodes, *files.tasks, *files.rows):
+        record.update({key: str(record[key]) for key in record if key.endswith("_index")})
+
+
+@each_version
+@pytest.mark.parametrize(
+    "edit",
+    [
+        write_indices_as_text,
+        lambda files: files.info.update(chunks_size=None, video_path=None, total_episodes=None),
+        lambda files: files.features["action"].update(info="deltas", names="joints"),
+        lambda files: files.tasks.append({"task_index": 9, "task": None}),
+        lambda files: files.add_column("is_success", "bool", lambda *_: None),
+    ],
+)
+def test_metadata_that_is_not_needed_may_be_odd(tmp_path, version, edit):
+    files = LeRobotFiles(version)
+    edit(files)
+    dataset = read(files.write(tmp_path))
+    assert (decoded(dataset), successes(dataset)) == (aligned(0, 1, 2), [True] * 3)
+    assert dataset.episodes[1].instruction == "lift the bowl"
+
+
+def delete_last_episode(files):
+    del files.rows[2 * STEPS :]
+    files.info.update(total_episodes=2, splits=None)
+
+
+@each_version
+@pytest.mark.parametrize(
+    ("edit", "expected", "message"),
+    [
+        (delete_last_episode, aligned(0, 1), "disagrees .* about episode 2"),
+        (lambda files: files.episodes.pop(), aligned(0, 1, 2), "disagrees .* about episode 2"),
+        (lambda files: files.info.update(total_episodes=5), aligned(0, 1, 2), "its total_episodes is 5"),
+        (lambda files: files.rows.pop(), aligned(0, 1) + aligned(2, steps=range(5)), "5 rows .* length is 6"),
+        (lambda files: files.episodes[1].update(episode_index=None), aligned(0, 1, 2), "list of episodes is not read"),
+        (lambda files: files.info.update(fps="fast"), aligned(0, 1, 2), "fps in .* is 'fast'"),
+        (lambda files: files.info.update(splits={"train": "80%", "val": "20%"}), aligned(0, 1, 2), "read whole"),
+        (lambda files: files.rows[8].update(timestamp=None), aligned(0, 1, 2), "'timestamp' .* is not read"),
+    ],
+)
+def test_stale_or_damaged_metadata_is_passed_over_with_a_warning(tmp_path, version, edit, expected, message):
+    files = LeRobotFiles(version)
+    edit(files)
+    with pytest.warns(UserWarning, match=message):
+        assert decoded(read(files.write(tmp_path))) == expected
+
+
+def test_a_frame_just_before_an_open_groups_keyframe_is_found(tmp_path):
+    LeRobotFiles("v3.0", "video").write(tmp_path)
+    options = {"crf": "5", "x265-params": "keyint=4:min-keyint=4:b-adapt=0:log-level=none:pools=none"}
+    write_video(next(tmp_path.rglob("*.mp4")), codes(0) + codes(1) + codes(2), 10, "libx265", options)
+    assert decoded(read(tmp_path)) == aligned(0, 1, 2)
 
 
 def test_labels_that_disagree_need_a_key(tmp_path):
@@ -195,7 +309,6 @@ def set_in(records, index, key, value):
         (lambda files: files.add_column("action", "string", lambda *_: "[0.1, 0.2]"), "'action' of episode 0 .* text"),
         (lambda files: files.add_column("action", "float32", lambda *_: ["0.1"] * 7), "'action' of episode 0 .* text"),
         (lambda files: files.add_column("action", "float32", lambda *_: [[0.0] * 7] * 4), r"shape \[4, 7\]"),
-        (lambda files: files.add_column("is_success", "float32", lambda *_: np.nan), "true or false"),
         (lambda files: set_in(files.rows, 8, "timestamp", 0.0), "timestamps .* do not rise"),
         (lambda files: set_in(files.rows, 8, "action", [np.nan] * 7), "'action' of episode 1 .* nan in row 2"),
         (lambda files: set_in(files.rows, 8, "action", [None] * 7), "'action' of episode 1 .* nan in row 2"),
@@ -203,12 +316,9 @@ def set_in(records, index, key, value):
         (lambda files: set_in(files.rows, 8, "action", [0.0] * 6), "missing or differ in length"),
         (lambda files: set_in(files.rows, 8, "task_index", 5), "task_index 5 of episode 1"),
         (lambda files: files.rows.append(files.rows[8]), "two rows with the frame_index 2 in episode 1"),
-        (lambda files: files.rows.pop(), "5 rows in episode 2 .* length is 6"),
         (lambda files: files.rows.__delitem__(slice(6, 12)), "2 of its 3 episodes, and lacks 1"),
-        (lambda files: files.episodes.pop(), "lists 2 episodes, and total_episodes"),
         (lambda files: set_in(files.tasks, 1, "task_index", 0), "two different entries with the task_index 0"),
         (lambda files: set_in(files.tasks, 1, "task", None), "Task 1 .* has no text"),
-        (lambda files: files.info.update(fps="fast"), "fps is 'fast'"),
         (lambda files: files.info.update(video_path="{video_key.__class__}"), "video_path"),
         (lambda files: files.rename("action", "action.joints"), r"action\.joints.*demos\.action_keys"),
     ],

@@ -33,7 +33,7 @@ class Dataset:
     layout: str  # "hdf5" or "lerobot"
     robot: RobotSpec
     action_units: ActionUnits
-    gripper: str  # the convention in which the commands of the robot's `gripper_columns` are stored
+    gripper: str  # the conventions in which the commands of the robot's `gripper_columns` are stored, in words
     episodes: list[StoredEpisode]  # with signed gripper commands
     square_frames: bool  # whether frames of any shape were squeezed into squares
     guessed_cameras: dict[str, str]  # the feature of each camera that was not found by its own name
@@ -50,28 +50,23 @@ class Dataset:
         check_action_range(path, stored, identified, settings)
         robot, action_units = identified
 
-        is_own = stored.robot is not None or stored.is_format_1
-        if not robot.gripper_columns:
-            gripper = "none"
-        elif is_own:
-            gripper = settings.gripper or "signed"
-        else:
-            gripper = settings.gripper or grippers.infer_convention(path, stored.episodes, layout, robot)
-
+        conventions = grippers.find_conventions(path, stored, layout, robot, settings.gripper, env_robot)
         episodes = []
         for episode in stored.episodes:
-            labels = grippers.to_signed(episode.labels, gripper, robot)
+            labels = grippers.to_signed(episode.labels, conventions[episode.part], robot)
             orientation = settings.orientation or episode.orientation
             episodes.append(replace(episode, labels=labels, orientation=orientation))
-        if settings.gripper or not is_own:
-            grippers.check_signed(path, episodes, gripper, robot)
+        checked = [episode for episode in episodes if settings.gripper or episode.part in stored.foreign_parts]
+        grippers.check_signed(checked, conventions, robot)
+        if not settings.gripper and (env_robot is None or env_robot.gripper_columns):
+            grippers.report_reversed(checked, robot)
 
         dataset = cls(
             path=path,
             layout=layout,
             robot=robot,
             action_units=action_units,
-            gripper=gripper,
+            gripper=" and ".join(dict.fromkeys(conventions.values())),
             episodes=episodes,
             square_frames=stored.is_format_1,
             guessed_cameras=_guessed_cameras(stored, settings),
@@ -84,7 +79,8 @@ class Dataset:
         _, stored = sources.read(self.path, cameras, settings)
         episodes = []
         for episode, stored_episode in zip(self.episodes, stored.episodes, strict=True):
-            episodes.append(replace(episode, frame_loaders=stored_episode.frame_loaders))
+            orientation = settings.orientation or stored_episode.orientation
+            episodes.append(replace(episode, frame_loaders=stored_episode.frame_loaders, orientation=orientation))
         robot = replace(self.robot, cameras=cameras)
         guessed_cameras = _guessed_cameras(stored, settings)
         return replace(self, robot=robot, episodes=episodes, guessed_cameras=guessed_cameras)._measured()

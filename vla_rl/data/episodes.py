@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from vla_rl.sim.robot import RobotSpec
 
 FrameLoader = Callable[[], np.ndarray]  # reads one camera's frames of one episode
+Signals = dict[str, np.ndarray]  # an episode's labels and rewards by key, each one value or one for each step
 
 # The axes of [steps, height, width, 3] that each value of `demos.orientation` reverses.
 _REVERSED_AXES = {"upright": (), "rotate": (1, 2), "flip": (1,), "mirror": (2,)}
@@ -36,8 +38,9 @@ class StoredEpisode:
     frame_loaders: dict[str, FrameLoader]  # by camera
     states: np.ndarray  # [steps, state size]
     labels: np.ndarray  # [steps, action size]
-    success: bool
     orientation: str  # what makes the frames upright, according to the format: a value of `demos.orientation`
+    part: Path  # its HDF5 file or LeRobot dataset
+    success: bool = True  # decided once all parts are read
     later_instructions: dict[int, str] = field(default_factory=dict)  # by the step from which each holds
     name: str = "an episode"  # its file and its place there, for messages
 
@@ -60,6 +63,14 @@ class StoredDataset(NamedTuple):
     image_keys: dict[str, str] = {}  # noqa: RUF012  (the feature of each camera, where the layout has such names)
     has_libero_controller: bool | None = None  # None where the files do not describe the arm's controller
     choices: tuple[str, ...] = ()  # how it was read where there was a choice, in words, as in "split train"
+    foreign_parts: frozenset[Path] = frozenset()  # those that vla-rl did not write
+
+    # Of a single part, for joining it with the others:
+    signals: dict[str, Signals] = {}  # noqa: RUF012  (by the episode's name)
+    stored_keys: frozenset[str] = frozenset()  # all of its episodes' columns and fields, read or not
+    holds_failures: bool = False  # whether its name says that its episodes failed
+    action_names: tuple[str, ...] = ()  # one for each column, if the files give them
+    state_names: tuple[str, ...] = ()
 
 
 class LoadedEpisode(NamedTuple):

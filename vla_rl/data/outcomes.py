@@ -1,24 +1,40 @@
-"""Which of a dataset's episodes succeeded: by their labels, or else by rewards that can mean only one thing."""
+"""Which of a dataset's episodes succeeded: by their labels, or else by rewards that can mean only one thing.
 
+That is decided over all of its files or shards together, since one of them may hold nothing but failures.
+"""
+
+import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vla_rl.config import schema
-from vla_rl.data.values import as_rows
-from vla_rl.errors import UserError
+from vla_rl.data.episodes import Signals, StoredDataset
+from vla_rl.errors import UserError, name_some
 
-LABEL_KEYS = ("next.success", "is_success", "success", "successful", "next.is_success")
+LABEL_KEYS = (
+    "next.success",
+    "is_success",
+    "success",
+    "successful",
+    "next.is_success",
+    "is_episode_successful",
+    "episode_success",
+)
 REWARD_KEYS = ("rewards", "next.reward", "reward")
-_LABEL_WORDS = {"true": True, "false": False}
+_TRUE_WORDS = ("true", "1", "yes", "success", "successful", "succeeded")
+_FALSE_WORDS = ("false", "0", "no", "failure", "fail", "failed", "unsuccessful")
+_LABEL_WORDS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, False)
 
-Signals = dict[str, np.ndarray]  # an episode's labels and rewards by key, each one value or one for each step
+Parts = dict[Path, StoredDataset]
+Rewards = dict[str, np.ndarray]  # by the episode's name
 
 
 class Outcomes(NamedTuple):
-    successes: list[bool]
+    successes: dict[str, bool]  # by the episode's name
     choices: tuple[str, ...]  # what told them apart, in words. Empty if nothing did, so that all count as successes.
 
 
@@ -31,35 +47,43 @@ def signal_keys(settings: schema.Demos) -> tuple[str, ...]:
     return REWARD_KEYS if settings.success_reward is not None else (*LABEL_KEYS, *REWARD_KEYS)
 
 
-def find_outcomes(path: Path, episodes: dict[str, Signals], settings: schema.Demos) -> Outcomes:
-    """`episodes` are those of one file or dataset, by their names. Each has the `signal_keys` that it stores."""
+def find_outcomes(path: Path, layout: str, parts: Parts, settings: schema.Demos) -> Outcomes:
+    episodes = {name: signals for part in parts.values() for name, signals in part.signals.items()}
     found_keys = [key for key in signal_keys(settings) if any(key in signals for signals in episodes.values())]
-    if not found_keys:
-        _check_nothing_was_named(path, episodes, settings)
-        return Outcomes([True] * len(episodes), ())
+    if episodes and not found_keys:
+        _check_nothing_was_named(path, settings)
+    if not settings.success_key and settings.success_reward is None:
+        _report_unread_keys(path, parts, found_keys)
 
     reward_keys = [key for key in found_keys if key in REWARD_KEYS or settings.success_reward is not None]
     label_keys = [key for key in found_keys if key not in reward_keys]
-    successes = {name: _read_labels(name, signals, label_keys) for name, signals in episodes.items()}
-    used_keys = label_keys
-    if reward_keys and None in successes.values():
-        reward_key = reward_keys[0]
-        used_keys = [*label_keys, reward_key]
-        for name, success in _judge_rewards(path, episodes, reward_key, settings.success_reward).items():
-            if successes[name] is None:
-                successes[name] = success
+    successes, used_keys = _judge_labels(parts, label_keys, is_named=bool(settings.success_key))
+    for key in reward_keys:
+        if len(successes) == len(episodes):
+            break
+        by_reward = _judge_rewards(path, layout, parts, key, settings)
+        if by_reward.keys() - successes.keys():
+            used_keys.append(key)
+            successes = by_reward | successes
+    choices = [f"success by {' and '.join(used_keys)}"] if used_keys else []
 
-    for name, outcome in successes.items():
-        if outcome is None:
-            raise UserError(
-                f"{name} has no '{used_keys[0]}', and other episodes have. Add it, or set demos.success_key=none to "
-                "take every episode as a success."
-            )
-    return Outcomes([bool(success) for success in successes.values()], (f"success by {' and '.join(used_keys)}",))
+    for part_path, part in parts.items():
+        if part.holds_failures and not settings.success_key and part.signals.keys() - successes.keys():
+            successes = dict.fromkeys(part.signals, False) | successes
+            choices.append(f"failures in {part_path.name}")
+
+    unknown = episodes.keys() - successes.keys()
+    if unknown and used_keys:
+        warnings.warn(
+            f"{len(unknown)} episodes have no '{used_keys[0]}', as others have, and count as successes: "
+            f"{name_some(unknown)}. Label them, or keep them apart.",
+            stacklevel=1,
+        )
+    return Outcomes(dict.fromkeys(unknown, True) | successes, tuple(choices))
 
 
-def _check_nothing_was_named(path: Path, episodes: dict[str, Signals], settings: schema.Demos) -> None:
-    if not episodes or settings.success_key == "none":
+def _check_nothing_was_named(path: Path, settings: schema.Demos) -> None:
+    if settings.success_key == "none":
         return
     if settings.success_key:
         raise UserError(f"{path} has no '{settings.success_key}'. Check demos.success_key.")
@@ -67,53 +91,142 @@ def _check_nothing_was_named(path: Path, episodes: dict[str, Signals], settings:
         raise UserError(f"{path} has no rewards for demos.success_reward. Name them in demos.success_key.")
 
 
-def _read_labels(name: str, signals: Signals, keys: list[str]) -> bool | None:
-    """Return what an episode's labels say, or None if it has none."""
-    labels = {key: _is_ever_true(signals[key], f"'{key}' of {name}") for key in keys if key in signals}
-    if len(set(labels.values())) > 1:
-        raise UserError(f"The labels of {name} disagree: {labels}. Name the right one in demos.success_key.")
-    return next(iter(labels.values()), None)
-
-
-def _is_ever_true(label: np.ndarray, name: str) -> bool:
-    values = set()
-    for stored_value in label.ravel().tolist():
-        value = stored_value.decode() if isinstance(stored_value, bytes) else stored_value
-        value = _LABEL_WORDS.get(value.lower(), value) if isinstance(value, str) else value
-        if value not in (False, True):
-            raise UserError(
-                f"{name} holds {value!r:.40}, and should be true or false. Mend it, name another in "
-                "demos.success_key, or give the value that counts as success in demos.success_reward."
-            )
-        values.add(value)
-    return True in values
-
-
-def _judge_rewards(path: Path, episodes: dict[str, Signals], key: str, threshold: float | None) -> dict[str, bool]:
-    """Return whether each episode that has rewards succeeded. What a reward of 0 means depends on the other rewards."""
-    rewards = {}
-    for name, signals in episodes.items():
-        if key in signals:
-            rewards[name] = as_rows(np.atleast_1d(signals[key]), f"'{key}' of {name}").ravel()
-    if threshold is not None:  # compared in the stored precision, in which 0.9 is not quite 0.9
-        return {name: bool((values >= values.dtype.type(threshold)).any()) for name, values in rewards.items()}
-
-    levels = np.unique(np.concatenate(list(rewards.values())))
-    bonuses = np.count_nonzero(levels > 0)
-    penalties = np.count_nonzero(levels < 0)
-    if bonuses > 1 or penalties > 1:
+def _report_unread_keys(path: Path, parts: Parts, read_keys: list[str]) -> None:
+    stored_keys = {key for part in parts.values() for key in part.stored_keys}
+    unread = {key for key in stored_keys if "success" in key.lower() and key not in read_keys}
+    if unread:
         warnings.warn(
-            f"The '{key}' of {path} take {len(levels)} values from {levels[0]:.3g} to {levels[-1]:.3g}, and do not "
-            "tell successes from failures. Every episode with any reward counts as a demonstration. Set "
+            f"{path} has {name_some(unread)}, which is not read, so failures may be imitated. Name what tells the "
+            "outcome in demos.success_key, or set that to none.",
+            stacklevel=1,
+        )
+
+
+def _judge_labels(parts: Parts, keys: list[str], is_named: bool) -> tuple[dict[str, bool], list[str]]:
+    """Return the outcomes of the episodes that have labels, and the keys that gave any."""
+    labels: dict[str, dict[str, bool]] = {}  # by the episode's name, and then by key
+    blank: set[str] = set()
+    for path, part in parts.items():
+        for key in keys:
+            stated = _read_label(path, part.signals, key, is_named)
+            for name, success in stated.items():
+                labels.setdefault(name, {})[key] = success
+            if stated:
+                blank |= {name for name, signals in part.signals.items() if key in signals and name not in stated}
+
+    successes = {}
+    for name, by_key in labels.items():
+        if len(set(by_key.values())) > 1:
+            raise UserError(f"The labels of {name} disagree: {by_key}. Name the right one in demos.success_key.")
+        successes[name] = all(by_key.values())
+    blank -= successes.keys()
+    if blank:
+        warnings.warn(f"Taken as failures, for a label that is never true or false: {name_some(blank)}.", stacklevel=1)
+    used_keys = [key for key in keys if any(key in by_key for by_key in labels.values())]
+    return successes | dict.fromkeys(blank, False), used_keys
+
+
+def _read_label(path: Path, episodes: dict[str, Signals], key: str, is_named: bool) -> dict[str, bool]:
+    """Return whether the label is ever true, for each episode in which it is true or false at some step."""
+    labels: dict[str, bool] = {}
+    odd_values = []
+    for name, signals in episodes.items():
+        for stored_value in _present_values(signals.get(key)):
+            value = stored_value.decode(errors="replace") if isinstance(stored_value, bytes) else stored_value
+            value = _LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
+            if value in (False, True):
+                labels[name] = labels.get(name, False) or bool(value)
+            else:
+                odd_values.append(value)
+
+    if odd_values:
+        problem = f"'{key}' of {path} holds {odd_values[0]!r:.40}, and should be true or false."
+        advice = "Name another in demos.success_key, or give the value that counts as success in demos.success_reward."
+        if is_named:
+            raise UserError(f"{problem} {advice}")
+        warnings.warn(f"{problem} Such values are not read. {advice}", stacklevel=1)
+    return labels
+
+
+def _present_values(stored: Any) -> Iterator[Any]:
+    """Yield the values in arrays and lists of any depth, without those that are null or NaN."""
+    for value in stored.ravel().tolist() if isinstance(stored, np.ndarray) else [stored]:
+        if isinstance(value, list | tuple | np.ndarray):
+            for item in value:
+                yield from _present_values(item)
+        elif value is not None and not (isinstance(value, float) and math.isnan(value)):
+            yield value
+
+
+def _judge_rewards(path: Path, layout: str, parts: Parts, key: str, settings: schema.Demos) -> dict[str, bool]:
+    """Return whether each episode that has rewards succeeded, or nothing if the rewards do not tell."""
+    part_rewards = [_read_rewards(part_path, part.signals, key) for part_path, part in parts.items()]
+    part_rewards = [rewards for rewards in part_rewards if rewards]
+    if not part_rewards:
+        return {}
+    threshold = settings.success_reward
+    if threshold is not None:  # compared in the stored precision, in which 0.9 is not quite 0.9
+        episodes = {name: values for rewards in part_rewards for name, values in rewards.items()}
+        return {name: bool((values >= values.dtype.type(threshold)).any()) for name, values in episodes.items()}
+
+    part_levels = [_levels(rewards) for rewards in part_rewards]
+    distinct_levels = set(part_levels)
+    all_levels = frozenset[float]().union(*distinct_levels)
+    if len(all_levels) == 1 and not settings.success_key:
+        if all_levels == {0} and layout == "lerobot":  # converters fill a reward that they do not have with zeros
+            return {}
+        if min(all_levels) < 0:
+            warnings.warn(
+                f"The '{key}' of {path} is {min(all_levels):g} throughout, and does not tell successes from failures. "
+                "Set demos.success_key to a label or to none.",
+                stacklevel=1,
+            )
+            return {}
+
+    successes = {}
+    is_any_shaped = False
+    for rewards, own_levels in zip(part_rewards, part_levels, strict=True):
+        # Parts may use different rewards, as 0 and 1 beside -1 and 0. Each goes with those that have all of its values.
+        alike = [levels for levels in distinct_levels if own_levels <= levels and len(levels) > 1]
+        scheme = own_levels.union(*alike) if alike else all_levels
+        bonuses = sum(level > 0 for level in scheme)
+        penalties = sum(level < 0 for level in scheme)
+        is_shaped = bonuses > 1 or penalties > 1
+        is_any_shaped |= is_shaped
+        for name, values in rewards.items():
+            # Where there are only penalties, as with -1 until the goal, it is a success to end without one.
+            reached_goal = (values > 0).any() if bonuses else penalties > 0
+            successes[name] = bool(values.any() if is_shaped else reached_goal and values[-1] >= 0)
+
+    if is_any_shaped:
+        warnings.warn(
+            f"The '{key}' of {path} take {len(all_levels)} values from {min(all_levels):.3g} to {max(all_levels):.3g}, "
+            "and do not tell successes from failures. Every episode with any reward counts as a demonstration. Set "
             "demos.success_reward to the reward of a success, or demos.success_key to a label or to none.",
             stacklevel=1,
         )
-        return {name: bool(values.any()) for name, values in rewards.items()}
-
-    successes = {}
-    for name, values in rewards.items():
-        ends_in_penalty = (values[-1:] < 0).any()
-        # Where there are only penalties, as with -1 until the goal, it is a success to end without one.
-        reached_goal = (values > 0).any() if bonuses else penalties > 0
-        successes[name] = bool(reached_goal and not ends_in_penalty)
     return successes
+
+
+def _levels(rewards: Rewards) -> frozenset[float]:
+    return frozenset(np.unique(np.concatenate(list(rewards.values()))).tolist())
+
+
+def _read_rewards(path: Path, episodes: dict[str, Signals], key: str) -> Rewards:
+    """Return the rewards that are numbers, for each episode that has any."""
+    rewards = {}
+    has_gaps = False
+    for name, signals in episodes.items():
+        if key not in signals:
+            continue
+        stored = signals[key].ravel()
+        if stored.dtype.kind == "f":
+            values = stored[~np.isnan(stored)]
+        else:
+            values = np.array([value for value in _present_values(stored) if isinstance(value, int | float)], float)
+        has_gaps |= len(values) < len(stored)
+        if len(values):
+            rewards[name] = values
+    if has_gaps:
+        warnings.warn(f"'{key}' of {path} has values that are missing, NaN or text. Those are not read.", stacklevel=1)
+    return rewards

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vla_rl.config import schema
-from vla_rl.data import hdf5, lerobot
+from vla_rl.data import columns, hdf5, lerobot
 from vla_rl.data.episodes import StoredDataset, StoredEpisode
+from vla_rl.data.outcomes import find_outcomes
 from vla_rl.data.values import unreadable_as_user_error
 from vla_rl.errors import UserError, name_some
 from vla_rl.model_files import hub
@@ -42,33 +43,51 @@ def read(path: Path, cameras: tuple[str, ...], settings: schema.Demos) -> tuple[
         with unreadable_as_user_error(part_path):
             parts[part_path] = open_part(part_path, cameras, settings)
 
-    episodes = _without_empty([episode for part in parts.values() for episode in part.episodes])
-    if not episodes:
+    parts = {name: _without_empty(part) for name, part in parts.items()}
+    parts = {name: part for name, part in parts.items() if part.episodes}
+    if not parts:
         raise UserError(f"{path} holds no demonstrations: it has no episode with any steps.")
-    _check_sizes(episodes)
+    _check_sizes([episode for part in parts.values() for episode in part.episodes])
+    columns.check_same_cameras(parts)
+    parts = columns.in_one_order(parts)
+    description = _describe_all(parts, settings)
+
+    outcomes = find_outcomes(path, layout, parts, settings)
+    episodes = []
+    for part in parts.values():
+        episodes += [replace(episode, success=outcomes.successes[episode.name]) for episode in part.episodes]
     if settings.instruction is not None:
         episodes = [replace(episode, instruction=settings.instruction, later_instructions={}) for episode in episodes]
-    description = _describe_all({name: part for name, part in parts.items() if part.episodes}, settings)
-    return layout, description._replace(episodes=episodes)
+    return layout, description._replace(episodes=episodes, choices=description.choices + outcomes.choices)
 
 
 def _find_parts(path: Path) -> tuple[str, list[Path]]:
     if lerobot.is_dataset(path):
         return "lerobot", [path]
+    if not path.is_dir():
+        return "hdf5", [path]
     files = hdf5.find_files(path)
-    if files:
-        return "hdf5", files
     shards = lerobot.find_shards(path)
-    if shards:
+    if not files and not shards:
+        raise UserError(f"{path} holds no demonstrations: no .hdf5 files, and no meta/info.json of LeRobot's.")
+    if not files:
         return "lerobot", shards
-    raise UserError(f"{path} holds no demonstrations: no .hdf5 files, and no meta/info.json of LeRobot's.")
+
+    unread = [str(other.relative_to(path)) for other in (*hdf5.find_other_files(path), *shards)]
+    if unread:
+        warnings.warn(
+            f"Left out of {path}, for being unlike {files[0].relative_to(path)} in depth or format: "
+            f"{name_some(unread)}.",
+            stacklevel=1,
+        )
+    return "hdf5", files
 
 
-def _without_empty(episodes: list[StoredEpisode]) -> list[StoredEpisode]:
-    empty = [episode.name for episode in episodes if episode.steps == 0]
+def _without_empty(part: StoredDataset) -> StoredDataset:
+    empty = [episode.name for episode in part.episodes if episode.steps == 0]
     if empty:
         warnings.warn(f"Left out, for having no steps: {name_some(empty)}.", stacklevel=1)
-    return [episode for episode in episodes if episode.steps > 0]
+    return part._replace(episodes=[episode for episode in part.episodes if episode.steps > 0])
 
 
 def _check_sizes(episodes: list[StoredEpisode]) -> None:
@@ -106,6 +125,7 @@ def _describe_all(parts: dict[Path, StoredDataset], settings: schema.Demos) -> S
         image_keys=next(iter(parts.values())).image_keys,
         has_libero_controller=False if False in controllers else (True in controllers or None),
         choices=tuple(dict.fromkeys(choice for part in parts.values() for choice in part.choices)),
+        foreign_parts=frozenset(path for path, part in parts.items() if not part.robot and not part.is_format_1),
     )
 
 

@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 import pyarrow as pa
 from PIL import Image
+from pydantic import BaseModel, ValidationError
 
 from vla_rl.errors import UserError, name_some, suggest
 
@@ -72,6 +74,21 @@ def as_actions(values: np.ndarray, name: str) -> np.ndarray:
     if sum(size > 1 for size in values.shape[1:]) > 1 or 0 in values.shape[1:]:
         raise UserError(f"{name} has rows of the shape {list(values.shape[1:])}, and should have one action in each.")
     return as_rows(values, name)
+
+
+def without_invalid(
+    model: type[BaseModel], content: dict[str, Any], source: object, needed: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return metadata without the values that `model` would refuse, but for those that are `needed`."""
+    try:
+        model.model_validate(content)
+    except ValidationError as error:
+        invalid = {str(problem["loc"][0]) for problem in error.errors()} - set(needed)
+        for key in sorted(invalid):
+            if content.get(key) is not None:
+                warnings.warn(f"{key} in {source} is {content[key]!r:.60}, and is not read.", stacklevel=1)
+        return {key: value for key, value in content.items() if key not in invalid}
+    return content
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:

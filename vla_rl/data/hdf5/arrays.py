@@ -1,8 +1,11 @@
 """Taking checked numbers, frames and text from one episode's group of an HDF5 file."""
 
+import ast
 import json
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +39,9 @@ class EpisodeGroup:
     def observation_keys(self) -> list[str]:
         return list(follow(self._group, "obs", f"{self.name}/obs")) if self.has("obs") else []
 
+    def stored_keys(self) -> list[str]:
+        return [*self.attributes, *self._group, *(f"obs/{key}" for key in self.observation_keys())]
+
     def shape(self, key: str) -> tuple[int, ...]:
         """Return an array's shape, or () for anything else."""
         return tuple(getattr(self._group.get(key), "shape", None) or ())
@@ -51,7 +57,7 @@ class EpisodeGroup:
         """Return an attribute or an array of any length, such as a label or the rewards."""
         if key in self.attributes:
             return np.asarray(self.attributes[key])
-        if not self.has(key):
+        if not self.has(key) or isinstance(self._group.get(key), h5py.Group):
             return None
         dataset = self._dataset(key, may_be_scalar=True)
         return self._read(dataset, key)
@@ -117,13 +123,27 @@ def follow(group: h5py.Group, key: str, name: str) -> Any:
 
 def json_attribute(attributes: h5py.AttributeManager, key: str, owner: object) -> dict[str, Any]:
     """Return the object that an attribute holds as JSON text, or an empty one if there is no such attribute."""
-    try:
-        content = json.loads(attributes.get(key, "{}"))
-    except (TypeError, ValueError):
-        content = None
-    if not isinstance(content, dict):
+    content = _parse_object(attributes.get(key, "{}"))
+    if content is None:
         raise UserError(f"The attribute {key} of {owner} should hold a JSON object. Mend or remove it.")
     return content
+
+
+def optional_json_attribute(attributes: h5py.AttributeManager, key: str, owner: object) -> dict[str, Any]:
+    """Like `json_attribute`, for one that the file can be read without."""
+    content = _parse_object(attributes.get(key, "{}"))
+    if content is None:
+        warnings.warn(f"The attribute {key} of {owner} holds no JSON object, and is not read.", stacklevel=1)
+    return content or {}
+
+
+def _parse_object(text: Any) -> dict[str, Any] | None:
+    """Users' scripts write `str(content)` as well as JSON. Neither parser runs code."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(TypeError, ValueError, SyntaxError):
+            content = parse(text.decode() if isinstance(text, bytes) else text)
+            return content if isinstance(content, dict) else None
+    return None
 
 
 def _read_frames(path: Path, key: str) -> np.ndarray:

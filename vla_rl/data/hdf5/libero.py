@@ -7,8 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from vla_rl.data.hdf5.arrays import EpisodeGroup, json_attribute
-from vla_rl.errors import UserError
+from vla_rl.data.hdf5.arrays import EpisodeGroup
 
 ORIENTATION = "rotate"  # LIBERO stores frames turned by 180 degrees
 IMAGE_KEYS = {"scene": "agentview_rgb", "wrist": "eye_in_hand_rgb"}
@@ -33,16 +32,6 @@ def read_state(group: EpisodeGroup) -> np.ndarray | None:
         if all(map(group.has, keys)):
             return group.rows(*keys)
     return None
-
-
-def stated_instruction(path: Path, attributes: h5py.AttributeManager) -> str | None:
-    instruction = json_attribute(attributes, "problem_info", path).get("language_instruction")
-    if instruction is None:
-        return None
-    pieces = instruction if isinstance(instruction, list) else [instruction]
-    if not all(isinstance(piece, str) for piece in pieces):
-        raise UserError(f"The language_instruction in the problem_info of {path} is not text. Set demos.instruction.")
-    return "".join(pieces).strip('"')
 
 
 def instruction_from_name(path: Path) -> str:

@@ -9,11 +9,11 @@ import h5py
 import numpy as np
 
 from vla_rl.config import schema
-from vla_rl.data.episodes import Demonstration, StoredDataset, StoredEpisode, pair_with_next_actions, reorient
-from vla_rl.data.hdf5 import libero, robomimic
+from vla_rl.data.episodes import Demonstration, Signals, StoredDataset, StoredEpisode, pair_with_next_actions, reorient
+from vla_rl.data.hdf5 import instructions, libero, robomimic
 from vla_rl.data.hdf5.arrays import EpisodeGroup, follow, json_attribute
 from vla_rl.data.hdf5.writer import FORMAT
-from vla_rl.data.outcomes import Outcomes, Signals, find_outcomes, signal_keys
+from vla_rl.data.outcomes import find_outcomes, signal_keys
 from vla_rl.data.values import choose_split, list_names, visible_files
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import check_format
@@ -33,6 +33,12 @@ def find_files(path: Path) -> list[Path]:
     return []
 
 
+def find_other_files(folder: Path) -> list[Path]:
+    """Return the HDF5 files that `find_files` passes over."""
+    files = {file for pattern in (*_FILE_PATTERNS, "*/*/*.hdf5") for file in visible_files(folder, pattern)}
+    return sorted(files - set(find_files(folder)))
+
+
 def open_file(path: Path, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
     """Open a file's episodes, without reading their frames."""
     if not path.is_file():
@@ -45,12 +51,14 @@ def read_demonstrations(path: Path, cameras: tuple[str, ...]) -> list[Demonstrat
     """Read whole episodes of vla-rl's files into memory, including the actions as they were executed."""
     demonstrations = []
     for file in find_files(path):
-        episodes = open_file(file, cameras, schema.Demos()).episodes
+        stored = open_file(file, cameras, schema.Demos())
+        successes = find_outcomes(file, "hdf5", {file: stored}, schema.Demos()).successes
         as_executed = open_file(file, (), schema.Demos(action_keys=("actions",))).episodes
-        for episode, executed in zip(episodes, as_executed, strict=True):
+        for episode, executed in zip(stored.episodes, as_executed, strict=True):
             images = {camera: reorient(load(), episode.orientation) for camera, load in episode.frame_loaders.items()}
             demo = Demonstration(episode.instruction, images, episode.states, executed.labels, episode.labels)
-            demonstrations.append(replace(demo, success=episode.success, later_instructions=episode.later_instructions))
+            success = successes[episode.name]
+            demonstrations.append(replace(demo, success=success, later_instructions=episode.later_instructions))
     return demonstrations
 
 
@@ -82,10 +90,8 @@ class _FileReader:
         groups = [group for group in groups if group.steps > 0]
         self._check_num_samples(groups)
 
-        outcomes = self._outcomes(groups)
-        episodes = [self._episode(group, success) for group, success in zip(groups, outcomes.successes, strict=True)]
+        episodes = [self._episode(group) for group in groups]
         choices = [f"split {split}"] if split else []
-        choices += outcomes.choices
         if self._is_observed_after_actions(groups):
             episodes = [pair_with_next_actions(episode) for episode in episodes]
             choices.append("observed after_action")
@@ -100,6 +106,9 @@ class _FileReader:
             fps=self._env_args.env_kwargs.control_freq,
             has_libero_controller=self._env_args.has_libero_controller,
             choices=tuple(choices),
+            signals={group.name: self._signals(group) for group in groups},
+            stored_keys=frozenset(key for group in groups for key in group.stored_keys()),
+            holds_failures=robomimic.holds_failures(self._path),
         )
 
     def _episode_keys(self, split: str | None) -> list[str]:
@@ -107,10 +116,15 @@ class _FileReader:
         names = set(self._data)
         if split:
             listed = set(follow(self._file, f"mask/{split}", f"{self._path}:mask/{split}").asstr()[:])
-            if not listed or not listed <= names:
+            if not listed & names:
                 problem = f"lists {name_some(listed - names)}, which it does not hold" if listed else "is empty"
                 raise UserError(f"mask/{split} of {self._path} {problem}. Mend it, or set demos.split=all.")
-            names = listed
+            if listed - names:
+                warnings.warn(
+                    f"mask/{split} of {self._path} lists {name_some(listed - names)}, which it does not hold.",
+                    stacklevel=1,
+                )
+            names &= listed
         ordered = sorted(names, key=lambda name: (len(name), name))  # so that demo_10 comes after demo_9
         return [f"data/{name}" for name in ordered]
 
@@ -118,46 +132,52 @@ class _FileReader:
         """robomimic reads only `num_samples` rows. More may be padding, or may have been added since."""
         for group in groups:
             stated = group.attributes.get("num_samples", group.steps)
-            if stated < group.steps:
+            if isinstance(stated, np.number) and stated < group.steps:
                 raise UserError(
                     f"{group.name} has {group.steps} actions, and its num_samples is {stated}. Cut the rows that are "
                     "padding, or correct the attribute."
                 )
 
-    def _outcomes(self, groups: list[EpisodeGroup]) -> Outcomes:
-        episodes: dict[str, Signals] = {}
-        for group in groups:
-            signals = {key: group.signal(key) for key in signal_keys(self._settings)}
-            episodes[group.name] = {key: values for key, values in signals.items() if values is not None}
-        outcomes = find_outcomes(self._path, episodes, self._settings)
-        if self._path.stem == robomimic.FAILURES_FILE and not outcomes.choices and not self._settings.success_key:
-            return Outcomes([False] * len(groups), (f"failures in {self._path.name}",))
-        return outcomes
+    def _signals(self, group: EpisodeGroup) -> Signals:
+        signals = {key: group.signal(key) for key in signal_keys(self._settings)}
+        return {key: values for key, values in signals.items() if values is not None}
 
     def _is_observed_after_actions(self, groups: list[EpisodeGroup]) -> bool:
         if self._settings.observed:
             return self._settings.observed == "after_action"
         return not self._is_own and libero.is_observed_after_actions(self._path, self._attributes, groups)
 
-    def _episode(self, group: EpisodeGroup, success: bool) -> StoredEpisode:
+    def _episode(self, group: EpisodeGroup) -> StoredEpisode:
         image_keys = self._image_keys(group)
-        instructions = self._instructions(group)
+        by_step = self._instructions(group)
         return StoredEpisode(
-            instruction=instructions.pop(0),
+            instruction=by_step.pop(0),
             frame_loaders={camera: group.frame_loader(f"obs/{key}") for camera, key in image_keys.items()},
             states=self._states(group),
             labels=group.actions(),
-            success=success,
-            orientation=self._orientation(group),
-            later_instructions=instructions,
+            orientation=self._orientation(group, list(image_keys.values())),
+            part=self._path,
+            later_instructions=by_step,
             name=group.name,
         )
 
-    def _orientation(self, group: EpisodeGroup) -> str:
-        stored_keys = group.observation_keys()
-        if "problem_info" in self._attributes or any(key.endswith("_rgb") for key in stored_keys):
+    def _orientation(self, group: EpisodeGroup, read_keys: list[str]) -> str:
+        """Without LIBERO's `problem_info`, the names of the images that are read tell whose convention holds."""
+        if "problem_info" in self._attributes:
             return libero.orientation(self._attributes)
-        return robomimic.orientation(self._env_args, stored_keys)
+        libero_keys = [key for key in read_keys if key.endswith("_rgb")]
+        robomimic_keys = [key for key in read_keys if key.endswith("_image")]
+        if libero_keys and not set(robomimic_keys) & set(robomimic.IMAGE_KEYS.values()):
+            orientation = libero.orientation(self._attributes)
+        else:
+            orientation = robomimic.orientation(self._env_args, group.observation_keys())
+        if libero_keys and robomimic_keys and not self._settings.orientation:
+            warnings.warn(
+                f"{self._path} names {libero_keys[0]} as LIBERO does and {robomimic_keys[0]} as robomimic does. Both "
+                f"are read with demos.orientation={orientation}. Check preview.png.",
+                stacklevel=1,
+            )
+        return orientation
 
     def _image_keys(self, group: EpisodeGroup) -> dict[str, str]:
         """Return the name under `obs` for each camera."""
@@ -202,17 +222,16 @@ class _FileReader:
         """Return an episode's instructions, by the step from which each holds."""
         if self._settings.instruction is not None:
             return {0: self._settings.instruction}
-        stored = json_attribute(group.attributes, "instructions", group.name)
-        instructions = {int(step): str(text) for step, text in stored.items()}
-        if 0 not in instructions:
-            instructions[0] = robomimic.episode_instruction(group) or self._task_instruction
-        return instructions
+        stated = instructions.of_episode(group)
+        return stated if 0 in stated else {0: self._task_instruction} | stated
 
     @cached_property
     def _task_instruction(self) -> str:
-        stated = libero.stated_instruction(self._path, self._attributes)
+        stated = instructions.of_file(self._attributes, self._path)
         if stated is not None:
             return stated
+        if self._env_args.lang:
+            return self._env_args.lang
         if self._env_args.env_name and not self._path.stem.endswith("_demo"):
             return robomimic.instruction_from_env(self._path, self._env_args.env_name)
         return libero.instruction_from_name(self._path)

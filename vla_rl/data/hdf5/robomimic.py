@@ -8,14 +8,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from vla_rl.data.hdf5.arrays import EpisodeGroup, json_attribute
+from vla_rl.data.hdf5.arrays import EpisodeGroup, optional_json_attribute
+from vla_rl.data.values import without_invalid
 from vla_rl.errors import UserError
 from vla_rl.sim.registry import find_suite
 
 IMAGE_KEYS = {"scene": "agentview_image", "wrist": "robot0_eye_in_hand_image"}
-FAILURES_FILE = "demo_failed"  # where MimicGen keeps its failed attempts, without rewards
 _ROBOSUITE_TYPE = 1
 _LIBERO_OUTPUT_MAX = (0.05, 0.05, 0.05, 0.5, 0.5, 0.5)  # metres and radians, for a command of 1
 _QUATERNION_TOLERANCE = 0.01
@@ -32,17 +32,17 @@ class EnvArgs(BaseModel):
     """The attribute `env_args`, which LIBERO's files have too."""
 
     env_name: str | None = None
+    lang: str | None = None
     type: int | str | None = None
     env_kwargs: _EnvKwargs = _EnvKwargs()
 
     @classmethod
     def read(cls, path: Path, attributes: h5py.AttributeManager) -> "EnvArgs":
-        try:
-            return cls.model_validate(json_attribute(attributes, "env_args", path))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"][:2]))
-            raise UserError(f"{path}: {key} in env_args is {problem['input']!r:.60}. {problem['msg']}.") from None
+        content = optional_json_attribute(attributes, "env_args", path)
+        source = f"the env_args of {path}"
+        if isinstance(content.get("env_kwargs"), dict):
+            content["env_kwargs"] = without_invalid(_EnvKwargs, content["env_kwargs"], source)
+        return cls.model_validate(without_invalid(cls, content, source))
 
     @property
     def has_libero_controller(self) -> bool | None:
@@ -53,6 +53,11 @@ class EnvArgs(BaseModel):
 
 def image_key(camera: str) -> str:
     return IMAGE_KEYS.get(camera, f"{camera}_image")
+
+
+def holds_failures(path: Path) -> bool:
+    """MimicGen keeps its failed attempts in demo_failed.hdf5, without rewards. Copies with images get a suffix."""
+    return path.stem == "demo_failed" or path.stem.startswith("demo_failed_")
 
 
 def orientation(env_args: EnvArgs, stored_keys: list[str]) -> str:
@@ -77,7 +82,7 @@ def read_state(group: EpisodeGroup) -> np.ndarray | None:
 
 def episode_instruction(group: EpisodeGroup) -> str | None:
     """Some of robosuite's environments describe each episode in `ep_meta`."""
-    instruction = json_attribute(group.attributes, "ep_meta", group.name).get("lang")
+    instruction = optional_json_attribute(group.attributes, "ep_meta", group.name).get("lang")
     return instruction if isinstance(instruction, str) and instruction else None
 
 
@@ -111,8 +116,11 @@ def _is_libero_controller(config: dict[str, Any]) -> bool:
     takes_deltas = config.get("control_delta", True) and config.get("input_type", "delta") == "delta"
     if config["type"] != "OSC_POSE" or not takes_deltas:
         return False
-    output_max = config.get("output_max", _LIBERO_OUTPUT_MAX)
-    return bool(np.allclose(config.get("input_max", 1), 1) and np.allclose(output_max, _LIBERO_OUTPUT_MAX))
+    try:
+        has_unit_input = np.allclose(config.get("input_max") or 1, 1)
+        return bool(has_unit_input and np.allclose(config.get("output_max") or _LIBERO_OUTPUT_MAX, _LIBERO_OUTPUT_MAX))
+    except (TypeError, ValueError):  # limits of another length or type
+        return False
 
 
 def _to_axis_angle(quaternions: np.ndarray, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from vla_rl.data.lerobot.metadata import Feature
 from vla_rl.data.outcomes import LABEL_KEYS, REWARD_KEYS
@@ -23,7 +24,7 @@ def find_state(root: Path, features: Features, named: tuple[str, ...] | None) ->
     for name in ("observation.state", "state"):
         if name in features:
             return (name,)
-    floats = [key for key, feature in features.items() if feature.dtype.startswith("float")]
+    floats = [key for key, feature in features.items() if str(feature.dtype).startswith("float")]
     observed = [key for key in floats if key not in (*LABEL_KEYS, *REWARD_KEYS)]
     candidates = [key for key in observed if not re.match(r"action|next\.|timestamp$", key)]
     if candidates:
@@ -32,6 +33,25 @@ def find_state(root: Path, features: Features, named: tuple[str, ...] | None) ->
             f"demos.state_keys=[{','.join(candidates)}], or give [] for none."
         )
     return ()
+
+
+def column_names(features: Features, keys: tuple[str, ...], size: int) -> tuple[str, ...]:
+    """Return the name of each of the `size` values that these features make, or () unless each has one."""
+    names = []
+    for key in keys:
+        prefix = f"{key}." if len(keys) > 1 else ""
+        names += [prefix + name for name in _flatten_names(features[key].names)]
+    return tuple(names) if len(names) == size else ()
+
+
+def _flatten_names(names: Any) -> list[str]:
+    """They are a list, lists by group as in {"motors": [...]}, or each name's position."""
+    if isinstance(names, dict):
+        are_positions = all(isinstance(value, int) for value in names.values())
+        names = sorted(names, key=names.__getitem__) if are_positions else list(names.values())
+    if isinstance(names, list):
+        return [name for group in names for name in _flatten_names(group)]
+    return [names] if isinstance(names, str) else []
 
 
 def match_cameras(

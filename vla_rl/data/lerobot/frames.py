@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from vla_rl.errors import UserError
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF")
 _SHARED_GROUPS_KEPT = 4  # one for each camera
+_SEEK_STEP_S = 0.25  # how much earlier to seek, when a seek lands too late. It doubles each time.
 
 
 class ImageTable:
@@ -96,8 +97,8 @@ def read_video_frames(file: Path, times: np.ndarray, tolerance_s: float) -> np.n
     with _open_video(file) as container:
         stream = container.streams.video[0]
         start_s = float((stream.start_time or 0) * (stream.time_base or 0))
-        container.seek(int(max(0, start_s + times[0] - tolerance_s) * av.time_base))
-        for frame, next_frame in pairwise(chain(container.decode(stream), [None])):
+        decoded = _decode_from(container, start_s + times[0], tolerance_s)
+        for frame, next_frame in pairwise(chain(decoded, [None])):
             assert frame is not None
             # A frame is the nearest one until halfway to the next.
             nearest_until = (frame.time + next_frame.time) / 2 - start_s if next_frame else np.inf
@@ -113,6 +114,22 @@ def read_video_frames(file: Path, times: np.ndarray, tolerance_s: float) -> np.n
             if len(frames) == len(times):
                 return np.stack(frames)
     raise UserError(f"{file} has no frames from the timestamp at {times[0]:.3f} s on. Copy the dataset whole.")
+
+
+def _decode_from(container: InputContainer, time_s: float, margin_s: float) -> Iterator[av.VideoFrame]:
+    """Return a video's frames, from one that is no later than `time_s`, or else from its first.
+
+    In an open group of pictures, the frames just before a keyframe are stored after it. A seek for one of them lands
+    on that keyframe, from which they cannot be decoded.
+    """
+    while True:
+        target_s = max(0, time_s - margin_s)
+        container.seek(int(target_s * av.time_base))
+        frames = container.decode(video=0)
+        first = list(islice(frames, 1))
+        if target_s == 0 or (first and first[0].time <= time_s):
+            return chain(first, frames)
+        margin_s = max(2 * margin_s, _SEEK_STEP_S)
 
 
 def _open_video(file: Path) -> InputContainer:

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 from pydantic import ConfigDict, Field
 
 from vla_rl.config.parsing import Section, validate
-from vla_rl.data.values import choose_split, unreadable_as_user_error, visible_files
+from vla_rl.data.values import choose_split, unreadable_as_user_error, visible_files, without_invalid
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json
 
@@ -23,14 +24,15 @@ Record = dict[str, Any]  # a line of a .jsonl file, or a row of a table
 class Feature(Section):
     model_config = ConfigDict(extra="ignore")
 
-    dtype: str
-    info: dict[str, Any] | None = None
-    video_info: dict[str, Any] | None = None  # an older name for `info`
+    dtype: Any = None
+    names: Any = None
+    info: Any = None
+    video_info: Any = None  # an older name for `info`
 
     @property
     def is_depth(self) -> bool:
-        details = (self.video_info or {}) | (self.info or {})
-        return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
+        details = [details for details in (self.info, self.video_info) if isinstance(details, dict)]
+        return any(detail.get("is_depth_map") or detail.get("video.is_depth_map") for detail in details)
 
 
 class Info(Section):
@@ -40,7 +42,8 @@ class Info(Section):
 
     codebase_version: str
     features: dict[str, Feature]
-    total_episodes: int = Field(ge=0)
+    total_episodes: int | None = Field(None, ge=0)
+    discarded_episode_indices: tuple[int, ...] = ()
     fps: float | None = Field(None, ge=0)  # 0 stands for an unknown rate
     chunks_size: int = Field(1000, ge=1)
     splits: dict[str, Any] | None = None
@@ -61,18 +64,20 @@ def read_info(root: Path) -> Info:
     if not str(version).startswith(("v2.", "v3.")):
         raise UserError(f"{root} is a LeRobot dataset of version {version}. Those of v2 and v3 can be read.")
     check_format(content.get("vla_rl_format", FORMAT), FORMAT, path)
-    return validate(Info, content, str(path))
+    needed = ("codebase_version", "features", "vla_rl_format", "vla_rl_robot")
+    return validate(Info, without_invalid(Info, content, path, needed), str(path))
 
 
-def read_tasks(root: Path, info: Info) -> dict[int, str]:
-    """Return each task's instruction by its index."""
+def read_tasks(root: Path, info: Info, used: Collection[float]) -> dict[int, str]:
+    """Return the instruction of each task that is `used`, by its index."""
     names = ("tasks.parquet", "tasks.jsonl") if info.shares_files else ("tasks.jsonl", "tasks.parquet")
     paths = [root / "meta" / name for name in names if (root / "meta" / name).exists()]
     if not paths:
         raise UserError(f"{root}/meta/{names[0]} is missing. Copy the whole dataset, or set demos.instruction.")
 
+    records = [record for record in _read_records(paths[0]) if _index_of(record, "task_index") in used]
     instructions = {}
-    for index, task in _by_index(_read_records(paths[0]), "task_index", paths[0]).items():
+    for index, task in _by_index(records, "task_index", paths[0]).items():
         # LeRobot may store the text as an unnamed pandas index, whose column pandas names itself.
         instruction = task.get("task", task.get("__index_level_0__"))
         if not isinstance(instruction, str):
@@ -81,19 +86,19 @@ def read_tasks(root: Path, info: Info) -> dict[int, str]:
     return instructions
 
 
-def read_episodes(root: Path, info: Info) -> dict[int, Record] | None:
-    """Return each episode's record by its index, or None if the dataset keeps no list of them."""
+def read_episodes(root: Path, info: Info, is_needed: bool) -> dict[int, Record] | None:
+    """Return each episode's record by its index, or None if the dataset has no readable list of them."""
     source = root / ("meta/episodes" if info.shares_files else "meta/episodes.jsonl")
     if not source.exists():
         return None
     files = visible_files(source, "*/*.parquet") if info.shares_files else [source]
-    episodes = _by_index([record for file in files for record in _read_records(file)], "episode_index", source)
-    if len(episodes) != info.total_episodes:
-        raise UserError(
-            f"{source} lists {len(episodes)} episodes, and total_episodes in {INFO_FILE} is {info.total_episodes}. "
-            "Copy the dataset whole. If you added or deleted episodes, correct that number."
-        )
-    return episodes
+    try:
+        return _by_index([record for file in files for record in _read_records(file)], "episode_index", source)
+    except UserError as error:
+        if is_needed:
+            raise
+        warnings.warn(f"The list of episodes is not read, nor any label in it. {error}", stacklevel=1)
+        return None
 
 
 def select_split(root: Path, info: Info, indices: list[int], wanted: str | None) -> tuple[str | None, list[int]]:
@@ -112,6 +117,12 @@ def select_split(root: Path, info: Info, indices: list[int], wanted: str | None)
                 f"that, set demos.split={split}.",
                 stacklevel=1,
             )
+        return None, indices
+    if wanted is None and not span:
+        warnings.warn(
+            f"{root} is read whole, since its split '{split}' is {splits[split]!r:.40} and no range of episodes.",
+            stacklevel=1,
+        )
         return None, indices
     if not selected:
         raise UserError(
@@ -134,9 +145,16 @@ def _read_records(path: Path) -> list[Any]:
 def _by_index(records: list[Any], key: str, source: Path) -> dict[int, Record]:
     indexed: dict[int, Record] = {}
     for record in records:
-        index = record.get(key) if isinstance(record, dict) else None
-        if not isinstance(index, int):
+        index = _index_of(record, key)
+        if index is None:
             raise UserError(f"{source} has an entry without a whole number for {key}: {record!r:.80}.")
         if indexed.setdefault(index, record) != record:
             raise UserError(f"{source} has two different entries with the {key} {index}. Remove or renumber one.")
     return indexed
+
+
+def _index_of(record: Any, key: str) -> int | None:
+    """Spreadsheets and pandas turn 3 into "3" or 3.0."""
+    value = record.get(key) if isinstance(record, dict) else None
+    number = re.fullmatch(r"(-?\d{1,18})(\.0)?", str(value))
+    return int(number[1]) if number else None

@@ -1,6 +1,7 @@
 """Turning a LeRobot dataset's metadata and rows into episodes."""
 
 import math
+import os
 import re
 import warnings
 from functools import cache, partial
@@ -9,27 +10,45 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.config import schema
-from vla_rl.data.episodes import FrameLoader, StoredDataset, StoredEpisode, find_changes, pair_with_next_actions
+from vla_rl.data.episodes import (
+    FrameLoader,
+    Signals,
+    StoredDataset,
+    StoredEpisode,
+    find_changes,
+    pair_with_next_actions,
+)
 from vla_rl.data.lerobot import features, frames, metadata
+from vla_rl.data.lerobot.listing import select_listed
 from vla_rl.data.lerobot.metadata import INFO_FILE
 from vla_rl.data.lerobot.tables import EpisodeRows, read_episode_rows
-from vla_rl.data.outcomes import REWARD_KEYS, Outcomes, Signals, find_outcomes, signal_keys
+from vla_rl.data.outcomes import signal_keys
 from vla_rl.data.values import as_actions, as_rows, visible_files
-from vla_rl.errors import UserError, name_some
+from vla_rl.errors import UserError
 from vla_rl.sim.robot_record import robot_from_json
 
 _TOLERANCE_STEPS = 0.25  # how far a video's frame may be from its row's time, unless `demos.tolerance_s` says
 _RATE_TOLERANCE = 0.1  # relative, between `fps` and the timestamps
+_SHARD_DEPTH = 4  # how many folders down datasets are looked for
 
 
 def is_dataset(path: Path) -> bool:
-    return (path / INFO_FILE).is_file()
+    return os.path.isfile(path / INFO_FILE)  # noqa: PTH113  (pathlib's raises an error in a forbidden folder)
 
 
 def find_shards(folder: Path) -> list[Path]:
-    """Return the datasets in a folder's subfolders, or in theirs, where RLinf writes `rank_R/id_N`."""
-    info_files = visible_files(folder, f"*/{INFO_FILE}") or visible_files(folder, f"*/*/{INFO_FILE}")
-    return [info_file.parents[1] for info_file in info_files]
+    """Return the datasets below a folder, as in `user/name` or RLinf's `rank_R/id_N`. Each counts once."""
+    shards: dict[Path, Path] = {}  # by where links lead
+    folders = [folder]
+    for _ in range(_SHARD_DEPTH):
+        subfolders = [subfolder for parent in folders for subfolder in visible_files(parent, "*/")]
+        folders = []
+        for subfolder in subfolders:
+            if is_dataset(subfolder):
+                shards.setdefault(subfolder.resolve(), subfolder)
+            else:
+                folders.append(subfolder)
+    return sorted(shards.values())
 
 
 def open_dataset(root: Path, cameras: tuple[str, ...], settings: schema.Demos) -> StoredDataset:
@@ -45,7 +64,8 @@ class _DatasetReader:
         self._image_keys = features.match_cameras(root, self._info.features, cameras, settings.image_keys)
         self._state_keys = features.find_state(root, self._info.features, settings.state_keys)
         self._action_keys = features.find_action(root, self._info.features, settings.action_keys)
-        self._records = metadata.read_episodes(root, self._info)
+        has_videos = any(self._info.features[key].dtype == "video" for key in self._image_keys.values())
+        self._records = metadata.read_episodes(root, self._info, is_needed=has_videos and self._info.shares_files)
         self._video_duration = cache(frames.video_duration)
         self._tasks: dict[int, str] = {}
 
@@ -58,61 +78,42 @@ class _DatasetReader:
 
         required = [*self._action_keys, *self._state_keys]
         if settings.instruction is None:
-            self._tasks = metadata.read_tasks(self._root, info)
             required.append("task_index")
         images = [key for key in self._image_keys.values() if info.features[key].dtype == "image"]
-        stored = self._listed_episodes(read_episode_rows(self._root, required, signal_keys(settings), images))
+        stored = read_episode_rows(self._root, required, signal_keys(settings), images)
+        stored = select_listed(self._root, info, self._records, stored, keep_discarded=settings.split == "all")
         split, indices = metadata.select_split(self._root, info, list(stored), settings.split)
         selected = {index: stored[index] for index in indices}
         self._check_pace(list(selected.values()))
 
-        outcomes = self._outcomes(selected)
-        episodes = []
-        for index, success in zip(selected, outcomes.successes, strict=True):
-            episodes.append(self._episode(index, selected[index], success))
+        if not selected:
+            return StoredDataset([])
+        if settings.instruction is None:
+            used_tasks = {task for rows in selected.values() for task in rows.scalars("task_index").tolist()}
+            self._tasks = metadata.read_tasks(self._root, info, used_tasks)
+        episodes = [self._episode(index, rows) for index, rows in selected.items()]
         choices = [f"split {split}"] if split else []
-        choices += outcomes.choices
         if settings.observed == "after_action":
             episodes = [pair_with_next_actions(episode) for episode in episodes]
             choices.append("observed after_action")
 
-        dataset = StoredDataset(episodes, image_keys=self._image_keys, choices=tuple(choices))
+        dataset = StoredDataset(
+            episodes,
+            image_keys=self._image_keys,
+            choices=tuple(choices),
+            signals={rows.name: self._signals(index, rows) for index, rows in selected.items()},
+            stored_keys=frozenset(
+                key for index, rows in selected.items() for key in (*rows.stored_keys, *self._record(index))
+            ),
+            action_names=features.column_names(info.features, self._action_keys, episodes[0].labels.shape[1]),
+            state_names=features.column_names(info.features, self._state_keys, episodes[0].states.shape[1]),
+        )
         if info.vla_rl_robot is not None:
             return dataset._replace(robot=robot_from_json(info.vla_rl_robot, self._root / INFO_FILE))
         return dataset._replace(is_format_1=info.vla_rl_format is not None, fps=info.fps or None)
 
-    def _listed_episodes(self, stored: dict[int, EpisodeRows]) -> dict[int, EpisodeRows]:
-        """Return the episodes that the metadata lists. Others were deleted from it, or never finished."""
-        total = self._info.total_episodes
-        if self._records is None:
-            if len(stored) != total:
-                raise UserError(f"{self._root} has {len(stored)} of its {total} episodes. Copy it whole.")
-            return stored
-
-        empty = {index for index, record in self._records.items() if record.get("length") == 0}
-        missing = self._records.keys() - stored.keys() - empty
-        if missing:
-            raise UserError(
-                f"{self._root} has {total - len(missing)} of its {total} episodes, and lacks "
-                f"{name_some(map(str, missing))}. Copy it whole, or remove them from its list of episodes too."
-            )
-        left_out = (stored.keys() - self._records.keys()) | (empty - stored.keys())
-        if left_out:
-            warnings.warn(
-                f"Left out of {self._root}, for being empty or not in its list of episodes: episode "
-                f"{name_some(map(str, left_out))}.",
-                stacklevel=1,
-            )
-
-        listed = {index: rows for index, rows in stored.items() if index in self._records}
-        for index, rows in listed.items():
-            length = self._records[index].get("length", rows.steps)
-            if length != rows.steps:
-                raise UserError(
-                    f"There are {rows.steps} rows in {rows.name}, and its listed length is {length!r:.40}. Copy the "
-                    "dataset whole. If you cut or added rows, correct the length."
-                )
-        return listed
+    def _record(self, index: int) -> metadata.Record:
+        return (self._records or {}).get(index, {})
 
     def _check_pace(self, episodes: list[EpisodeRows]) -> None:
         """Each row is imitated as one step, so say where the rows do not follow each other at `fps`."""
@@ -137,22 +138,14 @@ class _DatasetReader:
                 stacklevel=1,
             )
 
-    def _outcomes(self, episodes: dict[int, EpisodeRows]) -> Outcomes:
+    def _signals(self, index: int, rows: EpisodeRows) -> Signals:
         """A label is a column, or else a key of the episode's record."""
-        keys = list(signal_keys(self._settings))
-        if not self._settings.success_key and self._settings.success_reward is None:
-            for key in REWARD_KEYS:  # converters fill a reward that they do not have with zeros
-                if not any(np.any(rows.columns.get(key, 0)) for rows in episodes.values()):
-                    keys.remove(key)
+        keys = signal_keys(self._settings)
+        record = self._record(index)
+        in_record = {key: np.asarray(record[key], object) for key in keys if key in record}
+        return in_record | {key: rows.columns[key] for key in keys if key in rows.columns}
 
-        signals: dict[str, Signals] = {}
-        for index, rows in episodes.items():
-            record = self._records[index] if self._records else {}
-            in_record = {key: np.asarray(record[key]) for key in keys if key in record}
-            signals[rows.name] = in_record | {key: rows.columns[key] for key in keys if key in rows.columns}
-        return find_outcomes(self._root, signals, self._settings)
-
-    def _episode(self, index: int, rows: EpisodeRows, success: bool) -> StoredEpisode:
+    def _episode(self, index: int, rows: EpisodeRows) -> StoredEpisode:
         state_parts = [as_rows(rows.columns[key], f"'{key}' of {rows.name}") for key in self._state_keys]
         action_parts = [as_actions(rows.columns[key], f"'{key}' of {rows.name}") for key in self._action_keys]
         instructions = self._instructions(rows)
@@ -161,8 +154,8 @@ class _DatasetReader:
             frame_loaders={camera: self._frame_loader(key, index, rows) for camera, key in self._image_keys.items()},
             states=np.hstack([np.empty((rows.steps, 0)), *state_parts], dtype=np.float64),
             labels=np.hstack(action_parts, dtype=np.float64),
-            success=success,
             orientation="upright",
+            part=self._root,
             later_instructions=find_changes(instructions),
             name=rows.name,
         )
@@ -215,7 +208,7 @@ class _DatasetReader:
             chunk = index // self._info.chunks_size
             return self._video_path(video_key=key, episode_chunk=chunk, episode_index=index), 0.0, math.inf
 
-        record = {f"videos/{key}/to_timestamp": math.inf} | (self._records[index] if self._records else {})
+        record = {f"videos/{key}/to_timestamp": math.inf} | self._record(index)
 
         def number(field: str) -> float:
             value = record.get(f"videos/{key}/{field}")

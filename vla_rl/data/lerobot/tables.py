@@ -1,7 +1,9 @@
 """The rows of a LeRobot dataset's tables, by episode and in the order of time, wherever they are stored."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from vla_rl.data.values import as_rows, unreadable_as_user_error, visible_files
 from vla_rl.errors import UserError
 
 _ORDER_KEYS = ("frame_index", "timestamp", "index")  # the first that a dataset has puts an episode's rows in order
+_INDEX_KEYS = ("episode_index", "task_index", *_ORDER_KEYS)
 
 
 class EpisodeRows(NamedTuple):
@@ -22,6 +25,7 @@ class EpisodeRows(NamedTuple):
     columns: dict[str, np.ndarray]  # [steps, ...] by feature, in the order of time
     places: list[StoredRows]  # where the rows are stored. Nearly always, that is in one file.
     order: np.ndarray  # for each step, its row's position in all of `places`
+    stored_keys: frozenset[str]  # all columns of its files, read or not
 
     @property
     def steps(self) -> int:
@@ -37,6 +41,7 @@ class _Piece(NamedTuple):
 
     place: StoredRows
     columns: dict[str, np.ndarray]
+    stored_keys: frozenset[str]
 
 
 def read_episode_rows(
@@ -47,17 +52,23 @@ def read_episode_rows(
     Like LeRobot, this reads every table and does not go by the files that `meta/episodes` names.
     """
     pieces: dict[int, list[_Piece]] = defaultdict(list)
+    unusable_keys: set[str] = set()
     for file in visible_files(root / "data", "*/*.parquet"):
         with unreadable_as_user_error(file):
-            columns = _read_columns(file, ["episode_index", *required], [*_ORDER_KEYS, *optional], images)
+            stored_keys, columns = _read_columns(file, ["episode_index", *required], [*_ORDER_KEYS, *optional], images)
+        for key in _ORDER_KEYS:
+            if key in columns and key not in required and not _has_a_number_in_each_row(columns[key]):
+                unusable_keys.add(key)
+                del columns[key]
         row_episodes = _as_scalars(columns["episode_index"], f"'episode_index' of {file}").astype(np.int64)
         table = ImageTable(root, file)
         by_episode = np.argsort(row_episodes, kind="stable")
         indices, starts = np.unique(row_episodes[by_episode], return_index=True)
         for index, rows in zip(indices.tolist(), np.split(by_episode, starts)[1:], strict=True):
-            pieces[index].append(
-                _Piece(StoredRows(table, rows), {key: column[rows] for key, column in columns.items()})
-            )
+            episode_columns = {key: column[rows] for key, column in columns.items()}
+            pieces[index].append(_Piece(StoredRows(table, rows), episode_columns, stored_keys))
+    for key in sorted(unusable_keys):
+        warnings.warn(f"'{key}' of {root} is not read from the files where it lacks a number in a row.", stacklevel=1)
     return {index: _join(f"episode {index} of {root}", pieces.pop(index)) for index in sorted(pieces)}
 
 
@@ -71,7 +82,7 @@ def _join(name: str, pieces: list[_Piece]) -> EpisodeRows:
     if order_key is None:
         if len(pieces) > 1:
             raise UserError(f"The rows of {name} are in {files}, with no frame_index to put them in order.")
-        return EpisodeRows(name, columns, places, np.arange(len(places[0].rows)))
+        return EpisodeRows(name, columns, places, np.arange(len(places[0].rows)), pieces[0].stored_keys)
 
     positions = _as_scalars(columns[order_key], f"'{order_key}' of {name}")
     order = np.argsort(positions, kind="stable")
@@ -81,7 +92,12 @@ def _join(name: str, pieces: list[_Piece]) -> EpisodeRows:
             f"There are two rows with the {order_key} {repeated[0]:g} in {name} ({files}). Remove the copies, or "
             "renumber the episodes that were merged."
         )
-    return EpisodeRows(name, {key: column[order] for key, column in columns.items()}, places, order)
+    ordered_columns = {key: column[order] for key, column in columns.items()}
+    return EpisodeRows(name, ordered_columns, places, order, pieces[0].stored_keys)
+
+
+def _has_a_number_in_each_row(values: np.ndarray) -> bool:
+    return values.dtype.kind in "fiu" and values.size == len(values) and bool(np.isfinite(values).all())
 
 
 def _as_scalars(values: np.ndarray, name: str) -> np.ndarray:
@@ -93,7 +109,8 @@ def _as_scalars(values: np.ndarray, name: str) -> np.ndarray:
 
 def _read_columns(
     file: Path, required: list[str], optional: list[str], images: Collection[str]
-) -> dict[str, np.ndarray]:
+) -> tuple[frozenset[str], dict[str, np.ndarray]]:
+    """Return the names of all columns, and the values of those that are asked for."""
     with pq.ParquetFile(file) as parquet:
         stored_keys = parquet.schema_arrow.names
         for key in (*required, *images):
@@ -101,7 +118,20 @@ def _read_columns(
                 raise UserError(f"{file} has no column '{key}'. It has: {', '.join(stored_keys)}.")
         keys = [key for key in dict.fromkeys([*required, *optional]) if key in stored_keys]
         table = parquet.read(keys, use_threads=False)
-    return {key: _to_numpy(table[key].combine_chunks(), f"'{key}' of {file}") for key in keys}
+
+    columns = {}
+    for key in keys:
+        column = table[key].combine_chunks()
+        if key in _INDEX_KEYS and column.type in (pa.string(), pa.large_string()):
+            with suppress(pa.ArrowInvalid):  # text that is no number is named where it is needed
+                column = column.cast(pa.float64())
+        try:
+            columns[key] = _to_numpy(column, f"'{key}' of {file}")
+        except UserError:
+            if key in required:
+                raise
+            columns[key] = np.fromiter(column.to_pylist(), object)  # a label may be null in most rows
+    return frozenset(stored_keys), columns
 
 
 def _to_numpy(column: pa.Array, name: str) -> np.ndarray:
