@@ -45,7 +45,7 @@ def test_acting_and_scoring_that_disagree_are_caught(cli, tmp_path, monkeypatch)
 
 def test_every_failure_is_listed_with_its_fix(checkpoints, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("vla_rl.doctor.checks.version", lambda name: "0.0.1")
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**30))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**30, available=2**30))
     settings = {"policy__path": checkpoints / "compact", "learner__micro_batch": 10**6, "algo__loss": "no.py:loss"}
     printed = cli("doctor", run__dir=tmp_path, status=2, **settings)
     assert "failed: versions, settings, memory" in printed
