@@ -244,7 +244,7 @@ def test_trailing_zeros_are_padding_only_at_the_networks_width(checkpoints, tmp_
         ("pi0", (3, 0), {"policy__preset": "pi0_libero"}, "policy.delta_actions=false"),
         ("pi0", (14, 14), {"policy__preset": "pi0_default", "policy__delta_columns": "[14]"}, "columns [14]"),
         ("lerobot_pi0", (14, 14), {"sft__statistics": None}, "set sft.statistics=dataset"),
-        ("lerobot_pi0", (14, 14), {"policy__cameras": None}, "Set policy.cameras"),
+        ("lerobot_pi0", (14, 14), {"policy__cameras": None}, "Set demos.image_keys, policy.cameras"),
     ],
 )
 def test_a_robot_that_does_not_fit_is_refused(sft, tmp_path, base, sizes, settings, message):

@@ -155,7 +155,9 @@ class Evaluation:
     def _resolved_policy_keys(self, policy: Policy) -> dict[str, Any]:
         """Return the values that are in force, of those keys that the checkpoint's family takes."""
         keys = {"family": self._policy_options.family or self._family.name, "action_units": policy.action_units}
-        for key in ("chunk", "horizon", "stats_key"):
+        if policy.stats_key is not None:
+            keys["stats_key"] = policy.stats_key
+        for key in ("chunk", "horizon"):
             if key in self._family.options.model_fields:
                 keys[key] = getattr(policy, key)
         return keys

@@ -91,7 +91,9 @@ class PeftConfig(Section):
 
         if self.target_modules in (None, "all-linear"):
             return True
-        return bool(check_target_module_exists(self, module))
+        # A layer of ours may have LoRA and also a part that is saved whole, and peft would not count that as a target.
+        config = self.model_copy(update={"modules_to_save": []})
+        return bool(check_target_module_exists(config, module))
 
 
 def read_peft_config(folder: Path) -> PeftConfig:
