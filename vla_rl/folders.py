@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -84,9 +85,13 @@ class HeldFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self._lock_inode = _inode(self._folder / LOCK_FILE)
+        self._host = socket.gethostname()
 
     def check(self) -> None:
-        if _inode(self._folder / LOCK_FILE) != self._lock_inode:
+        inode = _inode(self._folder / LOCK_FILE)
+        if socket.gethostname() != self._host and inode is not None:  # a mounted bucket numbers files anew on each node
+            return
+        if inode != self._lock_inode:
             raise UserError(f"{self._folder} was moved or removed while this command was writing to it, so it stops.")
 
 
