@@ -17,7 +17,7 @@ from vla_rl.config import schema
 from vla_rl.config.recipes import RUN_HEADER
 from vla_rl.display import Silent
 from vla_rl.network.messages import pack, unpack
-from vla_rl.policies.identity import checkpoint_identity
+from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.serving.batcher import Batcher
 from vla_rl.serving.model import ServedPolicy
@@ -61,7 +61,7 @@ def replace_run(run, other):
 
 
 def identity(save):
-    return checkpoint_identity(Checkpoint.find(save / "adapter"))
+    return checkpoint_identity(checkpoint_checksums(Checkpoint.find(save / "adapter")))
 
 
 def assert_serves(served, save):

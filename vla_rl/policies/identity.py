@@ -37,9 +37,9 @@ def checkpoint_checksums(checkpoint: Checkpoint) -> Checksums:
     return checksum_files(checkpoint_files(checkpoint))
 
 
-def checkpoint_identity(checkpoint: Checkpoint) -> str:
-    """Return one checksum of all of `checkpoint_checksums`."""
-    return hashlib.sha256(json.dumps(checkpoint_checksums(checkpoint)).encode()).hexdigest()
+def checkpoint_identity(checksums: Checksums) -> str:
+    """Return one checksum of a result of `checkpoint_checksums`."""
+    return hashlib.sha256(json.dumps(checksums).encode()).hexdigest()
 
 
 def _relevant_files(folder: Path, weight_files: Iterable[Path] = ()) -> dict[str, Path]:

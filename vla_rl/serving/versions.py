@@ -84,7 +84,8 @@ def open_newest_whole_save(run: Path) -> Version:
 
 
 def _identify(checkpoint: Checkpoint, save: Path | None, stamps: _Stamps) -> Version:
-    return Version(checkpoint, save, checkpoint_identity(checkpoint), checkpoint_checksums(checkpoint), stamps)
+    checksums = checkpoint_checksums(checkpoint)
+    return Version(checkpoint, save, checkpoint_identity(checksums), checksums, stamps)
 
 
 def _stamp_files(checkpoint: Checkpoint) -> _Stamps:
