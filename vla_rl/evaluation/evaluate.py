@@ -2,28 +2,24 @@
 
 import dataclasses
 import json
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError, name_some
+from vla_rl.evaluation.differences import warn_of_other_training_env
 from vla_rl.evaluation.episode_log import EpisodeLog
-from vla_rl.evaluation.folder import finished_results, require_empty_or_evaluation, set_aside_if_damaged
-from vla_rl.evaluation.frames import FrameWriter, frames_path
-from vla_rl.evaluation.identity import Settings, describe_changes, knows_files, without_folders
+from vla_rl.evaluation.folder import claim_folder, finished_results
+from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
+from vla_rl.evaluation.pictures import picture_keeper, replace_videos, save_model_view
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
-from vla_rl.evaluation.results import MODEL_VIEW_FILE, RESULTS_FILE, Results, build_results
+from vla_rl.evaluation.results import RESULTS_FILE, Results, build_results
 from vla_rl.evaluation.settings import EvalSettings
-from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.files import write_json
-from vla_rl.folders import HeldFolder, make_folder, set_aside_content
+from vla_rl.folders import HeldFolder, make_folder
 from vla_rl.model_files.checksums import name_files
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.plugins import source_files
@@ -31,15 +27,14 @@ from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.rollout.collector import Collector, OnResult
+from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
-from vla_rl.sim.pool.base import EnvPool, StepResult
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite
 from vla_rl.sim.registry import episode_options, is_real_robot, select_tasks
-from vla_rl.sim.units import units_coincide
+from vla_rl.sim.units import ActionUnits, units_coincide
 
 
 class Evaluation:
@@ -72,9 +67,9 @@ class Evaluation:
         The ranks of `launch` divide the episodes among them. If `out` holds this same evaluation, it is continued. If
         it holds another, that is refused or, with `replace`, set aside.
         """
-        self._warn_of_other_training_env()
+        warn_of_other_training_env(self._checkpoint.card, self.suite.name, self.settings.env)
         recorded_settings = self._settings()
-        self._claim_folder(out, recorded_settings, replace, display)
+        claim_folder(out, partial(self._describe_changes, recorded_settings), replace, display)
         results = finished_results(out)
         if results is None or results["filmed"] != self.settings.eval.videos:
             results = self._complete(out, recorded_settings, display, launch)
@@ -99,7 +94,7 @@ class Evaluation:
         if faults:
             cause = "The robot was lost or stopped" if is_real_robot(self.suite.name) else "The simulator broke down"
             display.say(f"{cause} in {faults} episodes. They are not counted.")
-        videos = self._render_videos(counted, out, display)
+        videos = replace_videos(self.suite, counted, out, self.settings, display)
 
         adapter = self._checkpoint.adapter
         name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
@@ -162,18 +157,6 @@ class Evaluation:
                 keys[key] = getattr(policy, key)
         return keys
 
-    def _warn_of_other_training_env(self) -> None:
-        card = self._checkpoint.card
-        if card.env is None or without_folders(card.suite or "") != without_folders(self.suite.name):
-            return
-        trained = card.env.options | {"max_steps": card.env.max_steps}
-        current = episode_options(self.suite.name, self.settings.env) | {"max_steps": self.settings.env.max_steps}
-        for key in trained | current:
-            if trained.get(key) != current.get(key):
-                before = _describe_key(key, trained.get(key))
-                now = _describe_key(key, current.get(key))
-                warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)
-
     def _run_episodes(self, out: Path, held_folder: HeldFolder, ranks: Ranks, display: Display) -> None:
         """Play this rank's unfinished episodes, and append each to the log as it ends. Every rank runs this."""
         settings = self.settings
@@ -199,29 +182,15 @@ class Evaluation:
         view = policy.view.rendered_at(self._protocol.render_size)
         with open_pool(self.suite, view, pool_settings) as pool:
             if ranks.is_main and pool.capabilities.replay:
-                _save_model_view(pool.first_images(self.episodes[0]), out)
+                save_model_view(pool.first_images(self.episodes[0]), out)
             collector = Collector(pool, Agent(policy), instructions, batch_size)
             collector.collect(
                 episodes,
                 self._temperature,
                 progress=partial(display.progress, "Evaluating"),
                 on_finished=log_episode,
-                on_result=self._picture_keeper(pool, out),
+                on_result=picture_keeper(pool, self.episodes[0], out, keep_frames=settings.eval.videos > 0),
             )
-
-    def _picture_keeper(self, pool: EnvPool, out: Path) -> OnResult:
-        """Return a function that keeps what videos and the model's view need of episodes that cannot be replayed."""
-        if pool.capabilities.replay:
-            return lambda episode, result: None
-        frame_writer = FrameWriter(out, pool.view.cameras[0])
-
-        def keep_pictures(episode: Episode, result: StepResult) -> None:
-            if episode == self.episodes[0] and result.steps == 0:
-                _save_model_view(result.images, out)
-            if self.settings.eval.videos:
-                frame_writer.add(episode, result)
-
-        return keep_pictures
 
     def _unfinished_episodes(self, episode_log: EpisodeLog, ranks: Ranks) -> list[Episode]:
         """Return the episodes that this rank has left. The barriers keep any rank from reading while another writes."""
@@ -232,66 +201,13 @@ class Evaluation:
         ranks.barrier()
         return [episode for episode in ranks.shard(self.episodes) if episode not in finished]
 
-    def _render_videos(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Video]:
-        """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
-        folder = out / "videos"
-        folder.mkdir(exist_ok=True)
-        for trajectory in trajectories:  # only files of these names can be ours
-            self._describe_video(folder, trajectory).path.unlink(missing_ok=True)
-        can_replay = self.suite.capabilities.replay
-        if not can_replay:
-            trajectories = self._with_stored_frames(trajectories, out, display)
-
-        videos = []
-        for trajectory in failures_first(trajectories)[: self.settings.eval.videos]:
-            if can_replay:
-                clip = Clip.of(trajectory, self.suite)
-            else:
-                clip = Clip.stored(trajectory, frames_path(out, trajectory.episode))
-            videos.append(self._describe_video(folder, trajectory, clip))
-        if can_replay:
-            render_videos(self.suite, videos, self.settings.pool, display)
-        else:
-            render_stored_videos(videos, self.suite.robot.fps, display)
-        return videos
-
-    def _describe_video(self, folder: Path, trajectory: Trajectory, *clips: Clip) -> Video:
-        outcome = "success" if trajectory.success else "failure"
-        return Video.of(folder, self.suite, trajectory.episode, outcome, *clips)
-
-    def _with_stored_frames(self, trajectories: list[Trajectory], out: Path, display: Display) -> list[Trajectory]:
-        stored = [trajectory for trajectory in trajectories if frames_path(out, trajectory.episode).exists()]
-        missing = len(trajectories) - len(stored)
-        if missing and self.settings.eval.videos:
-            display.say(f"{missing} episodes can have no video: their frames were not kept, as with eval.videos=0.")
-        return stored
-
-    def _describe_changes(self, episode_log: EpisodeLog, stored: Settings, current: Settings) -> list[str]:
+    def _describe_changes(self, current: Settings, stored: Settings, stored_units: ActionUnits) -> list[str]:
         if not knows_files(stored):
             current = current | {"policy": self._given_policy_keys()}
         changes = describe_changes(stored, current)
-        if episode_log.read_action_units() != self._action_units and not units_coincide(self.suite.robot):
+        if stored_units != self._action_units and not units_coincide(self.suite.robot):
             changes.append("action_units")
         return changes
-
-    def _claim_folder(self, out: Path, settings: Settings, replace: bool, display: Display) -> None:
-        """Make sure that `out` holds either nothing, or an evaluation with these settings."""
-        require_empty_or_evaluation(out)
-        if replace:
-            set_aside_if_damaged(out)
-        episode_log = EpisodeLog(out)
-        stored_settings = episode_log.read_settings()
-        if stored_settings is None:
-            return
-
-        changes = ", ".join(self._describe_changes(episode_log, stored_settings, settings))
-        if changes and not replace:
-            raise UserError(f"{out} holds an evaluation with other {changes}. Name a new folder.")
-        if changes:
-            kept = set_aside_content(out, "earlier")
-            display.say(f"Evaluating afresh. The evaluation with other {changes} is now {kept}.")
-        elif not knows_files(stored_settings):
-            display.say(f"{out} recorded no checksums. If you have edited its checkpoint or suite, evaluate anew.")
 
 
 def _require_unchanged(files: WatchedFiles) -> None:
@@ -300,11 +216,3 @@ def _require_unchanged(files: WatchedFiles) -> None:
         raise UserError(
             f"{name_some(changed)} was changed during the evaluation. Restore it to continue, or name a new folder."
         )
-
-
-def _save_model_view(images: np.ndarray, out: Path) -> None:
-    Image.fromarray(np.hstack(list(images))).save(out / MODEL_VIEW_FILE)
-
-
-def _describe_key(key: str, value: object) -> str:
-    return f"the default env.{key}" if value is None else f"env.{key}={value}"

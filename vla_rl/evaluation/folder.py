@@ -1,12 +1,41 @@
 """What an evaluation finds in the folder that it is to be written to."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+from vla_rl.display import Display
 from vla_rl.errors import NewerFormat, UserError
 from vla_rl.evaluation.episode_log import LOG_FILE, EpisodeLog
+from vla_rl.evaluation.identity import Settings, knows_files
 from vla_rl.evaluation.results import RESULTS_FILE, Results, read_results
 from vla_rl.folders import has_content, set_aside_content
+from vla_rl.sim.units import ActionUnits
+
+
+def claim_folder(
+    folder: Path, describe_changes: Callable[[Settings, ActionUnits], list[str]], replace: bool, display: Display
+) -> None:
+    """Make sure that a folder holds either nothing, or an evaluation in which `describe_changes` finds none.
+
+    Another evaluation is refused or, with `replace`, set aside.
+    """
+    require_empty_or_evaluation(folder)
+    if replace:
+        _set_aside_if_damaged(folder)
+    episode_log = EpisodeLog(folder)
+    stored_settings = episode_log.read_settings()
+    if stored_settings is None:
+        return
+
+    changes = ", ".join(describe_changes(stored_settings, episode_log.read_action_units()))
+    if changes and not replace:
+        raise UserError(f"{folder} holds an evaluation with other {changes}. Name a new folder.")
+    if changes:
+        kept = set_aside_content(folder, "earlier")
+        display.say(f"Evaluating afresh. The evaluation with other {changes} is now {kept}.")
+    elif not knows_files(stored_settings):
+        display.say(f"{folder} recorded no checksums. If you have edited its checkpoint or suite, evaluate anew.")
 
 
 def require_empty_or_evaluation(folder: Path) -> None:
@@ -25,7 +54,7 @@ def finished_results(folder: Path) -> Results | None:
         raise UserError(f"{error} Remove it, and the same command makes it again from {LOG_FILE}.") from None
 
 
-def set_aside_if_damaged(folder: Path) -> None:
+def _set_aside_if_damaged(folder: Path) -> None:
     episode_log = EpisodeLog(folder)
     try:
         if episode_log.read_settings() is not None and finished_results(folder) is None:

@@ -1,0 +1,74 @@
+"""What an evaluation shows of its episodes: their videos, and the model's view of the first."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vla_rl.display import Display
+from vla_rl.evaluation.frames import FrameWriter, frames_path
+from vla_rl.evaluation.results import MODEL_VIEW_FILE
+from vla_rl.evaluation.settings import EvalSettings
+from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
+from vla_rl.rollout.collector import OnResult
+from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.sim.pool.base import EnvPool, StepResult
+from vla_rl.sim.protocol import Episode, Suite
+
+
+def save_model_view(images: np.ndarray, out: Path) -> None:
+    Image.fromarray(np.hstack(list(images))).save(out / MODEL_VIEW_FILE)
+
+
+def picture_keeper(pool: EnvPool, first_episode: Episode, out: Path, keep_frames: bool) -> OnResult:
+    """Return a function that keeps what videos and the model's view need of episodes that cannot be replayed."""
+    if pool.capabilities.replay:
+        return lambda episode, result: None
+    frame_writer = FrameWriter(out, pool.view.cameras[0])
+
+    def keep_pictures(episode: Episode, result: StepResult) -> None:
+        if episode == first_episode and result.steps == 0:
+            save_model_view(result.images, out)
+        if keep_frames:
+            frame_writer.add(episode, result)
+
+    return keep_pictures
+
+
+def replace_videos(
+    suite: Suite, trajectories: list[Trajectory], out: Path, settings: EvalSettings, display: Display
+) -> list[Video]:
+    """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
+    folder = out / "videos"
+    folder.mkdir(exist_ok=True)
+    for trajectory in trajectories:  # only files of these names can be ours
+        _describe_video(folder, suite, trajectory).path.unlink(missing_ok=True)
+    can_replay = suite.capabilities.replay
+    if not can_replay and settings.eval.videos:
+        trajectories = _with_stored_frames(trajectories, out, display)
+
+    videos = []
+    for trajectory in failures_first(trajectories)[: settings.eval.videos]:
+        if can_replay:
+            clip = Clip.of(trajectory, suite)
+        else:
+            clip = Clip.stored(trajectory, frames_path(out, trajectory.episode))
+        videos.append(_describe_video(folder, suite, trajectory, clip))
+    if can_replay:
+        render_videos(suite, videos, settings.pool, display)
+    else:
+        render_stored_videos(videos, suite.robot.fps, display)
+    return videos
+
+
+def _describe_video(folder: Path, suite: Suite, trajectory: Trajectory, *clips: Clip) -> Video:
+    outcome = "success" if trajectory.success else "failure"
+    return Video.of(folder, suite, trajectory.episode, outcome, *clips)
+
+
+def _with_stored_frames(trajectories: list[Trajectory], out: Path, display: Display) -> list[Trajectory]:
+    stored = [trajectory for trajectory in trajectories if frames_path(out, trajectory.episode).exists()]
+    missing = len(trajectories) - len(stored)
+    if missing:
+        display.say(f"{missing} episodes can have no video: their frames were not kept, as with eval.videos=0.")
+    return stored
