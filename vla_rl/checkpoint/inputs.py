@@ -49,9 +49,12 @@ def read_inputs(run: Path) -> RunInputs:
 
 def check_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
     """Refuse to resume a run if a file of one of its networks has changed."""
-    recorded = read_inputs(run).inputs
-    if not iterations_done:
-        return
+    record = read_inputs(run)
+    if iterations_done:
+        _require_same_models(run, record.inputs, inputs)
+
+
+def _require_same_models(run: Path, recorded: Inputs, inputs: Inputs) -> None:
     for key in MODEL_KEYS:
         before = recorded.get(key, {})
         after = inputs.get(key, {})
@@ -65,8 +68,9 @@ def check_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
 
 def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
     """Check these keys' files against the record, name those that have changed, and bring the record up to date."""
-    check_inputs(run, inputs, iterations_done)
     record = read_inputs(run)
+    if iterations_done:
+        _require_same_models(run, record.inputs, inputs)
     changes = []
     for key, after in inputs.items():
         before = record.inputs.get(key, after)

@@ -85,7 +85,7 @@ def find_damaged_saves(run: Path, has_remote_copy: bool = False) -> dict[Path, s
         damaged[save] = damage
     if damaged and not has_remote_copy:
         causes = "\n".join(damaged.values())
-        raise UserError(f"{causes}\n{run} has no whole save. Restore one from a backup, or set a new run.dir.")
+        raise UserError(f"{causes}\n{run} has no whole save. Restore one from a backup, or start a new run.")
     return damaged
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vla_rl.checkpoint.checksums import find_damage
-from vla_rl.checkpoint.saves import kept_saves, latest_save
+from vla_rl.checkpoint.saves import find_damaged_saves, kept_saves, latest_save
 from vla_rl.errors import UserError
 from vla_rl.model_files.checksums import Checksums, file_stamp
 from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
@@ -71,16 +71,13 @@ def open_newest_whole_save(run: Path) -> Version:
     latest = latest_save(run)
     if latest is None:
         raise UserError(f"The run in {run} has no save yet.")
-    earlier = [save for save in reversed(kept_saves(run)) if save != latest]
-    damages: list[str] = []
-    for save in (latest, *earlier):
-        damage = find_damage(save)
-        if damage is None:
-            if damages:
-                warnings.warn(f"{damages[0]} Serving {save.name} instead.", stacklevel=1)
-            return open_save(save.resolve())
-        damages.append(damage)
-    raise UserError(f"{damages[0]}\n{run} has no whole save. Copy it again, or restore one from a backup.")
+    damaged = find_damaged_saves(run)
+    if not damaged:
+        return open_save(latest.resolve())
+    whole = [save for save in kept_saves(run) if save not in damaged]
+    damage, *_ = damaged.values()
+    warnings.warn(f"{damage} Serving {whole[-1].name} instead.", stacklevel=1)
+    return open_save(whole[-1].resolve())
 
 
 def _identify(checkpoint: Checkpoint, save: Path | None, stamps: _Stamps) -> Version:
