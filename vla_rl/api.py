@@ -84,8 +84,9 @@ def evaluate(
 
 
 def _suite_names(suites: str) -> list[str]:
-    """Split `env.suite` at its commas, unless the whole of it is a path."""
-    if Path(suites).exists():
+    """Split `env.suite` at its commas, unless it is one path that holds some, alone or as in `gym:PATH:name`."""
+    paths = [part for part in (suites, *suites.split(":")) if "," in part]
+    if any(Path(path).expanduser().exists() for path in paths):
         return [suites]
     return [name.strip() for name in suites.split(",")]
 

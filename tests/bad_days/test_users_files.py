@@ -131,3 +131,11 @@ def test_a_merge_leaves_out_the_results_that_lie_in_its_base(cli):
 def test_a_save_of_another_run_is_not_resumed(cli):
     edit_json("run/saves/000002/state.json", run="another")
     assert "two different runs" in cli("train", "recipe.yaml", run__iterations=3, status=2)
+
+
+def test_an_environment_may_lie_in_a_folder_with_a_comma(project, cli):
+    Path("arms, 2026").mkdir()
+    shutil.copy("reach.py", "arms, 2026")
+    cli("eval", "run/latest/merged", "--out", "again", env__suite="gym:arms, 2026/reach.py:Reach", eval__episodes=1)
+    suites = read_json(Path("again/results.json"))["suites"]
+    assert [suite["suite"] for suite in suites] == [f"gym:{Path.cwd()}/arms, 2026/reach.py:Reach"]
