@@ -197,6 +197,8 @@ def test_an_adapters_own_config_and_statistics_replace_its_bases(pi05, tmp_path)
         assert policy.chunk == 3
         np.testing.assert_allclose(act(policy), expected, atol=1e-5)
     assert len(list((tmp_path / "merged").glob("policy_preprocessor_*"))) == 1
+    merged_config = json.loads((tmp_path / "merged/config.json").read_text())
+    assert merged_config == json.loads((adapter / "config.json").read_text()) | {"use_peft": False}
 
     for path in adapter.glob("policy_*"):
         path.unlink()

@@ -16,7 +16,7 @@ from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.loading import Checkpoint, read_model_card
 from vla_rl.policies.lora.adapter import Adapter
-from vla_rl.policies.registry import extra_weight_files, open_weights
+from vla_rl.policies.registry import extra_weight_files, mark_merged, open_weights
 from vla_rl.policies.source import find_folder
 
 _BLOCK_SIZE = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
@@ -54,6 +54,7 @@ def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> f
     weights.copy(base, out, edits)
     if adapter.home != base.resolve():
         copy_companion_files(adapter.home, out)
+    mark_merged(out)
 
     base_card = read_model_card(base)
     card = adapter.card if adapter.card.base else base_card

@@ -65,6 +65,9 @@ class Family(ABC):
         """
         return []
 
+    def mark_merged(self, folder: Path) -> None:  # noqa: B027  (most families have nothing to change)
+        """Remove from a newly merged model's files whatever tells this family's own tools to look for an adapter."""
+
     def other_spellings(self, name: str) -> list[str]:
         """Return other names under which this family's files may store a tensor that an adapter calls `name`."""
         return []

@@ -97,6 +97,11 @@ def companion_patterns(folder: Path) -> list[str]:
     return sorted({pattern for family in families().values() for pattern in family.companion_patterns(folder)})
 
 
+def mark_merged(folder: Path) -> None:
+    for family in families().values():
+        family.mark_merged(folder)
+
+
 def other_spellings(names: Collection[str]) -> dict[str, list[str]]:
     """Return, for each of an adapter's tensor `names`, the other names under which its base may store that tensor."""
     known = families().values()
