@@ -440,6 +440,13 @@ def test_legacy_reads_only_what_the_first_release_did(checkpoints, pi05, load):
     np.testing.assert_array_equal(act(policy, [WIDE, SCENE]), expected)
 
 
+@pytest.mark.parametrize("key", ["use_relative_actions", "use_visual_memory", "use_proprioceptive_memory"])
+def test_legacy_refuses_what_the_first_release_did(pi05, load, key):
+    pi05.config[key] = True
+    with pytest.raises(UserError, match=f"{key}, which is not supported with policy.lerobot_version=legacy"):
+        load(pi05, lerobot_version="legacy")
+
+
 def test_what_the_first_release_trained_keeps_its_prompt(checkpoints, tmp_path):
     files = LeRobotFiles(checkpoints / "pi05", "0.4")
     folder = files.write(tmp_path / "merged")

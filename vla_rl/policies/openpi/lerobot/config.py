@@ -35,7 +35,8 @@ _KEYS_WITHOUT_EFFECT = {
 }  # fmt: skip
 _UNSUPPORTED_KEYS = ("use_visual_memory", "use_proprioceptive_memory", "use_delta_joint_actions_aloha")
 _OLDER_NAMES = ("num_steps", "resize_imgs_with_padding")  # of two fields, before LeRobot 0.4
-# All that vla-rl 0.1.0 read.
+# All that vla-rl 0.1.0 refused, and all that it read.
+_LEGACY_UNSUPPORTED_KEYS = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory")
 _LEGACY_KEYS = (
     "type", "input_features", "output_features", "normalization_mapping",
     "chunk_size", "n_action_steps", "tokenizer_max_length", "num_inference_steps",
@@ -88,11 +89,13 @@ class LeRobotConfig(FlowConfig):
 
 def read_config(content: dict[str, Any], where: str, legacy: bool) -> LeRobotConfig:
     """Validate the content of config.json, refuse what is not supported, and warn of keys that are not known."""
-    unsupported = [key for key in _UNSUPPORTED_KEYS if content.get(key)]
+    refused_keys = _LEGACY_UNSUPPORTED_KEYS if legacy else _UNSUPPORTED_KEYS
+    unsupported = [key for key in refused_keys if content.get(key)]
+    if unsupported:
+        condition = " with policy.lerobot_version=legacy" if legacy else ""
+        raise UserError(f"{where} sets {', '.join(unsupported)}, which is not supported{condition}.")
     if legacy:
         content = {key: value for key, value in content.items() if key in _LEGACY_KEYS}
-    elif unsupported:
-        raise UserError(f"{where} sets {', '.join(unsupported)}, which is not supported.")
 
     known = {*LeRobotConfig.model_fields, *_OLDER_NAMES, *_KEYS_WITHOUT_EFFECT, *_UNSUPPORTED_KEYS}
     warn_of_unknown_keys(content.keys() - known, where)
