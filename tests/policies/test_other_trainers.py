@@ -17,6 +17,7 @@ from tests.support.training import graded_reward, predictions, quiz_config, run_
 from vla_rl import UserError, load_policy
 from vla_rl.checkpoint.merge import merge
 from vla_rl.config import schema
+from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import open_weights
 
@@ -204,6 +205,17 @@ def test_rlinfs_save_is_read_by_its_runs_config(checkpoints, tmp_path):
     shutil.rmtree(moved / "actor/model_state_dict")
     with pytest.raises(UserError, match="only RLinf's dcp_checkpoint"):
         load_policy(moved)
+
+
+def test_the_scale_of_films_lora_is_part_of_a_checkpoint(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "film", tmp_path / "film")
+    config = write_adapter(folder / "lora_adapter", checkpoints / "tokens") / "adapter_config.json"
+    before = checkpoint_checksums(Checkpoint.find(folder))
+    edit_json(config, lora_alpha=64)
+    assert checkpoint_checksums(Checkpoint.find(folder)) != before
+    edit_json(config, alpha_pattern={"qkv": 3})
+    with pytest.raises(UserError, match="alpha_pattern"):
+        open_weights(folder)
 
 
 def test_rlinfs_save_with_film_is_refused_by_name(checkpoints, tmp_path):

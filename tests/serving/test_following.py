@@ -194,3 +194,14 @@ def test_the_metadata_and_the_replies_say_what_is_served(runs, run):
                 break
             time.sleep(0.1)
     assert (reply["save"], reply["checkpoint"]) == ("000002", second)
+
+
+def test_statistics_from_elsewhere_are_part_of_what_is_served(checkpoints, tmp_path):
+    path = tmp_path / "norm_stats.json"
+    text = (checkpoints / "pi05/assets/physical-intelligence/libero/norm_stats.json").read_text()
+    identities = []
+    for content in (text, text, text.replace("0.", "0.0")):
+        path.write_text(content)
+        options = schema.Policy(preset="pi05_libero", stats_path=str(path))
+        identities.append(ServedPolicy(str(checkpoints / "pi05"), options, None, "cpu").provenance["checkpoint"])
+    assert identities[0] == identities[1] != identities[2]

@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from vla_rl.model_files import peft_config
 from vla_rl.model_files.checksums import Checksums, checksum_files
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.lora.adapter import UPSTREAM_FOLDER
 from vla_rl.policies.registry import open_weights
 from vla_rl.policies.source import STATISTICS_FILE
 
@@ -28,9 +30,11 @@ def checkpoint_files(checkpoint: Checkpoint, borrowed_files: Mapping[str, Path] 
     if adapter:
         for folder in (adapter.home, adapter.folder):
             paths |= {f"adapter/{name}": path for name, path in _relevant_files(folder).items()}
-    for name, path in (borrowed_files or {}).items():
-        paths[f"borrowed/{name}"] = path
-    return paths
+    return paths | name_borrowed_files(borrowed_files or {})
+
+
+def name_borrowed_files(borrowed_files: Mapping[str, Path]) -> dict[str, Path]:
+    return {f"borrowed/{name}": path for name, path in borrowed_files.items()}
 
 
 def checkpoint_checksums(checkpoint: Checkpoint) -> Checksums:
@@ -46,8 +50,9 @@ def _relevant_files(folder: Path, weight_files: Iterable[Path] = ()) -> dict[str
     """Subfolders count only for weights and statistics, since people keep results and other saves in them."""
     top_level = [path for path in folder.iterdir() if path.is_file() and not any(map(path.match, _IRRELEVANT))]
     statistics = [path for depth in range(1, 5) for path in folder.glob("*/" * depth + STATISTICS_FILE)]
+    lora_configs = folder.glob(f"{UPSTREAM_FOLDER}/{peft_config.CONFIG_FILE}")  # it scales LoRA that weights still hold
     paths = {}
-    for path in (*top_level, *statistics, *weight_files):
+    for path in (*top_level, *statistics, *lora_configs, *weight_files):
         name = path.relative_to(folder) if path.is_relative_to(folder) else path.name
         paths[str(name)] = path
     return paths

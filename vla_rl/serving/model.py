@@ -9,7 +9,9 @@ from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
+from vla_rl.model_files.checksums import Checksums, checksum_files
 from vla_rl.policies.base import Policy
+from vla_rl.policies.identity import checkpoint_identity, name_borrowed_files
 from vla_rl.runtime.devices import choose_device, release_memory
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.versions import Version, open_checkpoint, open_newest_whole_save, open_save
@@ -34,12 +36,14 @@ class ServedPolicy:
         self._run = path if is_run(path) else None
         self._version = open_newest_whole_save(self._run) if self._run else open_checkpoint(name)
         self.policy = self._load(self._version)
+        self._borrowed_checksums = _checksum_borrowed_files(self.policy)
 
     @property
     def provenance(self) -> dict[str, str | None]:
         """The checksum of what is served, and the name of its save. A fixed checkpoint has no save."""
         version = self._version
-        return {"checkpoint": version.identity, "save": version.save.name if version.save else None}
+        identity = checkpoint_identity(version.checksums | self._borrowed_checksums)
+        return {"checkpoint": identity, "save": version.save.name if version.save else None}
 
     def find_action_bounds(self, env: schema.Env) -> None:
         """Make ready for `to_simulator`. A policy in the unit range needs its robot's bounds, or else `env.suite`'s."""
@@ -81,7 +85,7 @@ class ServedPolicy:
         try:
             if not version.is_unchanged():
                 return False
-            if version.identity != self._version.identity:
+            if version.checksums != self._version.checksums:
                 self._replace_weights(version)
         except Exception as error:
             self._refused = version
@@ -107,6 +111,7 @@ class ServedPolicy:
         changed = [key for key in served | offered if served.get(key) != offered.get(key)]
         if changed:
             raise UserError(f"Clients were told of other {', '.join(changed)}. Restart the server.")
+        self._borrowed_checksums = _checksum_borrowed_files(policy)
         self.policy = policy
         release_memory()
 
@@ -120,6 +125,10 @@ class ServedPolicy:
         if save != self._warned_of:
             self._warned_of = save
             warnings.warn(f"Still serving {self.provenance['save']}: {save} cannot be used. {error}", stacklevel=1)
+
+
+def _checksum_borrowed_files(policy: Policy) -> Checksums:
+    return checksum_files(name_borrowed_files(policy.borrowed_files))
 
 
 def _find_action_bounds(policy: Policy, trained_on: str | None, env: schema.Env) -> None:

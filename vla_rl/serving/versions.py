@@ -8,7 +8,7 @@ from vla_rl.checkpoint.checksums import find_damage
 from vla_rl.checkpoint.saves import find_damaged_saves, kept_saves, latest_save
 from vla_rl.errors import UserError
 from vla_rl.model_files.checksums import Checksums, file_stamp
-from vla_rl.policies.identity import checkpoint_checksums, checkpoint_identity
+from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 
 _Stamps = dict[Path, tuple[int, ...]]  # by file: numbers that change when it is written or replaced
@@ -20,7 +20,6 @@ class Version:
 
     checkpoint: Checkpoint
     save: Path | None  # None for a checkpoint that was named itself, and not by its run
-    identity: str
     checksums: Checksums
     stamps: _Stamps
 
@@ -51,7 +50,8 @@ class Version:
 def open_checkpoint(name: str) -> Version:
     """Open a folder or a hub name. Part of a save is checked against that save's checksums."""
     checkpoint = Checkpoint.find(name)
-    return _identify(checkpoint, None, _stamp_files(checkpoint))
+    stamps = _stamp_files(checkpoint)
+    return Version(checkpoint, None, checkpoint_checksums(checkpoint), stamps)
 
 
 def open_save(save: Path) -> Version:
@@ -63,7 +63,7 @@ def open_save(save: Path) -> Version:
         raise UserError(damage)
     if not (checkpoint.adapter and checkpoint.adapter.card.base):  # an older save has no checksums to show this
         raise UserError(f"{save / 'adapter'} is incomplete. Copy the whole save.")
-    return _identify(checkpoint, save, stamps)
+    return Version(checkpoint, save, checkpoint_checksums(checkpoint), stamps)
 
 
 def open_newest_whole_save(run: Path) -> Version:
@@ -78,11 +78,6 @@ def open_newest_whole_save(run: Path) -> Version:
     damage, *_ = damaged.values()
     warnings.warn(f"{damage} Serving {whole[-1].name} instead.", stacklevel=1)
     return open_save(whole[-1].resolve())
-
-
-def _identify(checkpoint: Checkpoint, save: Path | None, stamps: _Stamps) -> Version:
-    checksums = checkpoint_checksums(checkpoint)
-    return Version(checkpoint, save, checkpoint_identity(checksums), checksums, stamps)
 
 
 def _stamp_files(checkpoint: Checkpoint) -> _Stamps:

@@ -70,6 +70,8 @@ def _open_film_backbone(path: Path) -> TensorFile:
     file = TorchFile(path)
     adapter_config = path.parent / "lora_adapter" / "adapter_config.json"
     config = read_peft_config(adapter_config.parent) if adapter_config.exists() else None
+    if config and config.alpha_pattern:
+        raise UserError(f"{adapter_config} sets alpha_pattern, which is not supported for the LoRA in {path.name}.")
 
     def scale_of(layer: str, rank: int) -> float:
         alpha = config.lora_alpha if config else min(rank, _HIGHEST_FILM_ALPHA)
