@@ -147,6 +147,20 @@ def test_each_episode_may_state_its_instruction(path, key):
     assert instructions == ["open the drawer", "lift it", "turn on the stove"]
 
 
+def test_an_episodes_array_of_sentences_is_not_joined(path):
+    def instruction(sentences):
+        demo = libero_demo(0) | {"language_instruction": np.array(sentences, "S")}
+        return read(write_hdf5(path, [demo])).episodes[0].instruction
+
+    steps = len(libero_demo(0)["actions"])
+    assert instruction(["lift it"] * (steps + 1)) == "lift it"
+    assert instruction(["lift it"] * steps + [""]) == "lift it"
+    assert instruction(["lift it"] * 2) == "lift it"
+    assert instruction([""]) == "turn on the stove"
+    with pytest.warns(UserWarning, match=r"several sentences.*demos\.instruction"):
+        assert instruction(["lift it", "pick it up"]) == "lift it"
+
+
 @pytest.mark.parametrize("stored", [["open", "a", "drawer"], ["open ", "a drawer"], list("open a drawer")])
 def test_an_instruction_in_pieces_keeps_its_spaces(path, stored):
     write_hdf5(path, [libero_demo(0)], problem_info=json.dumps({"language_instruction": stored}), bddl_file_name="a")

@@ -24,10 +24,12 @@ def of_episode(group: EpisodeGroup) -> dict[int, str]:
     for key in _KEYS:
         is_array = group.has(key) and key not in group.attributes
         pieces = _as_pieces(group.signal(key)) if is_array else None
-        if pieces and len(pieces) == group.steps:
-            return {0: pieces[0]} | find_changes(pieces)
-        if pieces:
-            return {0: _join(pieces)} | instructions
+        if not pieces or not any(pieces):
+            continue
+        has_final_row = len(pieces) == group.steps + 1 and any(map(_has_several_words, pieces))
+        if len(pieces) == group.steps or has_final_row:
+            return {0: pieces[0]} | find_changes(pieces[: group.steps])
+        return {0: _join(pieces)} | instructions
     first = robomimic.episode_instruction(group) or _in_attributes(group.attributes, group.name)
     return {0: first} | instructions if first else instructions
 
@@ -63,7 +65,21 @@ def _as_pieces(stored: Any) -> list[str] | None:
 
 
 def _join(pieces: list[str]) -> str:
-    """The pieces are words, unless they are letters or bring their own spaces."""
+    """Return one instruction, from its letters or words, from parts with their own spaces, or from its paraphrases."""
+    if len(set(pieces)) == 1:
+        return pieces[0]
     are_letters = all(len(piece) <= 1 for piece in pieces)
     have_spaces = any(piece != piece.strip() for piece in pieces)
+    is_sentence = [_has_several_words(piece) for piece in pieces]
+    are_paraphrases = all(is_sentence) if have_spaces else any(is_sentence)
+    if are_paraphrases:
+        warnings.warn(
+            "An instruction is stored as several sentences. Only the first is read; demos.instruction sets another.",
+            stacklevel=1,
+        )
+        return next(filter(None, pieces))
     return "".join(pieces) if are_letters or have_spaces else " ".join(pieces)
+
+
+def _has_several_words(text: str) -> bool:
+    return len(text.split()) > 1
