@@ -147,6 +147,13 @@ def test_success_is_never_guessed(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("rule", ["sparse_reward", "terminal_reward", "info"])
+def test_a_mistyped_success_key_is_named(way, rule):
+    with pytest.warns(UserWarning, match=r"no info\['sucess'\].*env\.success_key"):
+        play(way, third_step(info={"success": True}), success_key="sucess", success_rule=rule)
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_tensors_that_need_a_gradient_are_read(way):
     values = torch.ones(2, requires_grad=True) * 2
     assert play(way, third_step(state=values, reward=values.sum(), terminated=torch.tensor(True)))[:2] == (3, False)
@@ -218,6 +225,12 @@ def limited():
 def test_the_episodes_limit_replaces_a_time_limit(way, factory):
     outcomes = [play(way, factory, max_steps=limit)[:2] for limit in (None, 10, 25, 100)]
     assert outcomes == [(20, False), (10, False), (25, False), (30, True)]
+
+
+@pytest.mark.parametrize("way", ["single", "remote"])
+def test_an_inner_time_limit_holds_until_another_limit_is_set(way):
+    outcomes = [play(way, lambda: gym.wrappers.TimeLimit(limited(), 50), max_steps=limit)[:2] for limit in (None, 40)]
+    assert outcomes == [(20, False), (30, True)]
 
 
 @pytest.mark.parametrize(
@@ -323,6 +336,14 @@ def test_a_tasks_name_does_not_replace_its_instruction(way):
     assert last_instruction(way, factory) == "go left"
 
 
+@pytest.mark.parametrize("way", ["single", "remote"])
+def test_what_may_be_a_tasks_id_does_not_replace_its_instruction(way):
+    factory = saying({"task": "reach-v2"}, tasks={"a": "go left"}, __init__=lambda self, task: None)
+    with pytest.warns(UserWarning, match=r"does not read the texts obs\['task'\].*env\.instruction_key"):
+        assert last_instruction(way, factory) == "go left"
+    assert last_instruction(way, factory, instruction_key="task") == "reach-v2"
+
+
 @pytest.mark.filterwarnings("ignore:.*render_mode")
 def test_tasks_that_cannot_be_chosen_are_named(monkeypatch, capsys):
     with_tasks = variant(tasks={"a": "go left", "b": "go right"})
@@ -421,7 +442,7 @@ def test_tasks_may_be_a_list_or_have_numbers_for_names(tasks, second):
 def test_a_task_that_differs_from_the_first_is_named():
     def create(task):
         return variant(
-            **{"long": {"max_steps": 9}, "wide": {"action_space": gym.spaces.Box(-2, 2, (2,))}}.get(task, {})
+            **{"long": {"max_steps": 9}, "wide": {"action_space": gym.spaces.Box(-1, 1, (3,))}}.get(task, {})
         )()
 
     create.tasks = ["first", "long", "wide"]
@@ -429,6 +450,27 @@ def test_a_task_that_differs_from_the_first_is_named():
         make_env(suite_of(create), "long").reset()
     with pytest.raises(UserError, match="'wide' has the action space"):
         make_env(suite_of(create), "wide").reset()
+
+
+def test_actions_are_scaled_to_each_tasks_own_bounds():
+    received = []
+
+    def initialise(self, task):
+        low, high = {"narrow": (0, 1), "wide": (-2, 6)}[task]
+        self.action_space = gym.spaces.Box(low, high, (2,))
+
+    def step(self, action):
+        received.append(action.tolist())
+        return Plain.step(self, action)
+
+    factory = variant(tasks=["narrow", "wide"], __init__=initialise, step=step, expert_action=lambda self: [0, 6])
+    suite = find_suite(suite_of(factory))
+    with closing(suite.open((), 8)) as simulator:
+        with pytest.warns(UserWarning, match="'wide' has the action space.*scaled"):
+            world = simulator.start(Episode(1, 0, 5))
+        world.step(np.array([0.5, 0.0]))
+        assert received == [[2, -2]]
+        assert world.expert_action().tolist() == [0.25, 1]
 
 
 def test_each_episode_has_its_own_instruction():

@@ -48,8 +48,13 @@ class InstructionSource:
             return cls(_find_named(entries, info, named), is_named=True)
 
         task_ids = {name for name, instruction in tasks.items() if name != instruction}
-        ids = {entry for entry, value in _candidates(entries, info).items() if _as_text(value) in task_ids}
-        tracker = InstructionTracker(cls(passed_over=frozenset(ids)))
+        first_texts = {entry: _as_text(value) for entry, value in _candidates(entries, info).items()}
+        ids = {entry for entry, text in first_texts.items() if text in task_ids}
+        possible_ids = set()
+        if task_ids:  # an entry whose name is not plainly an instruction's does not replace the listed ones
+            unlisted = [entry for entry, text in first_texts.items() if text not in tasks.values()]
+            possible_ids = {entry for entry in unlisted if _last_part(entry.key) not in INFO_NAMES}
+        tracker = InstructionTracker(cls(passed_over=frozenset(ids | possible_ids)))
         tracker.read(entries, info)
         if tracker.entry is None:
             texts = [Entry("obs", key) for key, value in entries.items() if _as_text(value) is not None]

@@ -11,6 +11,13 @@ from vla_rl.sim.protocol import Ending
 
 OLD_API_ADVICE = "Port it to gymnasium, or wrap it in shimmy's GymV21CompatibilityV0."
 _SUCCESS_KEYS = ("success", "is_success.task", "is_success")  # the second is robomimic's
+_WITHOUT_SUCCESS_KEY = {  # by `env.success_rule`
+    "sparse_reward": "Without it, an episode is a failure unless it terminates with its only positive reward. Name "
+    "another key of `info` in env.success_key or, if terminating with any positive reward means success, set "
+    "env.success_rule=terminal_reward.",
+    "terminal_reward": "Without it, terminating with a positive reward is a success. Check env.success_key.",
+    "info": "Without it, every episode is a failure. Check env.success_key.",
+}
 
 
 def unpack_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -44,7 +51,7 @@ class SuccessReader:
     def __init__(self, options: RobotOptions) -> None:
         self._rule = options.success_rule
         self._keys = (options.success_key,) if options.success_key else _SUCCESS_KEYS
-        self._needs_warning = self._rule == "sparse_reward"
+        self._needs_warning = self._rule == "sparse_reward" or bool(options.success_key)
 
     def stated_keys(self, info: Mapping[str, Any]) -> list[str]:
         """Return the keys under which this `info` states success. The first decides."""
@@ -89,11 +96,5 @@ class SuccessReader:
         """Warn, once, if the environment has yet to say anything of success."""
         if self._needs_warning:
             self._needs_warning = False
-            warnings.warn(
-                f"An episode ended, and the environment has given no info['{self._keys[0]}']. Without it, an episode "
-                "is a failure unless it terminates with its only positive reward. Name another key of `info` in "
-                "env.success_key or, if terminating with any positive reward means success, set "
-                "env.success_rule=terminal_reward.",
-                EnvWarning,
-                stacklevel=1,
-            )
+            missing = f"An episode ended, and the environment has given no info['{self._keys[0]}']."
+            warnings.warn(f"{missing} {_WITHOUT_SUCCESS_KEY[self._rule]}", EnvWarning, stacklevel=1)

@@ -28,6 +28,7 @@ from vla_rl.sim.gymnasium.instructions import InstructionTracker
 from vla_rl.sim.gymnasium.observations import ObservationReader, flatten
 from vla_rl.sim.gymnasium.options import GymOptions
 from vla_rl.sim.gymnasium.outcomes import SuccessReader, unpack_reset
+from vla_rl.sim.gymnasium.scaled_actions import ScaledActions
 from vla_rl.sim.gymnasium.seeds import takes_large_seeds
 from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld
 from vla_rl.sim.gymnasium.wrappers import all_layers
@@ -225,8 +226,16 @@ def _create_task_env(suite_name: str, options: GymOptions, robot: RobotSpec, tas
         env = _create_env(suite_name, task.name, options)
         space = declarations.action_box(env)
         if not (np.array_equal(space.low, robot.action_low) and np.array_equal(space.high, robot.action_high)):
-            env.close()
-            raise UserError(f"Its task '{task.name}' has the action space {space}. All tasks need the first one's.")
+            if len(space.low) != robot.action_size or isinstance(env, VectorEnv):
+                env.close()
+                raise UserError(f"Its task '{task.name}' has the action space {space}. All tasks need the first one's.")
+            warnings.warn(
+                f"{suite_name}: its task '{task.name}' has the action space {space}. Actions have the first task's "
+                "bounds, in datasets too, and are scaled to these.",
+                EnvWarning,
+                stacklevel=1,
+            )
+            env = ScaledActions(env, robot)
         own_limit = declarations.step_limit(env)
     if own_limit != task.max_steps:
         warnings.warn(

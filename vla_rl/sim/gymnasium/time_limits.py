@@ -23,8 +23,10 @@ class TimeLimits:
         self._own_limits = [(wrapper, getattr(wrapper, _LIMIT)) for wrapper in wrappers]
 
     def allow(self, steps: int) -> None:
+        """An episode whose limit is the outermost wrapper's runs as in gymnasium, where an inner one may end it."""
+        is_as_stated = bool(self._own_limits) and self._own_limits[0][1] == steps
         for wrapper, own_limit in self._own_limits:
-            setattr(wrapper, _LIMIT, max(own_limit, steps))
+            setattr(wrapper, _LIMIT, own_limit if is_as_stated else max(own_limit, steps))
 
 
 class BatchTimeLimits:

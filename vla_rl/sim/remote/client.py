@@ -208,9 +208,10 @@ class _Robot:
             self._env.close()
 
     def _allow_steps(self, steps: int) -> None:
-        """Keep each TimeLimit from ending an episode before `steps`. None is set below its own limit."""
+        """Keep each TimeLimit from ending an episode before `steps`, unless that is the outermost one's own limit."""
+        is_as_stated = bool(self._time_limits) and self._time_limits[0][1] == steps
         for wrapper, own_limit in self._time_limits:
-            wrapper._max_episode_steps = max(own_limit, steps)
+            wrapper._max_episode_steps = own_limit if is_as_stated else max(own_limit, steps)
 
     def _stated_success(self) -> Any:
         named_key = self._request.get("success_key")
