@@ -3,11 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from vla_rl.data.episodes import StoredDataset
+from vla_rl.data.episodes import Parts
 from vla_rl.data.values import list_names
 from vla_rl.errors import UserError
-
-Parts = dict[Path, StoredDataset]
 
 
 def check_same_cameras(parts: Parts) -> None:

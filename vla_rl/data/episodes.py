@@ -106,3 +106,6 @@ def _load_all_but_last(load: FrameLoader) -> np.ndarray:
 def reorient(frames: np.ndarray, orientation: str) -> np.ndarray:
     """Return a view of frames [steps, height, width, 3] with a `demos.orientation` applied. Each undoes itself."""
     return np.flip(frames, _REVERSED_AXES[orientation])
+
+
+Parts = dict[Path, StoredDataset]  # a dataset's files or folders

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.config import schema
-from vla_rl.data.episodes import Signals, StoredDataset
+from vla_rl.data.episodes import Parts, Signals
 from vla_rl.errors import UserError, name_some
 
 LABEL_KEYS = (
@@ -29,7 +29,6 @@ _TRUE_WORDS = ("true", "1", "yes", "success", "successful", "succeeded")
 _FALSE_WORDS = ("false", "0", "no", "failure", "fail", "failed", "unsuccessful")
 _LABEL_WORDS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, False)
 
-Parts = dict[Path, StoredDataset]
 Rewards = dict[str, np.ndarray]  # by the episode's name
 
 
@@ -194,9 +193,13 @@ def _judge_rewards(path: Path, layout: str, parts: Parts, key: str, settings: sc
         is_shaped = bonuses > 1 or penalties > 1
         is_any_shaped |= is_shaped
         for name, values in rewards.items():
-            # Where there are only penalties, as with -1 until the goal, it is a success to end without one.
-            reached_goal = (values > 0).any() if bonuses else penalties > 0
-            successes[name] = bool(values.any() if is_shaped else reached_goal and values[-1] >= 0)
+            ends_without_penalty = bool(values[-1] >= 0)
+            if is_shaped:
+                successes[name] = bool(values.any())
+            elif bonuses:
+                successes[name] = bool((values > 0).any()) and ends_without_penalty
+            else:  # as with -1 until the goal
+                successes[name] = penalties > 0 and ends_without_penalty
 
     if is_any_shaped:
         warnings.warn(

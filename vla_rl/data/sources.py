@@ -56,8 +56,6 @@ def read(path: Path, cameras: tuple[str, ...], settings: schema.Demos) -> tuple[
     episodes = []
     for part in parts.values():
         episodes += [replace(episode, success=outcomes.successes[episode.name]) for episode in part.episodes]
-    if settings.instruction is not None:
-        episodes = [replace(episode, instruction=settings.instruction, later_instructions={}) for episode in episodes]
     return layout, description._replace(episodes=episodes, choices=description.choices + outcomes.choices)
 
 
@@ -123,7 +121,7 @@ def _describe_all(parts: dict[Path, StoredDataset], settings: schema.Demos) -> S
         is_format_1=not robots and any(part.is_format_1 for part in parts.values()),
         fps=next(iter(rates), None),
         image_keys=next(iter(parts.values())).image_keys,
-        has_libero_controller=False if False in controllers else (True in controllers or None),
+        has_libero_controller=next((stated for stated in controllers if stated is not None), None),
         choices=tuple(dict.fromkeys(choice for part in parts.values() for choice in part.choices)),
         foreign_parts=frozenset(path for path, part in parts.items() if not part.robot and not part.is_format_1),
     )

@@ -14,7 +14,6 @@ from pydantic import BaseModel, ValidationError
 
 from vla_rl.errors import UserError, name_some, suggest
 
-MAX_EPISODE_STEPS = 1_000_000
 MAX_ROW_SIZE = 10_000  # values in a row of a state, an action or a label
 _LARGEST_VALUE = float(np.finfo(np.float32).max)  # policies compute in float32
 _DEFAULT_SPLIT = "train"

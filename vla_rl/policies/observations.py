@@ -6,13 +6,13 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import torch
 
 from vla_rl.errors import UserError
+from vla_rl.sim.arrays import to_host
+from vla_rl.sim.checks import MAX_INSTRUCTION_CHARACTERS
 
 # Far above any robot's values, and low enough to be normalised and squared in float32.
 MAX_MAGNITUDE = 1e12
-MAX_INSTRUCTION_CHARACTERS = 10_000
 
 Images = Sequence[np.ndarray | None] | Mapping[str, np.ndarray | None]  # in the policy's order, or by camera
 
@@ -95,11 +95,8 @@ def _find_image(
 
 def _as_array(value: Any) -> np.ndarray | None:
     """Return None for what has no array's shape, such as a list of lists of different lengths."""
-    if isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
-        value = tensor.double() if tensor.is_floating_point() else tensor  # NumPy has no bfloat16
     try:
-        array = np.asarray(value)
+        array = np.asarray(to_host(value))
         return np.array(array.tolist()) if array.dtype == object else array  # a row of a table may hold objects
     except (ValueError, TypeError):
         return None

@@ -10,6 +10,8 @@ import numpy as np
 
 Array = Any  # a NumPy array, or a tensor on any device
 
+_ROUNDING = 1e-3  # how far an image's floats may stray from the range 0 to 1
+
 
 def is_tensor(value: Any) -> bool:
     return hasattr(value, "new_tensor")
@@ -83,3 +85,15 @@ class Device:
     def upload(self, values: np.ndarray) -> Array:
         """Return floats of the same shape. Only float64 stay so."""
         return convert_like(values, self._float64 if values.dtype == np.float64 else self._float32)
+
+
+def to_uint8(pixels: np.ndarray) -> np.ndarray | None:
+    """Convert images, or return None if their range is unclear. Floats run from 0 to 1, unless whole ones go beyond."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    kind = pixels.dtype.kind
+    if kind == "f" and ((pixels >= -_ROUNDING) & (pixels <= 1 + _ROUNDING)).all():
+        return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+    if kind in "fiu" and ((pixels >= 0) & (pixels <= 255) & (pixels == pixels.round())).all():
+        return pixels.astype(np.uint8)
+    return None

@@ -93,3 +93,8 @@ def assumed_robot(action_size: int, state_size: int) -> RobotSpec:
         min_state_scale=libero.min_state_scale if same_state else RobotSpec.min_state_scale,
         clips_actions=same_actions,
     )
+
+
+def is_wrist_camera(name: str) -> bool:
+    """Tell by a dataset's name for it. A dataset and a checkpoint that was trained on it must be read alike."""
+    return any(word in name for word in ("wrist", "hand", "image2"))

@@ -13,9 +13,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.data.episodes import FrameLoader
-from vla_rl.data.values import MAX_EPISODE_STEPS, MAX_ROW_SIZE, as_actions, as_rows, list_names
+from vla_rl.data.values import MAX_ROW_SIZE, as_actions, as_rows, list_names
 from vla_rl.errors import UserError
+from vla_rl.sim.arrays import to_uint8
 
 _CHANNEL_COUNTS = (1, 3, 4)  # grey, RGB and RGBA
 _MAX_FRAME_BYTES = 64 * 2**30  # of one camera in one episode
@@ -155,14 +157,10 @@ def _read_frames(path: Path, key: str) -> np.ndarray:
     if frames.shape[-1] not in _CHANNEL_COUNTS:
         frames = np.moveaxis(frames, 1, -1)
     frames = frames.repeat(3, axis=-1) if frames.shape[-1] == 1 else frames[..., :3]
-    if frames.dtype == np.uint8:
-        return frames
-
+    pixels = to_uint8(frames)
+    if pixels is not None:
+        return pixels
     lowest, highest = frames.min(), frames.max()
-    if frames.dtype.kind == "f" and 0 <= lowest <= highest <= 1:
-        return np.rint(frames * 255).astype(np.uint8)
-    if 0 <= lowest <= highest <= 255 and (frames % 1 == 0).all():
-        return frames.astype(np.uint8)
     raise UserError(
         f"{path}:{key} holds {frames.dtype} from {lowest:.3g} to {highest:.3g}. Frames should hold whole numbers from "
         "0 to 255, or floats from 0 to 1."

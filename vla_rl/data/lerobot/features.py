@@ -8,6 +8,7 @@ from vla_rl.data.lerobot.metadata import Feature
 from vla_rl.data.outcomes import LABEL_KEYS, REWARD_KEYS
 from vla_rl.data.values import list_names
 from vla_rl.errors import UserError
+from vla_rl.sim.robot import is_wrist_camera
 
 Features = dict[str, Feature]
 
@@ -84,7 +85,7 @@ def _require(root: Path, features: Features, keys: tuple[str, ...], setting: str
 def _guess_image_keys(cameras: tuple[str, ...], available: list[str], features: Features) -> list[str]:
     """Return the image feature for each camera. A camera is left out unless exactly one has a fitting name."""
     colour_keys = [key for key in available if not features[key].is_depth and "depth" not in key]
-    wrist_keys = [key for key in colour_keys if re.search("wrist|hand|image2", key)]
+    wrist_keys = [key for key in colour_keys if is_wrist_camera(key)]
     guesses = []
     for camera in cameras:
         namesakes = [key for key in available if camera in (key, key.rpartition(".")[2])]

@@ -97,8 +97,10 @@ class TensorChange:
         if self.has_lora:
             is_embedding = Role.EMBEDDING_A in self.keys
             role_a, role_b = (Role.EMBEDDING_A, Role.EMBEDDING_B) if is_embedding else (Role.LORA_A, Role.LORA_B)
-            has_matrices = self.keys.keys() & _LORA_ROLES - {Role.MAGNITUDE} == {role_a, role_b}
-            if not has_matrices or (self._shape(role_a)[:1], self._shape(role_b)[1:2]) != ((self.rank,), (self.rank,)):
+            matrix_roles = (_LORA_ROLES - {Role.MAGNITUDE}).intersection(self.keys)
+            has_both = matrix_roles == {role_a, role_b}
+            has_rank = has_both and self._shape(role_a)[:1] == self._shape(role_b)[1:2] == (self.rank,)
+            if not has_rank:
                 return f"{self.module} needs both lora_A and lora_B, of rank {self.rank} (r, rank_pattern)"
             if self.config.use_dora != (Role.MAGNITUDE in self.keys):
                 return f"use_dora is {self.config.use_dora}, and {self.module} {self._has_or_lacks(Role.MAGNITUDE)}"

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.sim.arrays import to_uint8
 from vla_rl.sim.checks import LARGEST_NUMBER, MAX_FRAME_SIDE, MAX_STATE_SIZE, EnvWarning, as_array, read_numbers
 from vla_rl.sim.gymnasium.instructions import InstructionSource
 from vla_rl.sim.gymnasium.options import RobotOptions
@@ -22,7 +23,7 @@ RENDERED_CAMERA = "scene"  # what `render()` shows, and an observation that is n
 _WHOLE_OBSERVATION = "observation"  # the key of an observation that is a single array
 _CHANNEL_COUNTS = (1, 3, 4)
 _MAX_DEPTH = 10  # of nested dicts and lists
-_ROUNDING = 1e-3  # how far floats may stray from the range 0 to 1
+
 _GENERIC_IMAGE_NAMES = ("pixels", "image", "rgb", _WHOLE_OBSERVATION)
 _IMAGES_PREFIX = "images."  # of our own layout, whose cameras come before any others
 _STACK_ADVICE = "An image is [height, width, 3], and not a stack of frames."
@@ -113,21 +114,12 @@ def flatten(observation: Any, key: str | None = None, depth: int = 0) -> dict[st
 
 def to_rgb(image: Any, name: str) -> np.ndarray:
     """Return an image as uint8 [height, width, 3]. It may be grey, have alpha or its channels first, or be floats."""
-    pixels = _channels_last(image, name)
-    if pixels.dtype != np.uint8:
-        pixels = _to_bytes(pixels, name)
+    given = _channels_last(image, name)
+    pixels = to_uint8(given)
+    if pixels is None:
+        highest = 1 if given.dtype.kind == "f" else 255
+        raise UserError(f"'{name}' holds {given.dtype} that are not from 0 to {highest}. Give images as uint8.")
     return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
-
-
-def _to_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
-    """Floats run from 0 to 1, unless they are whole numbers that go beyond 1."""
-    kind = pixels.dtype.kind
-    if kind == "f" and ((pixels >= -_ROUNDING) & (pixels <= 1 + _ROUNDING)).all():
-        return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
-    if kind in "fiu" and ((pixels >= 0) & (pixels <= 255) & (pixels == pixels.round())).all():
-        return pixels.astype(np.uint8)
-    highest = 1 if kind == "f" else 255
-    raise UserError(f"'{name}' holds {pixels.dtype} that are not from 0 to {highest}. Give images as uint8.")
 
 
 def plain_info(info: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def find_state_file(bddl_file: Path) -> Path | None:
 def warn_of_drawn_starts(drawn: list[Path], others_have_states: bool) -> None:
     """Warn of tasks without a state file, if their place or the files around them suggest that they should have one."""
     folders = dict.fromkeys(file.parent for file in drawn)
-    is_in_tree = any(any(_state_folders(folder, in_tree_only=True)) for folder in folders)
+    is_in_tree = any(list(_state_folders(folder, in_tree_only=True)) for folder in folders)
     unread = {file.name for folder in folders for file in _stray_state_files(folder, drawn)}
     if drawn and (others_have_states or is_in_tree or unread):
         hint = f" No task reads {name_some(unread)}." if unread else ""

@@ -1,10 +1,10 @@
 """Which of the cameras in LeRobot's config.json a checkpoint was trained with, and what they are called here."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from vla_rl.policies.openpi.lerobot.config import Feature
+from vla_rl.sim.robot import is_wrist_camera
 
 KEY_PREFIX = "observation.images."
 _BASE_MODEL_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
@@ -37,7 +37,7 @@ def find_cameras(
     dataset_names = [key.rpartition(".")[2] for key in keys]
     if _has_duplicates(dataset_names):  # as in `observation.images.left.rgb`
         dataset_names = [key.removeprefix(KEY_PREFIX) for key in keys]
-    names = ["wrist" if re.search("wrist|hand|image2", name) else "scene" for name in dataset_names]
+    names = ["wrist" if is_wrist_camera(name) else "scene" for name in dataset_names]
     if _has_duplicates(names):
         # These are not LIBERO's pair of cameras. They keep their names, and a simulator will ask for policy.cameras.
         names = dataset_names
