@@ -99,3 +99,23 @@ def test_an_edited_environment_is_loaded_anew(write):
     for steps in (5, 6):
         file = write("robot.py", f"{ENV}    max_steps = {steps}")
         assert find_suite(f"gym:{file}:Env").tasks[0].max_steps == steps
+
+
+@pytest.mark.parametrize(
+    ("helper", "folder"),
+    [
+        ("code/src/added.py", "os.path.dirname(__file__) + '/src'"),
+        ("common/lib/added.py", "os.path.join(os.path.dirname(__file__), '..', 'common', 'lib')"),
+        ("shared/added.py", "str(Path(__file__).parents[1] / 'shared')"),
+    ],
+)
+def test_a_module_in_a_folder_that_is_added_to_the_path_is_followed(write, monkeypatch, helper, folder):
+    monkeypatch.delitem(sys.modules, "added", raising=False)
+    added = write(helper, "VALUE = 1")
+    header = f"import os, sys\nfrom pathlib import Path\nsys.path.insert(0, {folder})\n"
+    plugin = write("code/plugin.py", f"{header}import added\ndef value(): return added.VALUE")
+    name = f"{plugin}:value"
+    assert source_files(name) == (plugin, added)
+    assert load_plugin(name, "reward.function")() == 1
+    write(helper, "VALUE = 20")
+    assert load_plugin(name, "reward.function")() == 20

@@ -1,10 +1,8 @@
-"""Importing a plug-in, and calling it with arguments from a recipe."""
+"""Importing a plug-in, and describing its failures."""
 
-import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from importlib import import_module, invalidate_caches
 from pathlib import Path
@@ -53,15 +51,15 @@ def import_user_module(location: str) -> ModuleType:
     try:
         if location.endswith(".py"):
             return _import_file(Path(location).expanduser().resolve())
-        _forget_if_edited(location)
+        _forget_if_edited(source_files(f"{location}:"))
         return import_module(location)
     finally:
         _folders_added_by_imports.update(set(sys.path) - earlier_path)
 
 
-def _forget_if_edited(module_name: str) -> None:
-    """Make the next import read a user's module anew if it, or one that it imports, has changed in this process."""
-    sources = {file: file.read_bytes() for file in source_files(f"{module_name}:")}
+def _forget_if_edited(files: Iterable[Path]) -> None:
+    """Make the next import read a user's modules anew if any of them has changed in this process."""
+    sources = {file: file.read_bytes() for file in files}
     if any(_imported_sources.get(file, source) != source for file, source in sources.items()):
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
@@ -74,11 +72,11 @@ def _forget_if_edited(module_name: str) -> None:
 def _import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
     _, *imported_files = with_imports([path], search_path=[])
-    neighbours = {file: file.read_bytes() for file in imported_files if file.is_relative_to(path.parent)}
-    digest = sha256(b"".join([bytes(path), source, *neighbours.values()]))
+    digest = sha256(b"".join([bytes(path), source, *(file.read_bytes() for file in imported_files)]))
     name = f"vla_rl_plugin_{digest.hexdigest()[:12]}"
     if name not in sys.modules:
-        _make_importable(path.parent, neighbours)
+        _forget_if_edited(imported_files)
+        _make_importable(path.parent, {file for file in imported_files if file.is_relative_to(path.parent)})
         module = ModuleType(name)
         module.__file__ = str(path)
         sys.modules[name] = module  # before it runs, since dataclasses look their module up
@@ -90,34 +88,21 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _make_importable(folder: Path, neighbours: dict[Path, bytes]) -> None:
-    """Let a file import the modules beside it, as they are now, and not another plug-in's of the same names."""
+def _make_importable(folder: Path, neighbours: set[Path]) -> None:
+    """Let a file import the modules beside it, and not another plug-in's of the same names."""
     top_names = {file.relative_to(folder).parts[0].removesuffix(".py") for file in neighbours}
-    other_files = {file for name in top_names for file in module_files(name, sys.path)} - neighbours.keys()
+    other_files = {file for name in top_names for file in module_files(name, sys.path)} - neighbours
     if other_files:
         sys.path.insert(0, str(folder))
     elif str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that it hides no installed package
     invalidate_caches()
 
-    is_edited = any(_imported_sources.get(file, source) != source for file, source in neighbours.items())
-    if is_edited or other_files:
+    if other_files:
         for name in [name for name in sys.modules if name.partition(".")[0] in top_names]:
             file = getattr(sys.modules[name], "__file__", None)
             if file and is_user_file(Path(file).resolve()):
                 del sys.modules[name]
-    _imported_sources.update(neighbours)
-
-
-def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Read numbers and booleans, which recipes and the command line leave as text, except where it takes text."""
-    if not arguments:
-        return {}
-    parameters = inspect.signature(function).parameters
-    parsed = {}
-    for name, value in arguments.items():
-        parsed[name] = value if _takes_text(parameters.get(name)) else _parse_value(value)
-    return parsed
 
 
 def describe_failure(error: BaseException) -> str:
@@ -137,21 +122,3 @@ def _is_plumbing(filename: str) -> bool:
 
 def _defined_in(module: ModuleType) -> list[str]:
     return [name for name, member in vars(module).items() if getattr(member, "__module__", None) == module.__name__]
-
-
-def _takes_text(parameter: inspect.Parameter | None) -> bool:
-    return parameter is not None and (parameter.annotation in (str, "str") or type(parameter.default) is str)
-
-
-def _parse_value(value: Any) -> Any:
-    """Parse the texts in a value of any depth. `1.0` stays a float."""
-    if isinstance(value, dict):
-        return {key: _parse_value(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_parse_value(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    for number_type in (int, float):
-        with suppress(ValueError):
-            return number_type(value)
-    return {"true": True, "false": False}.get(value.lower(), value)

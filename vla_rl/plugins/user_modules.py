@@ -12,6 +12,9 @@ from importlib.machinery import all_suffixes
 from os.path import isdir, isfile
 from pathlib import Path
 
+_PATH_CHANGERS = ("sys.path", "os.sys.path", "site.addsitedir")
+_MAX_FOLDER_PARTS = 3  # as in `os.path.join(here, "..", "common", "src")`
+
 
 def module_files(name: str, search_path: Sequence[str]) -> list[Path]:
     """Return the user's files that `import name` runs: those of its packages, then its own."""
@@ -27,9 +30,15 @@ def module_files(name: str, search_path: Sequence[str]) -> list[Path]:
 def with_imports(files: Sequence[Path], search_path: Sequence[str]) -> tuple[Path, ...]:
     """Return these files, then the user's files that they import, directly or not, in the order of their paths."""
     found = set(files)
+    added_folders: set[Path] = set()
     waiting = list(files)
     while waiting:
-        imported = set(_imported_files(waiting.pop(), search_path)) - found
+        file = waiting.pop()
+        new_folders = _folders_added_to_path(file) - added_folders
+        if new_folders:  # they hold for the files that have been read, too
+            added_folders |= new_folders
+            waiting = list(found - {file})
+        imported = set(_imported_files(file, search_path, added_folders)) - found
         found |= imported
         waiting += imported
     return (*files, *sorted(found - set(files)))
@@ -46,7 +55,7 @@ def _library_folders() -> tuple[Path, ...]:
     return tuple(Path(folder).resolve() for folder in folders)
 
 
-def _imported_files(file: Path, search_path: Sequence[str]) -> Iterator[Path]:
+def _imported_files(file: Path, search_path: Sequence[str], added_folders: set[Path]) -> Iterator[Path]:
     for level, name in _import_statements(file):
         if level:
             package = file.parents[min(level, len(file.parents)) - 1]
@@ -60,17 +69,38 @@ def _imported_files(file: Path, search_path: Sequence[str]) -> Iterator[Path]:
         is_on_path = _files_along([top_name], [Path(folder) for folder in search_path]) is not None
         nearby_folders = [file.parent] if is_on_path else list(file.parents)
         yield from filter(is_user_file, _files_along(name.split("."), nearby_folders) or ())
+        for folder in added_folders:
+            yield from filter(is_user_file, _files_along(name.split("."), [folder]) or ())
+
+
+def _folders_added_to_path(file: Path) -> set[Path]:
+    """Return the folders that a file which uses `sys.path` names in its texts, whole or in parts.
+
+    A name may start from the working folder, from the file's own, or from one above that.
+    """
+    nodes = _syntax_nodes(file)
+    if not any(isinstance(node, ast.Attribute) and ast.unparse(node) in _PATH_CHANGERS for node in nodes):
+        return set()
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    names = texts | {text.lstrip("/") for text in texts}
+    folders = {Path.cwd(), *file.parents[:_MAX_FOLDER_PARTS]}
+    for _ in range(_MAX_FOLDER_PARTS):
+        folders |= {(folder / name).resolve() for folder in folders for name in names if isdir(folder / name)}
+    return folders
+
+
+def _syntax_nodes(file: Path) -> list[ast.AST]:
+    if file.suffix != ".py":
+        return []
+    try:
+        return list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError, OSError):  # importing it reports this, if it is ever imported
+        return []
 
 
 def _import_statements(file: Path) -> Iterator[tuple[int, str]]:
     """Yield the leading dots and the name of each module that a file may import, inside functions too."""
-    if file.suffix != ".py":
-        return
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError, OSError):  # importing it reports this, if it is ever imported
-        return
-    for node in ast.walk(tree):
+    for node in _syntax_nodes(file):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
