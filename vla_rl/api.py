@@ -51,7 +51,7 @@ def evaluate(
     display: Display | None = None,
 ) -> dict[str, Any]:
     """Start or continue an evaluation in `out`, and return the content of its `results.json`."""
-    config = load_config(recipe, settings)
+    config = load_config(recipe, settings, command="eval")
     folder = Path(os.path.realpath(Path(out).expanduser()))  # once, since a run may move its link `latest`
 
     from vla_rl.cluster.launch import Cluster
@@ -120,7 +120,7 @@ def compare(
     display: Display | None = None,
 ) -> dict[str, Any]:
     """Pair two evaluations' episodes, and return the content of `comparison.json`, whose gains are the second's."""
-    config = load_config(recipe, settings)
+    config = load_config(recipe, settings, command="compare")
 
     from vla_rl.evaluation.compare import compare as compare_evaluations
     from vla_rl.evaluation.settings import EvalSettings

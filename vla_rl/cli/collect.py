@@ -14,7 +14,7 @@ def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
 
     recipe, overrides = split_settings(arguments.settings)
-    config = load_config(recipe, overrides)
+    config = load_config(recipe, overrides, command="collect")
 
     from vla_rl.data.collect import CollectSettings, collect
     from vla_rl.display import Terminal

@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     from vla_rl.config.recipes import load_config
 
     recipe, overrides = split_settings(arguments.settings)
-    config = load_config(recipe, overrides)
+    config = load_config(recipe, overrides, command="sft")
 
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine

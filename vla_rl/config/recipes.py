@@ -1,12 +1,14 @@
 """From a recipe's name and `key=value` overrides to a checked config."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from vla_rl.config.commands import warn_of_unread_keys
 from vla_rl.config.parsing import parse_yaml, read_yaml, validate
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
@@ -33,9 +35,16 @@ def find_recipe(recipe: str) -> Path:
     raise UserError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(recipe, recipes)}")
 
 
-def load_config(recipe: str | Path | None = None, overrides: Overrides = ()) -> Config:
-    """Read a recipe. Overrides win over the recipe, and the recipe over the defaults."""
-    return _load(recipe, _parse_overrides(overrides))
+def load_config(recipe: str | Path | None = None, overrides: Overrides = (), command: str | None = None) -> Config:
+    """Read a recipe. Overrides win over the recipe, and the recipe over the defaults.
+
+    With a `command`, a warning names the overrides that it does not read.
+    """
+    assignments = _parse_overrides(overrides)
+    config = _load(recipe, assignments)
+    if command:
+        warn_of_unread_keys(command, [key.strip() for key, _ in assignments])
+    return config
 
 
 def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:
@@ -99,7 +108,11 @@ def _load(recipe: str | Path | None, assignments: list[tuple[str, Any]]) -> Conf
         _assign(content, key, value)
     if assignments:
         sources.append("the command line")
-    return validate(Config, content, " with ".join(sources))
+    config = validate(Config, content, " with ".join(sources))
+    for key, value in assignments:
+        if value == "":  # as a shell's unset variable gives
+            warnings.warn(f"{key} is given an empty value. If you meant to unset it, write {key}=null.", stacklevel=1)
+    return config
 
 
 def _parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:

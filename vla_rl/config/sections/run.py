@@ -11,7 +11,7 @@ from vla_rl.config.parsing import Section
 
 class Run(Section):
     dir: Location | None = Field(None, description="The run's folder. Default: `checkpoints/<recipe name>`.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Decides starts, sampling, shuffling and new weights.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides training's starts, sampling and new weights.")
     iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
     save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")

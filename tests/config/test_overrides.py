@@ -1,0 +1,44 @@
+"""An override that would have no effect, or not the one that was meant, is named."""
+
+import pytest
+
+from vla_rl.config.commands import _READ_PREFIXES, _REPLACEMENTS
+from vla_rl.config.recipes import flatten, load_config
+
+
+@pytest.mark.parametrize(
+    ("command", "override", "advice"),
+    [
+        ("eval missing --out out", "run.seed=1", "eval.seeds"),
+        ("eval missing --out out", "policy.path=other", "its first argument"),
+        ("eval missing --out out", "rollout.temperature=1.6", "eval.temperature"),
+        ("compare a b --out out", "eval.episodes=3", ""),
+        ("serve missing", "eval.temperature=1", ""),
+        ("sft missing --out out", "learner.lr=1e-6", "sft.lr"),
+        ("train-reward missing --out out", "algo.name=grpo", ""),
+        ("collect env.suite=missing --out out", "rollout.episodes=3", "demos.episodes"),
+    ],
+)
+def test_a_key_that_a_command_does_not_read_is_named(tmp_path, monkeypatch, cli, command, override, advice):
+    monkeypatch.chdir(tmp_path)
+    arguments = command.removesuffix(" --out out").split()
+    out = ["--out", "out"] if command.endswith("out") else []
+    key, _ = override.split("=")
+    with pytest.warns(UserWarning, match=f"does not read {key}.*{advice}"):
+        cli(*arguments, override, *out, status=2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_recipe_may_hold_other_commands_keys():
+    assert load_config("quickstart", ["eval.episodes=3", "env.workers=1"], command="eval").eval.episodes == 3
+
+
+def test_the_commands_name_keys_that_exist():
+    keys = flatten(load_config())
+    for prefixes in (*_READ_PREFIXES.values(), *_REPLACEMENTS.values()):
+        assert [prefix for prefix in prefixes if not any(key.startswith(prefix) for key in keys)] == []
+
+
+def test_an_empty_value_is_named():
+    with pytest.warns(UserWarning, match="reward.function is given an empty value"):
+        load_config(None, ["reward.function="])
