@@ -1,11 +1,13 @@
 """A user's own reward function, and the episode as it sees it."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from vla_rl.config import schema
 from vla_rl.errors import UserError
@@ -50,7 +52,8 @@ class RewardFunction:
     def __init__(self, settings: schema.Reward) -> None:
         assert settings.function
         self._name = settings.function
-        self._function = load_plugin(settings.function, "reward.function")
+        with _restoring_torch_settings():
+            self._function = load_plugin(settings.function, "reward.function")
         signature = inspect.signature(self._function)
         self._arguments = parse_arguments(self._function, settings.arguments)
         try:
@@ -61,8 +64,11 @@ class RewardFunction:
     def __call__(self, rollout: Rollout) -> RewardOutput:
         ending = f"{rollout.ending.value} after {len(rollout.actions)} steps"
         where = f"{self._name}, on an episode of {rollout.task} ({ending}),"
+        images = rollout.images.copy()  # training reads these, and torch writes even to a read-only array
+        images.flags.writeable = False
         try:
-            returned = self._function(rollout, **self._arguments)
+            with _restoring_torch_settings():
+                returned = self._function(replace(rollout, images=images), **self._arguments)
         except (Exception, SystemExit) as error:
             raise UserError(f"{where} raised an exception.\n{describe_failure(error)}") from None
         chunks = len(rollout.states) - 1
@@ -73,6 +79,17 @@ class RewardFunction:
                 f"{chunks} chunks, or a dict with that under 'reward' and other finite numbers."
             )
         return output
+
+
+@contextmanager
+def _restoring_torch_settings() -> Iterator[None]:
+    """A user's file may switch off gradients, or change the default dtype, for the whole process."""
+    dtype = torch.get_default_dtype()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def _on_host(value: Any) -> Any:
