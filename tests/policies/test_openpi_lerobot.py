@@ -393,6 +393,7 @@ REFUSED = {
     "tokenizer_name t5": lambda files: files.pre["tokenizer_processor"].update(tokenizer_name="t5"),
     "VISUAL": lambda files: files.pre["normalizer_processor"].update(norm_map=MODES | {"VISUAL": "MEAN_STD"}),
     "norm_map.STATE is 'LOG'": lambda files: files.pre["normalizer_processor"].update(norm_map={"STATE": "LOG"}),
+    "norm_map.action": lambda files: files.post["unnormalizer_processor"].update(norm_map={"action": "MEAN_STD"}),
     "have 6 values, and its output_features 7": lambda files: files.statistics.update(action=unit_statistics(6)),
     "negative std": lambda files: files.statistics["action"].update(std=[-1.0] * 7),
     "all of one length": lambda files: files.statistics[STATE].update(std=[1.0] * 7),
@@ -402,6 +403,7 @@ NAMED_IN_A_WARNING = {
     "ignores: clip": lambda files: files.pre["normalizer_processor"].update(clip=5),
     "rtc_config": lambda files: files.config.update(rtc_config={"enabled": True}),
     "use_peft": lambda files: files.config.update(use_peft=True),
+    "more n_action_steps": lambda files: files.config.update(n_action_steps=99),
     "policy.bf16_rope": lambda files: files.config.update(dtype="bfloat16"),
     "lacks the step pi05_prepare": lambda files: files.pre.pop("pi05_prepare_state_tokenizer_processor_step"),
 }

@@ -38,7 +38,10 @@ class Normalizer:
         keys = MODES[mode]
         missing = [key for key in keys if statistics.get(key) is None]
         if missing:
-            raise UserError(f"{where} lacks {' and '.join(missing)}, which {mode} needs. Set policy.normalization.")
+            raise UserError(
+                f"{where} lacks {' and '.join(missing)}, which {mode} needs. Restore the file, or set "
+                "policy.normalization or, in LeRobot's layout, its processor's norm_map."
+            )
 
         values = read_columns(statistics, keys, where)
         mask = _read_mask(statistics, values.shape[1], where)[:size]

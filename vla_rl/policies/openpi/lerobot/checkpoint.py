@@ -200,6 +200,8 @@ class LeRobotCheckpoint:
             )
         if config.use_peft and self._source.adapter_folder is None and not read_card(self._folder).merged:
             messages.append("sets use_peft, and no adapter was given. Its weights are taken to be merged already.")
+        if config.n_action_steps > config.chunk_size:
+            messages.append(f"has more n_action_steps than its chunk_size, so all {config.chunk_size} actions are run.")
         is_shortened = config.n_action_steps < config.chunk_size and not self._options.horizon
         if is_shortened and not self._legacy and evident_version(self._source) == "0.3":
             messages.append(

@@ -14,6 +14,7 @@ STATE = "observation.state"
 ACTION = "action"
 
 NormalizationMode = Literal["IDENTITY", "MEAN_STD", "QUANTILES", "QUANTILE10", "MIN_MAX"]
+FeatureType = Annotated[str, Field(pattern="^[A-Z_]+$")]  # as in ACTION; a type without a mode is not normalised
 
 _KEYS_WITHOUT_EFFECT = {
     # The tensors' shapes tell these.
@@ -54,7 +55,7 @@ class LeRobotConfig(FlowConfig):
     type: str
     input_features: dict[str, Feature]
     output_features: dict[str, Feature]
-    normalization_mapping: dict[str, NormalizationMode]
+    normalization_mapping: dict[FeatureType, NormalizationMode]
     chunk_size: int = Field(ge=1, le=MAX_HORIZON)
     n_action_steps: PositiveInt
     tokenizer_max_length: int = Field(ge=2)

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.policies.openpi.lerobot.config import NormalizationMode
+from vla_rl.policies.openpi.lerobot.config import FeatureType, NormalizationMode
 from vla_rl.policies.openpi.unknown_keys import warn_of_unknown_keys
 from vla_rl.policies.options import MAX_VALUES
 
@@ -38,7 +38,7 @@ class Normalize(Step):
 
     state_file: str | None = None
     eps: NonNegativeFloat = 1e-8
-    norm_map: dict[str, NormalizationMode] | None = None  # None: the config's
+    norm_map: dict[FeatureType, NormalizationMode] | None = None  # None: the config's
     features: dict[str, Any] | None = None  # the observations that it applies to; None: all
     normalize_observation_keys: list[str] | None = None  # the same
 
