@@ -60,11 +60,14 @@ def set_aside(path: Path, label: str) -> Path:
     return path.rename(_free_path(path, label))
 
 
-def set_aside_content(folder: Path, label: str) -> Path:
-    """Do as `set_aside` does, but leave the folder itself, and so its lock."""
+def set_aside_content(folder: Path, label: str, marker: str) -> Path:
+    """Do as `set_aside` does, but leave the folder itself, and so its lock.
+
+    The file `marker`, which shows whose the folder is, goes last, in case the process is killed on the way.
+    """
     destination = _free_path(folder, label)
     destination.mkdir()
-    _move_content(folder, destination)
+    _move_content(folder, destination, last=marker)
     return destination
 
 
@@ -175,8 +178,8 @@ def _free_path(path: Path, label: str) -> Path:
     return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 
-def _move_content(source: Path, destination: Path) -> None:
-    for path in list(source.iterdir()):
+def _move_content(source: Path, destination: Path, last: str | None = None) -> None:
+    for path in sorted(source.iterdir(), key=lambda path: path.name == last):
         if path.name != LOCK_FILE:
             path.rename(destination / path.name)
 

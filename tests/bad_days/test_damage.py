@@ -15,9 +15,12 @@ from tests.support import edit_json, read_json
 from tests.support.damage import contents, mutate, zero_bytes
 from vla_rl import UserError, api, load_policy
 from vla_rl.checkpoint import saves
+from vla_rl.checkpoint.run_folder import lock_run
+from vla_rl.config.recipes import load_config
 from vla_rl.config.schema import Policy
 from vla_rl.display import Silent
 from vla_rl.evaluation.episode_log import EpisodeLog
+from vla_rl.evaluation.folder import claim_folder
 from vla_rl.policies.family import TrainingData
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.preparation import Preparation
@@ -161,3 +164,44 @@ def test_a_prepared_base_outlives_a_move_of_the_checkpoint_that_it_came_from(che
     preparation.write(tmp_path / "start", TrainingData(LIBERO_ROBOT, [values], [values[:, :7]]), seed=0)
     shutil.rmtree(base.folder)
     assert load_policy(tmp_path / "start", family="openvla-oft").action_size == 7
+
+
+def test_a_link_to_a_save_that_is_gone_does_not_stand_for_an_earlier_one(cli):
+    Path("run/saves/000002").rename("run/saves/000002_good")
+    assert "000002" in cli("merge", "run/latest/adapter", "--out", "merged", status=2)
+    metrics = Path("run/metrics.jsonl").read_text()
+    with pytest.warns(UserWarning) as caught, lock_run(Path("run"), load_config("recipe.yaml")):
+        assert saves.saved_iteration(Path("run")) == 1
+    assert "names saves/000002, which is gone" in str(caught[0].message)
+    assert Path("run/metrics.jsonl.earlier-1").read_text() == metrics
+
+
+def test_a_link_to_where_the_run_was_still_names_its_save():
+    Path("run/latest").unlink()
+    Path("run/latest").symlink_to("/gone/run/saves/000001")
+    assert Checkpoint.find("run/latest/adapter").adapter.folder == Path("run/saves/000001/adapter").resolve()
+
+
+def test_videos_that_are_gone_are_filmed_again(cli):
+    command = ("eval", "run/base", "recipe.yaml", "eval.videos=1", "--out", "run/eval/before")
+    cli(*command)
+    videos = contents("run/eval/before/videos")
+    shutil.rmtree("run/eval/before/videos")
+    cli(*command)
+    assert len(videos) == 1
+    assert contents("run/eval/before/videos").keys() == videos.keys()
+
+
+def test_an_evaluation_that_is_half_set_aside_is_still_known(monkeypatch):
+    folder = Path("run/eval/after")
+    rename = Path.rename
+
+    def rename_unless_last(path, target):
+        if len(list(folder.iterdir())) == 1:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename_unless_last)
+    with pytest.raises(KeyboardInterrupt):
+        claim_folder(folder, lambda *_: ["weights"], replace=True, display=Silent())
+    assert list(contents(folder)) == ["episodes.jsonl"]

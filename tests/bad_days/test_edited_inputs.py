@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from tests.support import edit_json, read_json, tiny
 from tests.support.damage import contents, edit_text
 from tests.support.quiz import QuizSuite
-from vla_rl.config.recipes import load_config
+from vla_rl.checkpoint.run_folder import lock_run
+from vla_rl.config.recipes import load_config, load_run
 from vla_rl.display import Terminal
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.published import mention_published_score
@@ -156,3 +157,13 @@ def test_an_exit_in_a_plug_in_is_not_a_finished_run(cli):
         "algo__group_size": 2,
     }
     assert "estimator.py" in cli("train", "recipe.yaml", eval__episodes=1, status=2, **settings)
+
+
+def test_an_edit_of_the_config_is_named_once_the_base_has_been_made():
+    for name in ("saves", "eval"):
+        shutil.rmtree(Path("run", name))
+    Path("run/latest").unlink()
+    edit_text("run/config.yaml", "steps: 60", "steps: 600")
+    config, run = load_run("run/config.yaml", ())
+    with pytest.warns(UserWarning, match="sft.steps was changed from 60 to 600"), lock_run(run, config):
+        assert [change["key"] for change in read_json(run / "inputs.json")["changes"]] == ["sft.steps"]

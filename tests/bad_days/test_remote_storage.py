@@ -51,6 +51,11 @@ def test_a_runs_own_folder_or_another_runs_is_no_storage(cli):
     assert contents(RUN) == before
 
 
+def test_a_url_with_one_slash_is_not_taken_for_a_folder():
+    with pytest.raises(UserError, match="would be a local folder"):
+        Remote("s3:/bucket/run", 10)
+
+
 def test_a_second_run_is_refused_before_the_first_has_saved(cli):
     with lock_run(Path("first"), with_remote()):
         assert "Another process" in cli("train", "recipe.yaml", run__dir="second", run__remote="remote", status=2)
@@ -147,8 +152,14 @@ def test_files_that_the_copy_has_lost_are_uploaded_again(url, monkeypatch):
     copy_run(url=url)
 
 
-def test_a_copy_of_a_run_is_told_that_it_shares_the_originals_storage():
-    copy_run()
-    shutil.copytree(RUN, "fork", symlinks=True)
-    with pytest.warns(UserWarning, match="fork is a copy of run"):
-        copy_run(Path("fork"))
+@pytest.mark.parametrize(("working_folder", "copy"), [(".", "fork"), ("other_project", "run")])
+def test_a_copy_of_a_run_is_told_that_it_shares_the_originals_storage(monkeypatch, working_folder, copy):
+    url = str(Path("remote").resolve())
+    copy_run(url=url)
+    original = RUN.resolve()
+    shutil.copytree(RUN, Path(working_folder, copy), symlinks=True)
+    shutil.copy("recipe.yaml", Path(working_folder, "copied.yaml"))
+    monkeypatch.chdir(working_folder)
+    Path("copied.yaml").rename("recipe.yaml")
+    with pytest.warns(UserWarning, match=f"{copy} is a copy of {original}"):
+        copy_run(Path(copy), url)

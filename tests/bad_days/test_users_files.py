@@ -139,3 +139,13 @@ def test_an_environment_may_lie_in_a_folder_with_a_comma(project, cli):
     cli("eval", "run/latest/merged", "--out", "again", env__suite="gym:arms, 2026/reach.py:Reach", eval__episodes=1)
     suites = read_json(Path("again/results.json"))["suites"]
     assert [suite["suite"] for suite in suites] == [f"gym:{Path.cwd()}/arms, 2026/reach.py:Reach"]
+
+
+def test_a_copy_of_a_run_does_not_prune_the_saves_that_it_links_to(cli):
+    Path("run/saves").rename("scratch")
+    Path("run/saves").symlink_to(Path("scratch").resolve())
+    with lock_run(Path("run"), load_config("recipe.yaml")):
+        before = contents("scratch")
+    shutil.copytree("run", "fork", symlinks=True)
+    assert "one folder of saves" in cli("train", "fork/config.yaml", run__iterations=4, status=2)
+    assert contents("scratch") == before

@@ -45,7 +45,7 @@ def test_a_changed_base_is_not_merged_and_edited_code_is_recorded(cli, meanwhile
         edit_text("reward.py", "sum()", "mean()")
 
     meanwhile(RewardManager, "score", edit)
-    with pytest.warns(UserWarning, match="reward.py, of reward.function, was changed after iteration 2"):
+    with pytest.warns(UserWarning, match="reward.py, of reward.function, was changed after iteration 2.*old file may"):
         assert "config.json in " in cli("train", "recipe.yaml", run__iterations=3, status=2)
     assert saves.saved_iteration(Path("run")) == 3
     assert Path("run/latest/adapter").is_dir()

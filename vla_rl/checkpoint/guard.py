@@ -28,4 +28,4 @@ class RunGuard:
         """Call it before writing to the run. Code is imported late, and again by a new worker, so an edit may count."""
         self._folder.check()
         code = {key: files.current_checksums() for key, files in self.inputs.items() if key not in MODEL_KEYS}
-        record_inputs(self._run, code, iterations_done)
+        record_inputs(self._run, code, iterations_done, while_running=True)

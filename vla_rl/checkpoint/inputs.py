@@ -25,10 +25,12 @@ class InputChange(Section):
     file: str
     before: str | None  # its checksum, or None if there was no such file; for `config.yaml`, the key's value
     after: str | None
+    while_running: bool = False
 
 
 class RunInputs(Section):
     format: int = FORMAT
+    folder: str | None = None  # where the run last trained, by which a copy finds its original
     inputs: Inputs = {}  # noqa: RUF012
     settings: dict[str, Any] = {}  # noqa: RUF012  (`config.yaml` cannot show that it has been edited itself)
     changes: tuple[InputChange, ...] = ()
@@ -66,7 +68,7 @@ def _require_same_models(run: Path, recorded: Inputs, inputs: Inputs) -> None:
             )
 
 
-def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
+def record_inputs(run: Path, inputs: Inputs, iterations_done: int, while_running: bool = False) -> None:
     """Check these keys' files against the record, name those that have changed, and bring the record up to date."""
     record = read_inputs(run)
     if iterations_done:
@@ -76,24 +78,29 @@ def record_inputs(run: Path, inputs: Inputs, iterations_done: int) -> None:
         before = record.inputs.get(key, after)
         for name in changed_names(before, after):
             change = InputChange(
-                after_iteration=iterations_done, key=key, file=name, before=before.get(name), after=after.get(name)
+                after_iteration=iterations_done,
+                key=key,
+                file=name,
+                before=before.get(name),
+                after=after.get(name),
+                while_running=while_running,
             )
             changes.append(change)
     _update(run, record, changes, inputs=record.inputs | inputs)
 
 
-def record_settings(run: Path, settings: dict[str, Any], iterations_done: int) -> None:
-    """Name the settings that were edited in the run's own `config.yaml`, and bring the record up to date."""
+def record_settings(run: Path, settings: dict[str, Any], iterations_done: int, has_results: bool) -> None:
+    """Bring the record up to date. Once a stage has results, name the settings edited in the run's `config.yaml`."""
     record = read_inputs(run)
     comparable = {key: value for key, value in settings.items() if key in record.settings}
     recorded = {key: record.settings[key] for key in comparable}
     changes = []
-    for key in find_conflicts(recorded, comparable, files_may_move=True) if iterations_done else []:
+    for key in find_conflicts(recorded, comparable, files_may_move=True) if has_results else []:
         before, after = str(recorded[key]), str(settings[key])
         changes.append(
             InputChange(after_iteration=iterations_done, key=key, file=_CONFIG_FILE, before=before, after=after)
         )
-    _update(run, record, changes, settings=settings)
+    _update(run, record, changes, settings=settings, folder=str(run.resolve()))
 
 
 def _update(run: Path, record: RunInputs, changes: list[InputChange], **fields: Any) -> None:
@@ -114,4 +121,7 @@ def describe_input_change(change: InputChange) -> str:
         what = "was removed"
     else:
         what = "was changed"
-    return f"{change.file}, of {change.key}, {what} {when}."
+    sentence = f"{change.file}, of {change.key}, {what} {when}."
+    if change.while_running:
+        return f"{sentence} The run was going on, so the old file may have held until it was next resumed."
+    return sentence

@@ -9,7 +9,7 @@ from pathlib import Path
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.checksums import merged_model_is_whole, record_merged_model
 from vla_rl.checkpoint.config_changes import check_config_changes
-from vla_rl.checkpoint.inputs import INPUTS_FILE, record_settings
+from vla_rl.checkpoint.inputs import INPUTS_FILE, read_inputs, record_settings
 from vla_rl.checkpoint.lease import LEASE_FILE, hold_lease
 from vla_rl.checkpoint.merge import merge
 from vla_rl.checkpoint.metrics_file import rewind_metrics
@@ -29,10 +29,11 @@ def check_folder(run: Path, config: Config) -> Remote | None:
     """Refuse a folder or remote storage that holds anything but this run. Return the storage, if there is one."""
     if not is_run(run) and _has_visible_files(run):
         raise UserError(f"{run} holds files but no run. Set run.dir to a new folder.")
-    if any(has_content(run / name) for name in _STAGE_RESULTS):
+    if _has_stage_results(run):
         recorded = load_config(run / "config.yaml")
         check_config_changes(run, recorded, config, files_may_move=(run / INPUTS_FILE).exists())
         saves.require_one_run(run)
+        _require_own_saves(run, recorded)
 
     remote = _open_remote(run, config)
     iterations_done = saves.saved_iteration(run)
@@ -82,12 +83,32 @@ def merged_model(run: Path, base: str) -> Path:
     return merged
 
 
+def _has_stage_results(run: Path) -> bool:
+    return any(has_content(run / name) for name in _STAGE_RESULTS)
+
+
+def _find_original(run: Path, recorded: Config) -> Path | None:
+    """Return the run that this one was copied from, if that is still where it last trained."""
+    original = Path(read_inputs(run).folder or recorded.run.dir or run)
+    return original if is_run(original) and not original.samefile(run) else None
+
+
+def _require_own_saves(run: Path, recorded: Config) -> None:
+    original = _find_original(run, recorded)
+    if original and (run / "saves").resolve() == (original / "saves").resolve():
+        raise UserError(
+            f"{run} is a copy of {original}, and a link gives both one folder of saves, in which each would delete the "
+            f"other's. Replace the link {run / 'saves'} by a copy of that folder."
+        )
+
+
 def _has_visible_files(folder: Path) -> bool:
     return any(not path.name.startswith(".") for path in folder.glob("*"))
 
 
 def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
     """Clean up after a crash, find the newest whole save here or in the remote copy, and record the config."""
+    lost_a_save = saves.warn_if_latest_is_gone(run)
     saves.restore_link(run)
     for scratch in run.glob(".ranks.*.partial"):  # where the ranks of a killed command met
         shutil.rmtree(scratch, ignore_errors=True)
@@ -113,9 +134,9 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
 
     iterations_done = saves.saved_iteration(run)
     had_finished = has_content(run / "eval" / "after")
-    is_going_back = saves.has_later_saves(run) or (had_finished and not iterations_done)
+    is_going_back = lost_a_save or saves.has_later_saves(run) or (had_finished and not iterations_done)
     rewind_metrics(run, iterations_done, keep_original=is_going_back)
-    record_settings(run, flatten(config), iterations_done)
+    record_settings(run, flatten(config), iterations_done, has_results=_has_stage_results(run))
 
 
 def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
@@ -127,9 +148,8 @@ def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
             "keeps fewer saves, and its next save removes the others.",
             stacklevel=1,
         )
-    original = Path(recorded.run.dir or run)
-    is_copy = is_run(original) and not original.samefile(run)
-    if is_copy and config.run.remote and config.run.remote == recorded.run.remote:
+    original = _find_original(run, recorded)
+    if original and config.run.remote and config.run.remote == recorded.run.remote:
         warnings.warn(
             f"{run} is a copy of {original}, and its saves will replace that run's in {config.run.remote}. "
             "To keep both, set another run.remote.",

@@ -58,6 +58,17 @@ def has_later_saves(run: Path) -> bool:
     return len(_finished_saves(run)) > len(kept_saves(run))
 
 
+def warn_if_latest_is_gone(run: Path) -> bool:
+    """Say so if the link `latest` names a later save than any that is there, and return whether it does."""
+    link = run / "latest"
+    named = link.readlink().name if link.is_symlink() else ""
+    iteration = saved_iteration(run)
+    is_gone = _SAVE_NAME.fullmatch(named) is not None and int(named) > iteration
+    if is_gone:
+        warnings.warn(f"{link} names saves/{named}, which is gone. Going back to iteration {iteration}.", stacklevel=1)
+    return is_gone
+
+
 def require_one_run(run: Path) -> None:
     _require_same_run(kept_saves(run))
 

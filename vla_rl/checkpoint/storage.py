@@ -1,5 +1,6 @@
 """Files in any storage that fsspec reaches, with one kind of error and a timeout."""
 
+import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from vla_rl.errors import UserError
 from vla_rl.files import partial_path
 
 T = TypeVar("T")
+_MISTYPED_URL = re.compile(r"(?!file:|local:)\w+(:/(?!/)|:\\)")
 
 
 class Storage:
@@ -109,6 +111,8 @@ class Storage:
             self._filesystem, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
             raise UserError(f"run.remote is {self.url}, which cannot be opened: {error}") from None
+        if isinstance(self._filesystem, LocalFileSystem) and _MISTYPED_URL.match(self.url):
+            raise UserError(f"run.remote is {self.url}, which would be a local folder. A URL starts as in s3://.")
         self._root: str = root.rstrip("/")
 
     def _path(self, name: str | PurePosixPath | Path) -> str:

@@ -13,7 +13,7 @@ from vla_rl.evaluation.differences import warn_of_other_training_env
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.folder import claim_folder, finished_results
 from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
-from vla_rl.evaluation.pictures import picture_keeper, replace_videos, save_model_view
+from vla_rl.evaluation.pictures import has_videos, picture_keeper, replace_videos, save_model_view
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
 from vla_rl.evaluation.results import RESULTS_FILE, Results, build_results
@@ -71,7 +71,7 @@ class Evaluation:
         recorded_settings = self._settings()
         claim_folder(out, partial(self._describe_changes, recorded_settings), replace, display)
         results = finished_results(out)
-        if results is None or results["filmed"] != self.settings.eval.videos:
+        if results is None or not has_videos(results, out, self.settings.eval.videos):
             results = self._complete(out, recorded_settings, display, launch)
         if self._checkpoint.adapter is None:
             mention_published_score(self._checkpoint.name, self.suite, results, display)

@@ -32,7 +32,7 @@ def claim_folder(
     if changes and not replace:
         raise UserError(f"{folder} holds an evaluation with other {changes}. Name a new folder.")
     if changes:
-        kept = set_aside_content(folder, "earlier")
+        kept = set_aside_content(folder, "earlier", LOG_FILE)
         display.say(f"Evaluating afresh. The evaluation with other {changes} is now {kept}.")
     elif not knows_files(stored_settings):
         display.say(f"{folder} recorded no checksums. If you have edited its checkpoint or suite, evaluate anew.")
@@ -63,5 +63,5 @@ def _set_aside_if_damaged(folder: Path) -> None:
     except NewerFormat:
         raise
     except UserError:
-        kept = set_aside_content(folder, "damaged")
+        kept = set_aside_content(folder, "damaged", LOG_FILE)
         warnings.warn(f"The evaluation in {folder} is damaged, so it is run again. It is now {kept}.", stacklevel=1)

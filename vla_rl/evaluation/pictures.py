@@ -7,7 +7,7 @@ from PIL import Image
 
 from vla_rl.display import Display
 from vla_rl.evaluation.frames import FrameWriter, frames_path
-from vla_rl.evaluation.results import MODEL_VIEW_FILE
+from vla_rl.evaluation.results import MODEL_VIEW_FILE, Results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.rollout.collector import OnResult
@@ -35,14 +35,18 @@ def picture_keeper(pool: EnvPool, first_episode: Episode, out: Path, keep_frames
     return keep_pictures
 
 
+def has_videos(results: Results, out: Path, max_videos: int) -> bool:
+    """Whether a finished evaluation was filmed with this `eval.videos`, and all of its videos are there."""
+    return results["filmed"] == max_videos and all((out / video["file"]).exists() for video in results["videos"])
+
+
 def replace_videos(
     suite: Suite, trajectories: list[Trajectory], out: Path, settings: EvalSettings, display: Display
 ) -> list[Video]:
     """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
     folder = out / "videos"
     folder.mkdir(exist_ok=True)
-    for trajectory in trajectories:  # only files of these names can be ours
-        _describe_video(folder, suite, trajectory).path.unlink(missing_ok=True)
+    own_paths = {_describe_video(folder, suite, trajectory).path for trajectory in trajectories}
     can_replay = suite.capabilities.replay
     if not can_replay and settings.eval.videos:
         trajectories = _with_stored_frames(trajectories, out, display)
@@ -58,6 +62,8 @@ def replace_videos(
         render_videos(suite, videos, settings.pool, display)
     else:
         render_stored_videos(videos, suite.robot.fps, display)
+    for path in own_paths - {video.path for video in videos}:
+        path.unlink(missing_ok=True)
     return videos
 
 

@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.frames import read_frames
-from vla_rl.files import safe_name
+from vla_rl.files import atomic_write, safe_name
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import PoolSettings
@@ -122,7 +122,10 @@ def _write_video(video: Video, rate: float, pictures: list[Iterator[np.ndarray]]
     frame_count = max(len(clip.actions) for clip in video.clips) + still_frames
 
     video.path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(video.path.resolve()), "w", format="mp4", options={"movflags": "faststart"}) as container:
+    with (
+        atomic_write(video.path.absolute()) as scratch,
+        av.open(str(scratch), "w", format="mp4", options={"movflags": "faststart"}) as container,
+    ):
         stream = container.add_stream("libx264", rate=fps)
         stream.width = _IMAGE_SIZE * len(video.clips)
         stream.height = _IMAGE_SIZE + _CAPTION_HEIGHT

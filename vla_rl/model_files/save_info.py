@@ -76,6 +76,9 @@ def follow_lost_link(folder: Path) -> Path:
     link = folder.parent
     if link.name not in ("latest", "best") or (link.is_dir() and has_content(link)):
         return folder
+    if link.is_symlink():  # it may lead to where the run used to be, but it names its save
+        named = link.parent / "saves" / link.readlink().name
+        return named / folder.name if named.is_dir() else folder
     saves = [path.parent for path in link.parent.glob(f"saves/*/{FILE}") if path.parent.name.isdecimal()]
     if not saves:
         return folder

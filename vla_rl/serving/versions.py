@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vla_rl.checkpoint.checksums import find_damage
-from vla_rl.checkpoint.saves import find_damaged_saves, kept_saves, latest_save
+from vla_rl.checkpoint.saves import find_damaged_saves, kept_saves, latest_save, warn_if_latest_is_gone
 from vla_rl.errors import UserError
 from vla_rl.model_files.checksums import Checksums, file_stamp
 from vla_rl.policies.identity import checkpoint_checksums
@@ -71,6 +71,7 @@ def open_newest_whole_save(run: Path) -> Version:
     latest = latest_save(run)
     if latest is None:
         raise UserError(f"The run in {run} has no save yet.")
+    warn_if_latest_is_gone(run)
     damaged = find_damaged_saves(run)
     if not damaged:
         return open_save(latest.resolve())
