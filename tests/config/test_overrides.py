@@ -42,3 +42,14 @@ def test_the_commands_name_keys_that_exist():
 def test_an_empty_value_is_named():
     with pytest.warns(UserWarning, match="reward.function is given an empty value"):
         load_config(None, ["reward.function="])
+
+
+def test_a_switch_where_a_number_belongs_is_named(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("algo:\n  kl_weight: on\n  entropy_bonus: off\nrun:\n  keep_best: on\n")
+
+    with pytest.warns(UserWarning, match="algo.kl_weight takes a number") as caught:
+        config = load_config(recipe)
+
+    assert len(caught) == 1
+    assert (config.algo.kl_weight, config.algo.entropy_bonus, config.run.keep_best) == (1, 0, True)

@@ -1,5 +1,6 @@
 """Checking settings against a typed model, with messages that name the file and the key."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
@@ -39,11 +40,28 @@ SectionT = TypeVar("SectionT", bound=Section)
 def validate(model: type[SectionT], content: dict[str, Any], source: str) -> SectionT:
     """Build a `model` from `content`, or raise a `UserError` that has a line for each of the first few problems."""
     try:
-        return model.model_validate(content)
+        section = model.model_validate(content)
     except ValidationError as error:
         problems = error.errors()[:_MAX_PROBLEMS_SHOWN]
         lines = [f"{source}: {_describe_problem(model, problem)}" for problem in problems]
         raise UserError("\n".join(lines)) from None
+    for key in _switches_read_as_numbers(content, section, ()):
+        warnings.warn(f"{source}: {key} takes a number, so `true`, `yes` or `on` is read as 1.", stacklevel=1)
+    return section
+
+
+def _switches_read_as_numbers(given: Any, parsed: Any, location: _Location) -> list[str]:
+    """Return the keys at which True became a number. That False becomes 0 is what its writer meant."""
+    keys = []
+    if given is True and type(parsed) in (int, float):
+        keys.append(".".join(map(str, location)))
+    elif isinstance(given, dict) and isinstance(parsed, BaseModel | dict):
+        for key, value in dict(parsed).items():
+            keys += _switches_read_as_numbers(given.get(key), value, (*location, key))
+    elif isinstance(given, list) and isinstance(parsed, list | tuple):
+        for index, (item, value) in enumerate(zip(given, parsed, strict=False)):
+            keys += _switches_read_as_numbers(item, value, (*location, index))
+    return keys
 
 
 def _describe_problem(model: type[Section], problem: Mapping[str, Any]) -> str:
