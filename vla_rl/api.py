@@ -12,6 +12,7 @@ from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
+from vla_rl.files import expand_home
 from vla_rl.folders import lock_folder, new_folder
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def metrics(run: str | Path) -> list[dict[str, Any]]:
     """Return the metrics of each iteration so far."""
     from vla_rl.checkpoint.metrics_file import read_metrics
 
-    folder = Path(run).expanduser()
+    folder = expand_home(run)
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} has no metrics.jsonl. Name a run's folder.")
     return read_metrics(folder)
@@ -52,7 +53,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Start or continue an evaluation in `out`, and return the content of its `results.json`."""
     config = load_config(recipe, settings, command="eval")
-    folder = Path(os.path.realpath(Path(out).expanduser()))  # once, since a run may move its link `latest`
+    folder = Path(os.path.realpath(expand_home(out)))  # once, since a run may move its link `latest`
 
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
@@ -86,7 +87,7 @@ def evaluate(
 def _suite_names(suites: str) -> list[str]:
     """Split `env.suite` at its commas, unless it is one path that holds some, alone or as in `gym:PATH:name`."""
     paths = [part for part in (suites, *suites.split(":")) if "," in part]
-    if any(Path(path).expanduser().exists() for path in paths):
+    if any(expand_home(path).exists() for path in paths):
         return [suites]
     return [name.strip() for name in suites.split(",")]
 
@@ -126,9 +127,9 @@ def compare(
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.reporting.html import write_comparison_report
 
-    first = Path(first).expanduser()
-    second = Path(second).expanduser()
-    with new_folder(Path(out).expanduser()) as folder:
+    first = expand_home(first)
+    second = expand_home(second)
+    with new_folder(expand_home(out)) as folder:
         comparison = compare_evaluations(first, second, folder, EvalSettings.from_config(config), display or Terminal())
         write_comparison_report(folder, comparison)
     return comparison
@@ -146,4 +147,4 @@ def merge(
     from vla_rl.checkpoint.merge import merge as merge_adapter
 
     base_name = str(base) if base else None
-    return merge_adapter(adapter, Path(out).expanduser(), base_name, force, display or Terminal())
+    return merge_adapter(adapter, expand_home(out), base_name, force, display or Terminal())

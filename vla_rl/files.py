@@ -24,6 +24,11 @@ def shipped(folder: str) -> Path:
     return in_wheel if in_wheel.is_dir() else package.parent / folder
 
 
+def expand_home(path: str | Path) -> Path:
+    """Expand a leading `~`. As in a shell, `~name` stays as it is if there is no such user; pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """Create and return the cache folder, which is never put in the home directory by default.
 
@@ -31,7 +36,7 @@ def cache_dir() -> Path:
     """
     configured = os.environ.get("VLA_RL_CACHE")
     if configured:
-        folder = Path(configured).expanduser()
+        folder = expand_home(configured)
     elif os.access(sys.prefix, os.W_OK):
         folder = Path(sys.prefix, "var", "cache", "vla-rl")
     else:

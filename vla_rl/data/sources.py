@@ -1,6 +1,5 @@
 """Finding a dataset's parts, which are HDF5 files or LeRobot folders, and joining what they hold."""
 
-import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,14 @@ from vla_rl.data.episodes import StoredDataset, StoredEpisode
 from vla_rl.data.outcomes import find_outcomes
 from vla_rl.data.values import unreadable_as_user_error
 from vla_rl.errors import UserError, name_some
+from vla_rl.files import expand_home
 from vla_rl.model_files import hub
 from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
 from vla_rl.sim.units import units_coincide
 
 
 def find_or_download(name: str | Path) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib's raises an error for an unknown user)
+    path = expand_home(name)
     try:
         path.stat()
     except FileNotFoundError:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from vla_rl.errors import UserError, suggest
+from vla_rl.files import expand_home
 from vla_rl.plugins.user_modules import is_user_file, module_files, with_imports
 
 _folders_added_by_imports: set[str] = set()  # entries of `sys.path` that only some processes have
@@ -41,7 +42,7 @@ def source_files(name: str) -> tuple[Path, ...]:
     if not location.endswith(".py"):
         files = module_files(location, search_path) or module_files(location, sys.path)
         return with_imports(files[::-1], search_path)
-    path = Path(location).expanduser().resolve()
+    path = expand_home(location).resolve()
     return with_imports([path], search_path) if path.is_file() else ()
 
 
@@ -50,7 +51,7 @@ def import_user_module(location: str) -> ModuleType:
     earlier_path = set(sys.path)
     try:
         if location.endswith(".py"):
-            return _import_file(Path(location).expanduser().resolve())
+            return _import_file(expand_home(location).resolve())
         _forget_if_edited(source_files(f"{location}:"))
         return import_module(location)
     finally:

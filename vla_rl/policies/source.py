@@ -13,7 +13,7 @@ from torch import nn
 from vla_rl.config import schema
 from vla_rl.config.options import Options, OptionsT
 from vla_rl.errors import MissingStatistics, UserError, name_some
-from vla_rl.files import read_json
+from vla_rl.files import expand_home, read_json
 from vla_rl.model_files import hub
 from vla_rl.model_files.save_info import check_saved_model, follow_lost_link
 from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
@@ -32,7 +32,7 @@ def find_folder(name: str | Path) -> Path:
 
     Links are resolved here, once, so that all files come from one save even if a run moves its `latest` meanwhile.
     """
-    path = follow_lost_link(Path(name).expanduser())
+    path = follow_lost_link(expand_home(name))
     resolved = Path(os.path.realpath(path))
     if os.path.isdir(resolved):  # noqa: PTH112  (`Path.is_dir` raises for a name that is too long or not permitted)
         check_saved_model(resolved)

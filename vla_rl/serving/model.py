@@ -9,6 +9,7 @@ from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
+from vla_rl.files import expand_home
 from vla_rl.model_files.checksums import Checksums, checksum_files
 from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_identity, name_borrowed_files
@@ -32,7 +33,7 @@ class ServedPolicy:
         self._refused: Version | None = None  # it could not be loaded, and is not tried again until it changes
         self._warned_of: Path | None = None
 
-        path = Path(name).expanduser()
+        path = expand_home(name)
         self._run = path if is_run(path) else None
         self._version = open_newest_whole_save(self._run) if self._run else open_checkpoint(name)
         self.policy = self._load(self._version)

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from vla_rl.config import schema
@@ -11,6 +10,7 @@ from vla_rl.config.extensions import SIMULATORS
 from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
+from vla_rl.files import expand_home
 from vla_rl.sim.backend import SimulatorBackend
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import RobotSpec
@@ -110,7 +110,7 @@ def _resolve(typed: str) -> tuple[SimulatorBackend, str]:
         if name is not None:
             return backend, name
 
-    path = Path(typed).expanduser()
+    path = expand_home(typed)
     if not os.path.exists(path):  # noqa: PTH110  (`Path.exists` raises on a name that is too long)
         raise UserError(f"'{typed}' is neither a suite nor a file. {suggest(typed, suite_names())}")
     path = path.resolve()

@@ -18,6 +18,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from vla_rl.errors import UserError
+from vla_rl.files import expand_home
 from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments, source_files
 from vla_rl.sim.checks import EnvWarning, naming_env
 from vla_rl.sim.gymnasium import declarations
@@ -79,7 +80,7 @@ def absolute_name(suite_name: str) -> str:
     module, env_name = _split_name(suite_name)
     if not module.endswith(".py"):
         return suite_name
-    return f"{PREFIX}{Path(module).expanduser().resolve()}:{env_name}"
+    return f"{PREFIX}{expand_home(module).resolve()}:{env_name}"
 
 
 def load_suite(name: str, options: GymOptions) -> Suite:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from vla_rl.errors import UserError
-from vla_rl.files import cache_dir
+from vla_rl.files import cache_dir, expand_home
 
 HUB_DATASET = "lerobot/libero-assets"
 VARIABLE = "VLA_RL_LIBERO_ASSETS"
@@ -24,7 +24,7 @@ def find_assets(configured: str | None) -> Path:
     if not location:
         return _find_or_download(cache_dir() / "libero-assets")
 
-    folder = Path(location).expanduser().resolve()
+    folder = expand_home(location).resolve()
     missing = _missing_subfolders(folder)
     if missing:
         raise UserError(
