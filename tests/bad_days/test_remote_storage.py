@@ -10,6 +10,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from tests.support import read_json
 from tests.support.damage import contents, zero_bytes
 from vla_rl import UserError
 from vla_rl.checkpoint import lease, saves
@@ -107,7 +108,8 @@ def test_a_run_from_its_copy_keeps_its_tracker_id_and_its_inputs():
     copy_run()
     with lock_run(Path("fetched"), with_remote()):
         assert Path("fetched/wandb_id.txt").read_text() == "abc"
-        assert Path("fetched/inputs.json").read_bytes() == Path("run/inputs.json").read_bytes()
+        new_place = {"folder": str(Path("fetched").resolve())}
+        assert read_json("fetched/inputs.json") == read_json("run/inputs.json") | new_place
 
 
 def test_damaged_local_saves_are_fetched_again():
