@@ -2,7 +2,7 @@
 
 import pytest
 
-from vla_rl.config.commands import _READ_PREFIXES, _REPLACEMENTS
+from vla_rl.config.commands import _EXCEPTIONS, _READ_PREFIXES, _REPLACEMENTS
 from vla_rl.config.recipes import flatten, load_config
 
 
@@ -35,7 +35,7 @@ def test_a_recipe_may_hold_other_commands_keys():
 
 def test_the_commands_name_keys_that_exist():
     keys = flatten(load_config())
-    for prefixes in (*_READ_PREFIXES.values(), *_REPLACEMENTS.values()):
+    for prefixes in (*_READ_PREFIXES.values(), *_REPLACEMENTS.values(), *_EXCEPTIONS.values()):
         assert [prefix for prefix in prefixes if not any(key.startswith(prefix) for key in keys)] == []
 
 
@@ -53,3 +53,21 @@ def test_a_switch_where_a_number_belongs_is_named(tmp_path):
 
     assert len(caught) == 1
     assert (config.algo.kl_weight, config.algo.entropy_bonus, config.run.keep_best) == (1, 0, True)
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides", "message"),
+    [
+        ("collect", ["policy.path=model"], "policy.path unless you set demos.source=policy"),
+        ("collect", ["demos.source=policy", "demos.noise=1"], "demos.noise with demos.source=policy"),
+        ("collect", ["demos.instruction=go"], "demos.instruction"),
+        ("sft", ["env.tasks=[0]", "demos.episodes=2"], "demos.episodes.*env.tasks"),
+        ("sft", ["policy.path=model", "compact.chunk=8"], "compact.chunk with policy.path"),
+        ("sft", ["lora.rank=8"], "lora.rank without policy.path"),
+        ("train", ["policy.path=model", "sft.steps=8"], "sft.steps with policy.path"),
+        ("compare", ["env.tasks=[0]"], "env.tasks"),
+    ],
+)
+def test_an_unread_key_of_a_section_that_is_read_is_named(command, overrides, message):
+    with pytest.warns(UserWarning, match=f"does not read .*{message}"):
+        load_config(None, overrides, command)

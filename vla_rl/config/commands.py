@@ -1,8 +1,9 @@
 """The keys that each command reads. One recipe serves them all, but an override is meant for the command at hand."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection
 
+from vla_rl.config.schema import Config, Demos
 from vla_rl.errors import name_some
 
 _RANKS = (
@@ -41,11 +42,48 @@ _REPLACEMENTS = {
     "train-reward": {"learner.lr": "sft.lr", "run.iterations": "sft.steps"},
     "collect": {"rollout.episodes": "demos.episodes"},
 }
+_PLAYING = ("env.tasks", "env.workers", "env.episodes_per_worker")
+_RECORDING = ("demos.episodes", "demos.source", "demos.format", "demos.image_size", "demos.noise")
+_READING = tuple(f"demos.{key}" for key in Demos.model_fields if f"demos.{key}" not in (*_RECORDING, "demos.keep"))
+# Keys that are not read, though the rest of their section is.
+_EXCEPTIONS = {
+    "compare": ("env.tasks",),
+    "serve": _PLAYING,
+    "sft": (*_PLAYING, *_RECORDING),
+    "train-reward": (*_PLAYING, *_RECORDING, "demos.keep", "sft.statistics"),
+    "collect": (*_READING, "compact.chunk", "compact.bins"),
+}
 
 
-def warn_of_unread_keys(command: str, keys: Iterable[str]) -> None:
+def warn_of_unread_keys(command: str, keys: Collection[str], config: Config) -> None:
     replacements = _REPLACEMENTS.get(command, {})
-    unread = {key for key in keys if key in replacements or not key.startswith(_READ_PREFIXES[command])}
+    unread = {key for key in keys if key in replacements or not _is_read(command, key)}
     if unread:
         advice = [f" In place of {key}, it has {replacements[key]}." for key in sorted(unread & replacements.keys())]
         warnings.warn(f"`vla-rl {command}` does not read {name_some(unread)}.{''.join(advice)}", stacklevel=1)
+
+    prefixes, condition = _unread_in_this_mode(command, config)
+    unread_now = {key for key in keys if key.startswith(prefixes)} - unread
+    if unread_now:
+        warnings.warn(f"`vla-rl {command}` does not read {name_some(unread_now)} {condition}.", stacklevel=1)
+
+
+def _is_read(command: str, key: str) -> bool:
+    if command == "train":
+        return True
+    return key.startswith(_READ_PREFIXES[command]) and key not in _EXCEPTIONS.get(command, ())
+
+
+def _unread_in_this_mode(command: str, config: Config) -> tuple[tuple[str, ...], str]:
+    """Return the prefixes of the keys that another setting leaves unread, and that setting in words."""
+    if command == "collect" and config.demos.source == "expert":
+        return ("policy.", "rollout."), "unless you set demos.source=policy"
+    if command == "collect":
+        return ("demos.noise",), "with demos.source=policy"
+    if command == "sft" and config.policy.path:
+        return ("compact.",), "with policy.path"
+    if command == "sft":
+        return ("lora.", "tune.", "sft.statistics"), "without policy.path"
+    if command == "train" and config.policy.path:
+        return ("compact.", "demos.", "sft."), "with policy.path"
+    return (), ""

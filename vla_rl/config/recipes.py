@@ -43,7 +43,7 @@ def load_config(recipe: str | Path | None = None, overrides: Overrides = (), com
     assignments = _parse_overrides(overrides)
     config = _load(recipe, assignments)
     if command:
-        warn_of_unread_keys(command, [key.strip() for key, _ in assignments])
+        warn_of_unread_keys(command, [key.strip() for key, _ in assignments], config)
     return config
 
 
@@ -58,6 +58,7 @@ def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, P
     if path.name == "config.yaml" and is_run(path.parent):
         assignments.insert(0, ("run.dir", str(path.parent)))
     config = _load(recipe, assignments)
+    warn_of_unread_keys("train", [key.strip() for key, _ in assignments], config)
     folder = config.run.dir or str(Path("checkpoints", path.stem))
     return config.changed("run", dir=folder), Path(folder)
 
@@ -119,7 +120,7 @@ def _parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         return [(str(key), _python_value(key, value)) for key, value in overrides.items()]
     assignments = []
-    for word in overrides:
+    for word in overrides or ():
         key, equals, text = word.partition("=")
         if not equals:
             raise _malformed(word)
