@@ -23,7 +23,8 @@ from vla_rl.sim.remote import client
 from vla_rl.sim.remote.description import Description
 from vla_rl.sim.remote.episode import RemoteEpisode
 from vla_rl.sim.remote.messages import Hello, Reply, read_message
-from vla_rl.sim.tabletop.scene import CompiledScene, sample_initial_qpos
+from vla_rl.sim.tabletop.scene import CompiledScene
+from vla_rl.sim.tabletop.starts import sample_initial_qpos
 from vla_rl.sim.tabletop.suite import load_suite
 
 pytestmark = [
@@ -127,7 +128,7 @@ def test_scene_files(trials, tmp_path):
     def read(rng):
         path.write_bytes(mutate_text(SCENE, rng))
         scene = load_suite(str(path), path).scenes[0]
-        positions = sample_initial_qpos(scene, np.random.default_rng(0))
+        positions = sample_initial_qpos(scene, next(iter(scene.tasks)), np.random.default_rng(0))
         assert len(positions) == CompiledScene(scene, None).model.nq
 
     fuzz(trials, read)

@@ -186,3 +186,33 @@ def test_a_scene_beyond_the_limits_is_refused(tmp_path, old, new, message):
     (tmp_path / "scene.yaml").write_text(samples.SCENE.replace(old, new))
     with pytest.raises(UserError, match=message):
         find_suite(str(tmp_path))
+
+
+def test_no_episode_starts_with_its_goal_reached(tmp_path):
+    path = tmp_path / "scene.yaml"
+    path.write_text(SCENE.replace("y: [-0.15, -0.05]", "y: [-0.15, 0.09]"), encoding="utf-8")  # most of `left`
+    suite = find_suite(str(path))
+    assert not any(play(suite, 0, seed, lambda _: np.array(LIBERO_ROBOT.idle_action)).success for seed in range(8))
+
+    path.write_text(SCENE.replace("in dé right", "in dé left"), encoding="utf-8")
+    with pytest.raises(UserError, match="'move' already holds"):
+        make_env(str(path))
+
+
+@pytest.mark.parametrize(("x", "y", "is_on"), [(0, 0, True), (0, 0.08, True), (0.02, -0.07, True), (0.05, 0, False)])
+def test_an_object_may_rest_anywhere_on_an_oblong_one(tmp_path, x, y, is_on):
+    path = tmp_path / "scene.yaml"
+    tray = "  tray: {shape: box, size: [0.06, 0.2, 0.01], color: red, region: right, yaw: 90}\ntasks:"
+    path.write_text(SCENE.replace("tasks:", tray).replace("in dé right", "on dé tray"), encoding="utf-8")
+    world = find_suite(str(path)).open((), 64).start(Episode(0, 0, 10))
+    world.data.qpos[8:11] = world.position("tray") + world.rotation("tray") @ [x, y, 0.021]
+    world.data.qpos[2] = 0.25  # the hand is out of the way
+    endings = [world.step(np.array(LIBERO_ROBOT.idle_action)) for _ in range(5)]
+    assert (endings[-1] is Ending.SUCCESS) == is_on
+
+
+def test_a_snapshot_of_another_environment_is_refused():
+    first, second = (make_env("tabletop", cameras=()) for _ in range(2))
+    first.reset(seed=0)
+    with pytest.raises(UserError, match="another environment"):
+        second.restore(first.snapshot())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,7 @@ class Evaluation:
         if faults:
             cause = "The robot was lost or stopped" if is_real_robot(self.suite.name) else "The simulator broke down"
             display.say(f"{cause} in {faults} episodes. They are not counted.")
+        _warn_of_instant_successes(counted)
         videos = replace_videos(self.suite, counted, out, self.settings, display)
 
         adapter = self._checkpoint.adapter
@@ -215,4 +217,15 @@ def _require_unchanged(files: WatchedFiles) -> None:
     if changed:
         raise UserError(
             f"{name_some(changed)} was changed during the evaluation. Restore it to continue, or name a new folder."
+        )
+
+
+def _warn_of_instant_successes(trajectories: list[Trajectory]) -> None:
+    long_episodes = [trajectory for trajectory in trajectories if trajectory.episode.max_steps > 1]
+    instant = sum(trajectory.success and trajectory.steps == 1 for trajectory in long_episodes)
+    if instant:
+        warnings.warn(
+            f"{instant} of {len(trajectories)} episodes succeeded at their first step. "
+            "Check that the goal does not already hold at the start.",
+            stacklevel=1,
         )

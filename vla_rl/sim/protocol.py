@@ -202,6 +202,9 @@ class Suite(ABC):
         """The user's own files whose contents decide episodes, such as scenes, initial states and Python modules."""
         return ()
 
+    def check_tasks(self, tasks: Sequence[int]) -> None:  # noqa: B027  (optional)
+        """Refuse those of the chosen tasks that cannot be played, if that is quick to tell."""
+
     def expert(self) -> Expert:
         """Return a scripted controller that reads the simulator's own state. Only a suite that has one overrides it."""
         raise self._no_expert()

@@ -78,10 +78,11 @@ def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
 def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:
     """Return the numbers of the wanted tasks. None means all of them."""
     if wanted is None:
-        return list(range(len(suite.tasks)))
+        wanted = range(len(suite.tasks))
     numbers = [_task_number(suite, task) for task in wanted]
     if len(set(numbers)) < len(numbers):
         raise UserError(f"The tasks {list(wanted)} name one task twice.")
+    suite.check_tasks(numbers)
     return numbers
 
 

@@ -1,6 +1,7 @@
 """One task as a gymnasium environment, in the caller's process."""
 
 import copy
+import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ def make_env(
 class _Snapshot(NamedTuple):
     runner: EpisodeRunner  # a shallow copy, which keeps the step count and the ending
     world: Any  # the world's own snapshot
+    env_id: uuid.UUID
 
 
 class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
@@ -59,6 +61,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
     def __init__(self, suite: Suite, task: int, view: View, max_steps: int | None, render_mode: str | None) -> None:
         if render_mode not in (None, "rgb_array") or (render_mode and not view.cameras):
             raise UserError("render_mode should be None, or 'rgb_array' with at least one camera.")
+        self._id = uuid.uuid4()
         self._suite = suite
         self._task = task
         self._view = view
@@ -94,11 +97,13 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         runner = self._require_runner()
         if not self._suite.capabilities.snapshot:
             raise UserError(f"{self._suite.name} cannot be snapshotted.")
-        return _Snapshot(copy.copy(runner), runner.world.snapshot())
+        return _Snapshot(copy.copy(runner), runner.world.snapshot(), self._id)
 
     def restore(self, snapshot: Any) -> dict[str, Any]:
         """Go back to the moment of a snapshot, and return its observation."""
-        runner, world_snapshot = snapshot
+        runner, world_snapshot, env_id = snapshot
+        if env_id != self._id:  # the two would share one world
+            raise UserError("This snapshot is of another environment. Restore it in the one that took it.")
         self._play = copy.copy(runner)
         runner.world.restore(world_snapshot)
         return self._observation()

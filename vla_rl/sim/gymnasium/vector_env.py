@@ -46,7 +46,7 @@ def make_vector_env(
     check_count("num_envs", num_envs, MAX_BATCH)
     check_count("workers", workers, MAX_WORKERS)
     loaded_suite = load_suite(suite, assets, stepping, max_steps, options)
-    task_numbers = select_tasks(loaded_suite, [task] if isinstance(task, int | str) else task)
+    task_numbers = select_tasks(loaded_suite, [task] if isinstance(task, int | np.integer | str) else task)
     env_tasks = [task_numbers[index % len(task_numbers)] for index in range(num_envs)]
     view = make_view(loaded_suite, cameras, image_size)
     return PoolEnv(loaded_suite, env_tasks, view, min(workers, num_envs), max_steps)

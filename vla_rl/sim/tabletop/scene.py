@@ -1,4 +1,4 @@
-"""Turning a scene file into a MuJoCo model, and sampling where things start."""
+"""Turning a scene file into a MuJoCo model."""
 
 from pathlib import Path
 from typing import Any
@@ -6,17 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.errors import UserError
 from vla_rl.sim.rendering.renderer import Renderer
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Object, Region, Scene
-
-# Lengths are in metres.
-FINGER_OPEN = 0.045  # the joint position of an open finger
-_HAND_START_LOW = (-0.1, -0.04, 0.13)
-_HAND_START_HIGH = (-0.04, 0.04, 0.16)
-_OBJECT_GAP = 0.035  # between objects at the start, which leaves room for an open finger
-_PLACEMENT_ATTEMPTS = 2000
 
 
 class CompiledScene:
@@ -79,37 +71,3 @@ def _add_object(spec: Any, name: str, body: Object) -> None:
     free_body = spec.worldbody.add_body()
     free_body.add_freejoint()
     free_body.add_geom(name=f"object {name}", type=geom_type, size=geom_size, rgba=[*body.color, 1], density=600)
-
-
-def sample_initial_qpos(scene: Scene, rng: np.random.Generator) -> np.ndarray:
-    """Return the joints of the hand (6), the fingers (2), then a free joint (7) for each object in the file's order."""
-    centres = _sample_object_centres(scene, rng)
-    hand_position = rng.uniform(_HAND_START_LOW, _HAND_START_HIGH)
-    hand_rotation = (0, 0, 0)
-
-    qpos = [*hand_position, *hand_rotation, FINGER_OPEN, FINGER_OPEN]
-    for body, centre in zip(scene.objects.values(), centres, strict=True):
-        yaw = np.radians(rng.uniform(-body.yaw, body.yaw))
-        quaternion = (np.cos(yaw / 2), 0, 0, np.sin(yaw / 2))
-        qpos += [*centre, body.half_height, *quaternion]
-    return np.array(qpos)
-
-
-def _sample_object_centres(scene: Scene, rng: np.random.Generator) -> np.ndarray:
-    """Return [objects, 2]: a point in each object's region. All are sampled again until no two are too close."""
-    bodies = list(scene.objects.values())
-    regions = [scene.regions[body.region] for body in bodies]
-    lows = np.array([(region.x[0], region.y[0]) for region in regions])
-    highs = np.array([(region.x[1], region.y[1]) for region in regions])
-
-    radii = np.array([max(body.size[:2]) / 2 for body in bodies])
-    first, second = np.triu_indices(len(bodies), k=1)  # every pair of objects
-    min_distances = radii[first] + radii[second] + _OBJECT_GAP
-
-    for _ in range(_PLACEMENT_ATTEMPTS):
-        centres = rng.uniform(lows, highs)
-        distances = np.linalg.norm(centres[first] - centres[second], axis=1)
-        if (distances >= min_distances).all():
-            return centres
-    names = ", ".join(scene.objects)
-    raise UserError(f"{names} do not fit in their regions {_OBJECT_GAP} m apart. Enlarge the regions.")

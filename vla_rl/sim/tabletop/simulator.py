@@ -9,12 +9,14 @@ import numpy as np
 
 from vla_rl.sim.protocol import Ending, Episode, Task, World
 from vla_rl.sim.stability import has_diverged
-from vla_rl.sim.tabletop.scene import FINGER_OPEN, CompiledScene, sample_initial_qpos
+from vla_rl.sim.tabletop.scene import CompiledScene
 from vla_rl.sim.tabletop.scene_file import Condition, Scene
+from vla_rl.sim.tabletop.starts import FINGER_OPEN, sample_initial_qpos
 
 # As in LIBERO, a full action sets a goal this far (metres, radians) from the present pose, and one step gets part way.
 ACTION_SCALE = np.array([0.05, 0.05, 0.05, 0.5, 0.5, 0.5])
 LIFT_HEIGHT = 0.06  # metres from the table to the underside of a lifted object
+_CORNER_RADIUS = 0.02  # metres by which `on` rounds off a box's top, since an object over a corner is about to fall
 
 # The robot's columns in `qpos` and `ctrl`. An action has the same pose columns, then one for the gripper.
 _POSITION = slice(0, 3)
@@ -98,9 +100,17 @@ class TabletopWorld(World):
         return self.scene.regions[target].contains(x, y) and self._rests_on(name, self._compiled.table_geom)
 
     def _is_above(self, name: str, target: str) -> bool:
+        """Whether an object's centre is over the target's top, which is all within a radius of an inner rectangle."""
+        support = self.scene.objects[target]
+        half_x, half_y, _ = np.array(support.size) / 2
+        radius = half_x if support.shape == "cylinder" else min(half_x, half_y, _CORNER_RADIUS)
+        inner_corner = np.array([half_x - radius, half_y - radius, 0])
+
         offset = self.position(name) - self.position(target)
-        target_radius = min(self.scene.objects[target].size[:2]) / 2
-        return offset[2] > 0 and np.hypot(*offset[:2]) <= target_radius
+        rotation = self.rotation(target)
+        nearest_inner_point = rotation @ (rotation.T @ offset).clip(-inner_corner, inner_corner)
+        gap = offset - nearest_inner_point
+        return offset[2] > 0 and np.hypot(*gap[:2]) <= radius
 
     def _rests_on(self, name: str, support_geom: int) -> bool:
         """Whether an object touches its support, and the fingers have let go of it."""
@@ -127,8 +137,9 @@ class TabletopSimulator:
         scene = self._scenes[episode.task]
         if id(scene) not in self._compiled_scenes:
             self._compiled_scenes[id(scene)] = CompiledScene(scene, self._image_size)
-        goal = scene.tasks[self._tasks[episode.task].name].goal
-        qpos = sample_initial_qpos(scene, _initial_state_rng(episode))
+        task = self._tasks[episode.task].name
+        goal = scene.tasks[task].goal
+        qpos = sample_initial_qpos(scene, task, _initial_state_rng(episode))
         return TabletopWorld(self._compiled_scenes[id(scene)], scene, goal, qpos)
 
     def close(self) -> None:

@@ -1,13 +1,17 @@
 """The tasks of one scene file, or of a folder of them, as a suite."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from vla_rl.config.parsing import read_yaml, validate
 from vla_rl.errors import UserError
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Scene
+from vla_rl.sim.tabletop.starts import sample_initial_qpos
 from vla_rl.sim.task_files import task_files
 
 
@@ -26,6 +30,10 @@ class TabletopSuite(Suite):
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(expert=True)
+
+    def check_tasks(self, tasks: Sequence[int]) -> None:
+        for task in tasks:
+            sample_initial_qpos(self.scenes[task], self.tasks[task].name, np.random.default_rng(0))
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         from vla_rl.sim.tabletop.simulator import TabletopSimulator
