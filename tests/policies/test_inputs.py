@@ -1,6 +1,7 @@
 """What a policy is given, by its caller and by its files of statistics, is checked before it becomes an action."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tests.support import edit_json, read_json, tiny
 from vla_rl import UserError, load_policy
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.observations import read_images
+from vla_rl.sim.robot import LIBERO_ROBOT
 
 SCENE, WRIST = np.random.default_rng(0).integers(256, size=(2, 28, 28, 3), dtype=np.uint8)
 GOOD = {"images": [SCENE, WRIST], "instruction": "go left", "state": np.arange(8) / 8, "noise": np.zeros((4, 32))}
@@ -143,3 +145,30 @@ def test_an_unread_image_beside_an_absent_camera_is_named():
     image = np.zeros((8, 8, 3), np.uint8)
     with pytest.warns(UserWarning, match=r"\['left'\] are not read.*\['cam_left'\]"):
         assert len(read_images({"top": image, "left": image}, ("top", "cam_left"), ["cam_left"], {})) == 1
+
+
+@pytest.mark.parametrize("kind", ["compact", "oft-l1", "pi0"])
+@pytest.mark.parametrize("size", [(96, 96), (20, 20), (60, 90)])
+def test_a_robots_own_frames_are_read_as_in_evaluation(checkpoints, kind, size):
+    policy = tiny.load(checkpoints, kind)
+    policy.robot = replace(LIBERO_ROBOT, camera_sizes={"scene": size, "wrist": size})
+    frame = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    query = policy.query(**GOOD | {"images": [frame, frame]})
+    np.testing.assert_array_equal(query.images[0], policy.view.observe(frame))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "warns"),
+    [("compact", (28, 28), True), ("compact", (20, 30), False), ("pi0", (28, 28), False), ("pi0", (90, 60), True)],
+)
+def test_a_frame_of_another_shape_than_the_robots_is_named(checkpoints, recwarn, kind, size, warns):
+    policy = tiny.load(checkpoints, kind)
+    policy.robot = replace(LIBERO_ROBOT, camera_sizes={"scene": (60, 90)})
+    policy.query(**GOOD | {"images": [np.zeros((*size, 3), np.uint8), WRIST]})
+    assert any("trained on 90x60" in str(warning.message) for warning in recwarn) == warns
+
+
+@pytest.mark.parametrize(("instruction", "message"), [(" ", "is empty"), ("go " * 49, "first 48 words")])
+def test_an_instruction_that_is_empty_or_cut_is_named(checkpoints, instruction, message):
+    with pytest.warns(UserWarning, match=message):
+        tiny.load(checkpoints, "compact").query(**GOOD | {"instruction": instruction})

@@ -20,6 +20,7 @@ from tests.support.serving import serving
 from vla_rl.config import schema
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.model import ServedPolicy
+from vla_rl.serving.protocol import pack, read_query
 
 NOISE = np.random.default_rng(0).standard_normal((4, 32))
 TOP, LEFT, RIGHT = frames(np.random.default_rng(0)).values()
@@ -216,3 +217,9 @@ def test_the_metadata_gives_the_units_of_the_replies(serve_preset):
     policy.robot = joint_robot(7, 8)
     assert describe_policy(policy, simulator_actions=False)["action_units"] == "unit_range"
     assert describe_policy(policy, simulator_actions=True)["action_units"] == "robot"
+
+
+def test_a_misnamed_optional_camera_is_named(serve_preset):
+    request = {"state": POSE, "prompt": INSTRUCTION, "observation/cam_high": TOP, "observation/left_wrist": LEFT}
+    with pytest.warns(UserWarning, match="observation/left_wrist is not read"):
+        read_query(pack(request), serve_preset("pi05_aloha").policy, None)

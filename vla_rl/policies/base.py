@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -15,10 +15,11 @@ from vla_rl.model_files.tensor_files import Box
 from vla_rl.model_files.weights import Weights
 from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.distributions import Distribution, Truncation
+from vla_rl.policies.frames import preprocess_frame, warn_of_other_aspect
 from vla_rl.policies.observations import Images, check_instruction, read_images, read_state
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
-from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
+from vla_rl.sim.robot_checks import NamedRobot, check_same_observations, check_same_robot
 from vla_rl.sim.units import ActionUnits
 
 Part = Literal["vision", "language", "head"]
@@ -170,6 +171,13 @@ class Policy(nn.Module, ABC):
             trained_for = NamedRobot("The checkpoint", self.robot)
             check_same_robot(trained_for, NamedRobot(name, robot), self.view.cameras, self.allowed_mismatches)
 
+    def check_observations(self, name: str, robot: RobotSpec, allowed: Collection[str]) -> None:
+        """Do as `check_robot` does, for a reward model, which reads no actions."""
+        self.check_fits(name, self.action_size, robot.state_size)
+        if self.robot is not None:
+            trained_for = NamedRobot("The reward model's base", self.robot)
+            check_same_observations(trained_for, NamedRobot(name, robot), self.view.cameras, allowed)
+
     def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
         """Refuse the dataset called `name` if this policy could not give its actions [steps, D] back."""
 
@@ -292,7 +300,11 @@ class Policy(nn.Module, ABC):
         noise = self.starting_noise(noise)
         check_instruction(instruction)
 
-        frames = [self.view.apply(image) for image in arrays]
+        frames = []
+        for camera, image in arrays:
+            if self.robot and "camera_sizes" not in self.allowed_mismatches:
+                warn_of_other_aspect(image, camera, self.view, self.robot)
+            frames.append(preprocess_frame(image, camera, self.view, self.robot))
         if len({frame.shape for frame in frames}) > 1:
             raise UserError("This policy does not resize its images, so they must all have one size.")
         prompt = self.prompts([instruction])[0]

@@ -19,8 +19,8 @@ Images = Sequence[np.ndarray | None] | Mapping[str, np.ndarray | None]  # in the
 
 def read_images(
     images: Images, cameras: tuple[str, ...], optional: Collection[str], aliases: Mapping[str, str]
-) -> list[np.ndarray]:
-    """Return the images of `cameras`, without the `optional` ones that are absent. `aliases` are their other names."""
+) -> list[tuple[str, np.ndarray]]:
+    """Return each of `cameras` with its image, but no `optional` one that is absent. `aliases` are other names."""
     expected = f"This policy takes a list of uint8 images [height, width, 3]: {', '.join(cameras)}."
     if isinstance(images, Mapping):
         _warn_of_misnamed(images.keys(), cameras, optional, aliases)
@@ -36,7 +36,7 @@ def read_images(
         if array is None or not _is_rgb_image(array):
             raise UserError(expected)
         if camera is not None:
-            arrays.append(array)
+            arrays.append((camera, array))
     return arrays
 
 
@@ -70,6 +70,8 @@ def check_instruction(instruction: object) -> None:
         instruction.encode()
     except UnicodeEncodeError:
         raise UserError("The instruction is not valid Unicode text.") from None
+    if not instruction.strip():
+        warnings.warn("The instruction is empty.", stacklevel=1)
 
 
 def _warn_of_misnamed(

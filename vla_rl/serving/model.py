@@ -16,7 +16,7 @@ from vla_rl.policies.identity import checkpoint_identity, name_borrowed_files
 from vla_rl.runtime.devices import choose_device, release_memory
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.versions import Version, open_checkpoint, open_newest_whole_save, open_save
-from vla_rl.sim.registry import find_robot, imports_code
+from vla_rl.sim.registry import find_robot, imports_code, suite_name
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.units import convert_actions, units_coincide
 
@@ -134,6 +134,11 @@ def _checksum_borrowed_files(policy: Policy) -> Checksums:
 
 def _find_action_bounds(policy: Policy, trained_on: str | None, env: schema.Env) -> None:
     if policy.action_units == "robot" or (policy.robot and not policy.robot.bounds_measured):
+        if "suite" in env.model_fields_set and suite_name(env.suite) != trained_on:
+            warnings.warn(
+                f"The actions are those of the robot that the checkpoint was trained for, whatever {env.suite}'s is.",
+                stacklevel=1,
+            )
         return
     if "suite" in env.model_fields_set:
         robot = find_robot(env.suite, env)

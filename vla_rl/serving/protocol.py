@@ -1,16 +1,18 @@
 """openpi's messages: msgpack maps, in which a NumPy array is a map with binary keys."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
 from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, as_numbers, pack, unpack
 from vla_rl.policies.base import Policy, Query
 
 __all__ = ["pack", "read_query"]
 
 _LIBERO_CLIENT_NAMES = {"scene": "image", "wrist": "wrist_image"}
+_IMAGE_GROUPS = ("observation", "images")
 _STATE_KEYS = ("observation/state", "state")
 
 
@@ -67,7 +69,7 @@ def _read_images(request: dict[str, Any], policy: Policy) -> list[np.ndarray | N
     images: list[np.ndarray | None] = []
     for camera in policy.view.cameras:
         names = _camera_names(camera, policy)
-        keys = [f"{group}/{name}" for group in ("observation", "images") for name in names]
+        keys = [f"{group}/{name}" for group in _IMAGE_GROUPS for name in names]
         present_keys = [key for key in keys if key in entries]
         if present_keys:
             images.append(_read_image(entries, present_keys[0]))
@@ -76,7 +78,18 @@ def _read_images(request: dict[str, Any], policy: Policy) -> list[np.ndarray | N
         else:
             quoted_names = " or ".join(f"'{name}'" for name in names)
             raise UserError(f"The request lacks '{keys[0]}', and has no {quoted_names} in a map 'images'.")
+    _warn_of_misnamed(entries, images, policy)
     return images
+
+
+def _warn_of_misnamed(entries: dict[str, Any], images: list[np.ndarray | None], policy: Policy) -> None:
+    """An optional camera may be absent, but an image of an unknown name beside it was probably meant for it."""
+    absent = [camera for camera, image in zip(policy.view.cameras, images, strict=True) if image is None]
+    known_keys = [f"{group}/{name}" for group in _IMAGE_GROUPS for name in _known_cameras(policy)]
+    image_keys = [key for key, value in entries.items() if isinstance(value, np.ndarray) and value.ndim == 3]
+    unread = [f"{key!s:.60}" for key in image_keys if key not in (*known_keys, "noise")]
+    if absent and unread:
+        warnings.warn(f"A request's {name_some(unread)} is not read, and it has no image for {absent}.", stacklevel=1)
 
 
 def _camera_names(camera: str, policy: Policy) -> list[str]:
@@ -85,17 +98,23 @@ def _camera_names(camera: str, policy: Policy) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_camera_names(images: dict[str, Any], policy: Policy) -> None:
-    if policy.clients.known_cameras is None:
-        return
-    known = list(policy.clients.known_cameras)
+def _known_cameras(policy: Policy) -> list[str]:
+    """Return every name of the robot's cameras, whether the policy reads them or not."""
+    known = list(policy.clients.known_cameras or ())
     for camera in policy.view.cameras:
         known += _camera_names(camera, policy)
     if policy.robot:
         known += policy.robot.cameras
+    return list(dict.fromkeys(known))
+
+
+def _check_camera_names(images: dict[str, Any], policy: Policy) -> None:
+    if policy.clients.known_cameras is None:
+        return
+    known = _known_cameras(policy)
     for name in images:
         if name not in known:
-            raise UserError(f"'images' holds {name!r:.60}, which is none of: {', '.join(dict.fromkeys(known))}.")
+            raise UserError(f"'images' holds {name!r:.60}, which is none of: {', '.join(known)}.")
 
 
 def _read_image(entries: dict[str, Any], key: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Refusing a checkpoint, a dataset and an environment that do not describe the same robot."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,29 @@ def check_same_robot(
 
     `allowed` is `policy.allow_mismatch`, or None where that does not apply.
     """
-    for mismatch in _find_mismatches(first, second, cameras):
+    _refuse(_find_mismatches(first, second, cameras), first, second, allowed)
+
+
+def check_same_observations(
+    first: NamedRobot, second: NamedRobot, cameras: Sequence[str], allowed: Collection[str]
+) -> None:
+    """Do as `check_same_robot` does, for a network that reads no actions."""
+    mismatches = list(_compare_rates(first.robot, second.robot))
+    for camera in cameras:
+        mismatches += _compare_camera(camera, first.robot, second.robot)
+    _refuse(mismatches, first, second, allowed)
+
+
+def has_other_aspect(robot: RobotSpec, camera: str, height: int, width: int) -> bool:
+    """Return whether a frame of this size cannot be a scaled frame of the robot's camera."""
+    given = replace(robot, camera_sizes={camera: (height, width)}, bounds_measured=False)
+    return any(_compare_camera(camera, robot, given))
+
+
+def _refuse(
+    mismatches: Iterable[_Mismatch], first: NamedRobot, second: NamedRobot, allowed: Collection[str] | None
+) -> None:
+    for mismatch in mismatches:
         problem = f"{first.name} and {second.name} disagree in {mismatch.field}: {mismatch.description}."
         if allowed is None:
             raise UserError(problem)
@@ -44,11 +67,7 @@ def check_same_robot(
 
 
 def _find_mismatches(first: NamedRobot, second: NamedRobot, cameras: Sequence[str]) -> Iterator[_Mismatch]:
-    first_hz = first.robot.control_hz
-    second_hz = second.robot.control_hz
-    if first_hz and second_hz and not math.isclose(first_hz, second_hz, rel_tol=_RATE_TOLERANCE):
-        advice = "If one is mislabelled, set env.control_hz, or demos.control_hz when you fine-tune. "
-        yield _Mismatch("control_hz", f"the control rate is {first_hz:g} and {second_hz:g} Hz", advice)
+    yield from _compare_rates(first.robot, second.robot)
 
     if not first.robot.bounds_measured and not second.robot.bounds_measured:
         yield from _compare_bounds(first.robot, second.robot)
@@ -62,6 +81,14 @@ def _find_mismatches(first: NamedRobot, second: NamedRobot, cameras: Sequence[st
 
     for camera in cameras:
         yield from _compare_camera(camera, first.robot, second.robot)
+
+
+def _compare_rates(first: RobotSpec, second: RobotSpec) -> Iterator[_Mismatch]:
+    first_hz = first.control_hz
+    second_hz = second.control_hz
+    if first_hz and second_hz and not math.isclose(first_hz, second_hz, rel_tol=_RATE_TOLERANCE):
+        advice = "If one is mislabelled, set env.control_hz, or demos.control_hz when you fine-tune. "
+        yield _Mismatch("control_hz", f"the control rate is {first_hz:g} and {second_hz:g} Hz", advice)
 
 
 def _compare_bounds(first: RobotSpec, second: RobotSpec) -> Iterator[_Mismatch]:

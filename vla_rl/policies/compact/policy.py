@@ -123,7 +123,10 @@ class CompactPolicy(Policy):
         return logits, features
 
     def tokenize(self, instruction: str) -> list[int]:
-        words = split_words(instruction)[:MAX_WORDS]
+        words = split_words(instruction)
+        if len(words) > MAX_WORDS:
+            warnings.warn(f"A compact policy reads only the first {MAX_WORDS} words of an instruction.", stacklevel=2)
+            words = words[:MAX_WORDS]
         if not words:
             return [_UNKNOWN_WORD_ID]
         unknown = [word for word in words if word not in self._word_ids]

@@ -1,7 +1,7 @@
 """Resizing with bars, as openpi and LeRobot do. It runs in simulator workers, so nothing here imports torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from PIL import Image
@@ -21,6 +21,7 @@ class ResizeWithPad:
     size: int
     antialias: bool  # openpi's resize is antialiased, and LeRobot's is not
     bars: Bars = "centred"
+    pads: ClassVar[bool] = True  # so a frame that a client has padded is no mistake
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         resized = self._resize(image)
