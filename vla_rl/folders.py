@@ -113,6 +113,13 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
 
 
+def require_unlocked(folder: Path) -> None:
+    """Refuse a folder that another command is writing to."""
+    if (folder / LOCK_FILE).exists():
+        with _lock(folder):
+            pass
+
+
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose content becomes that of `folder` only if the block succeeds.
@@ -148,6 +155,9 @@ def _lock(folder: Path) -> Iterator[None]:
     """Hold the lock of a folder. That of a folder that does not exist yet lies beside it."""
     path = folder / LOCK_FILE if folder.is_dir() else folder.with_name(f".{folder.name}{LOCK_FILE}")
     make_folder(path.parent)
+    with suppress(FileNotFoundError):
+        if path.stat().st_size:  # ours are empty, and locking would empty it
+            raise UserError(f"{path} is not a lock of vla-rl's. Name another folder than {folder}.")
     lock = FileLock(path)
     try:
         lock.acquire(blocking=False)

@@ -59,7 +59,9 @@ class RunSpec:
         """Check the reward model against the policy, if there is one. Its weights are not read yet."""
         if self.config.reward.model is None:
             return None
-        return RewardModel(Path(self.config.reward.model), policy, self.config.policy.family, self.instructions)
+        model = RewardModel(Path(self.config.reward.model), policy, self.config.policy.family, self.instructions)
+        model.check_robot(self.suite.name, self.suite.robot, policy.allowed_mismatches)
+        return model
 
     def rollout_spec(self) -> RolloutSpec:
         pool = PoolSettings.from_config(self.config)

@@ -1,8 +1,6 @@
 """Supervised fine-tuning: a new compact policy from scratch, or adapters on any checkpoint."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
+from vla_rl.checkpoint.unfinished import marked_unfinished, record_start, remove_unfinished
 from vla_rl.config.schema import Config, Demos, Env
 from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
@@ -20,6 +19,7 @@ from vla_rl.folders import HeldFolder, lock_folder, new_folder, require_new
 from vla_rl.learner.supervised.imitation import Imitation
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card
+from vla_rl.model_files.save_info import warn_if_part_of_run
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.family import FromScratchFamily
@@ -32,8 +32,6 @@ from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.registry import find_robot, suite_name
 from vla_rl.sim.robot_checks import NamedRobot
-
-_UNFINISHED_MARKER = ".unfinished"
 
 
 def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: Launch = run_alone) -> None:
@@ -91,21 +89,22 @@ def _train_new_policy(
 
 def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, display: Display, launch: Launch) -> None:
     """Write into `out` directly, and not into a scratch folder, since the adapter records where `out/start` is."""
-    was_killed = (out / _UNFINISHED_MARKER).exists()
-    if was_killed:
-        _remove_unfinished(out)
+    remove_unfinished(out)
     require_new(out)
     base = Checkpoint.trainable(base_path)
     suite = suite_name(config.env.suite)
+    _warn_of_default_suite(config.env, base.card)
+    warn_if_part_of_run(base.folder, "the new adapter")
     env = _named_environment(config.env)
     known_cameras = _known_cameras(base, config, suite)
     dataset = Dataset.open(demos, known_cameras, config.demos, env.robot if env else None)
     preparation = Preparation(base, config.policy, suite, config.sft.statistics, dataset.robot)
 
-    with _marked_unfinished(out):
+    with marked_unfinished(out):
         if preparation.needed:
             data = _successes(dataset, config.demos).training_data()
             base = preparation.write(out / "start", data, config.run.seed)
+            record_start(out)
             display.say(f"Computed the dataset's statistics, for env.suite={suite}.")
         meta_model = base.meta_model(config.policy, suite)
         if meta_model.view.cameras != known_cameras:
@@ -116,6 +115,15 @@ def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, displ
         dataset = match_policy(dataset, meta_model, has_own_statistics=not preparation.needed)
         _report_dataset(dataset, out, display)
         launch(partial(_train_adapter, config, dataset, base, suite, preparation.new_parts, out.resolve()), display)
+
+
+def _warn_of_default_suite(settings: Env, base_card: card.ModelCard) -> None:
+    if "suite" not in settings.model_fields_set and base_card.suite not in (None, settings.suite):
+        warnings.warn(
+            f"The base was trained on {base_card.suite}, but the new model is recorded as one for {settings.suite}, "
+            "where `vla-rl eval` will run it. Name the dataset's suite in env.suite.",
+            stacklevel=1,
+        )
 
 
 def _known_cameras(base: Checkpoint, config: Config, suite: str) -> tuple[str, ...]:
@@ -162,31 +170,6 @@ def _train_adapter(
             base, policy, config.policy, config.lora, suite, tasks=None, robot=dataset.robot, base_files=base_files
         )
         exporter.write(out, weights)
-
-
-@contextmanager
-def _marked_unfinished(out: Path) -> Iterator[None]:
-    """Clean up `out` if the block fails. If the process is killed, the marker tells the next attempt to do so."""
-    marker = out / _UNFINISHED_MARKER
-    marker.touch()
-    held_folder = HeldFolder(out)
-    try:
-        yield
-    except BaseException:
-        held_folder.check()  # what is now at this path may be another command's
-        _remove_unfinished(out)
-        raise
-    marker.unlink()
-
-
-def _remove_unfinished(out: Path) -> None:
-    """Remove what a failed attempt wrote, unless its adapter is whole. That is hours of work, and can be merged."""
-    if (out / "adapter" / card.FILE).exists():  # the card is written last
-        return
-    for name in ("start", "adapter"):
-        shutil.rmtree(out / name, ignore_errors=True)
-    for name in ("preview.png", "dataset.json", _UNFINISHED_MARKER):
-        (out / name).unlink(missing_ok=True)
 
 
 def _successes(dataset: Dataset, settings: Demos) -> Dataset:

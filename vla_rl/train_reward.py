@@ -1,6 +1,7 @@
 """Training a reward model on episodes that are labelled as successes and failures."""
 
 import math
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from vla_rl.config.schema import Config
 from vla_rl.data.dataset import Dataset
+from vla_rl.data.episodes import StoredEpisode
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.folders import new_folder
@@ -17,6 +19,7 @@ from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
 from vla_rl.learner.supervised.task import Example
 from vla_rl.model_files.card import BaseReference
+from vla_rl.model_files.save_info import warn_if_part_of_run
 from vla_rl.policies.identity import checkpoint_checksums
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import TuningSettings
@@ -37,8 +40,7 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
     suite = suite_name(config.env.suite)
     meta_model = base.meta_model(config.policy, suite)
     dataset = Dataset.open(rollouts, meta_model.view.cameras, config.demos)
-    # A reward model reads no actions, so only the size of the dataset's state has to fit.
-    meta_model.check_fits(str(rollouts), meta_model.action_size, dataset.robot.state_size)
+    meta_model.check_observations(str(rollouts), dataset.robot, meta_model.allowed_mismatches)
 
     episodes = len(dataset.episodes)
     successes = sum(episode.success for episode in dataset.episodes)
@@ -48,6 +50,9 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
             f"{rollouts} has {successes} successes in {episodes} episodes, and needs some of each "
             "outcome. Record them with `vla-rl collect demos.source=policy demos.keep=all`."
         )
+
+    _warn_of_copies(*_split_dataset(dataset, config.run.seed))
+    warn_if_part_of_run(base.folder, "the reward model")
 
     with new_folder(out) as folder:
         display.say(f"Learning from {episodes} episodes, {successes} of them successes.")
@@ -98,6 +103,21 @@ def _split_dataset(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     training_set = replace(dataset, episodes=shuffled[validation_size:])
     validation_set = replace(dataset, episodes=shuffled[:validation_size])
     return training_set, validation_set
+
+
+def _warn_of_copies(training_set: Dataset, validation_set: Dataset) -> None:
+    trained_on = {_content(episode) for episode in training_set.episodes}
+    copies = sum(_content(episode) in trained_on for episode in validation_set.episodes)
+    if copies:
+        warnings.warn(
+            f"{copies} of the {len(validation_set.episodes)} held-out episodes have the states and actions of one that "
+            "is trained on, so the accuracy may be too high. Give each `vla-rl collect` its own run.seed.",
+            stacklevel=1,
+        )
+
+
+def _content(episode: StoredEpisode) -> tuple[str, bytes, bytes]:
+    return episode.instruction, episode.states.tobytes(), episode.labels.tobytes()
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from tests.support import edit_json, read_json
 from tests.support.damage import contents, edit_text
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.run_folder import lock_run
+from vla_rl.checkpoint.unfinished import marked_unfinished, record_start
 from vla_rl.config.recipes import load_config, load_run
 from vla_rl.files import shipped
 from vla_rl.folders import lock_folder
@@ -149,3 +150,40 @@ def test_a_copy_of_a_run_does_not_prune_the_saves_that_it_links_to(cli):
     shutil.copytree("run", "fork", symlinks=True)
     assert "one folder of saves" in cli("train", "fork/config.yaml", run__iterations=4, status=2)
     assert contents("scratch") == before
+
+
+def test_a_failed_sft_removes_only_what_it_wrote():
+    with pytest.raises(KeyboardInterrupt), lock_folder(Path("out")), marked_unfinished(Path("out")):
+        put("out/start/config.json", "ours")
+        Path("out/start/linked").symlink_to(Path("run/base").resolve())
+        record_start(Path("out"))
+        put("out/start/notes.txt")
+        put("out/adapter/notes.txt")
+        raise KeyboardInterrupt
+    assert contents("out").keys() == {"start/notes.txt", "adapter/notes.txt"}
+    assert Path("run/base/config.json").exists()
+
+
+def test_a_file_with_the_name_of_our_lock_stays(cli):
+    put("mine/.lock")
+    assert "is not a lock" in cli("eval", "run/base", "recipe.yaml", "--out", "mine", status=2)
+    assert Path("mine/.lock").read_text() == "mine"
+
+
+def test_a_held_lock_is_empty():
+    with lock_folder(Path("out")):
+        assert Path("out/.lock").read_bytes() == b""
+
+
+def test_sft_names_a_base_that_a_run_will_remove_and_a_suite_that_is_left_out(cli):
+    with pytest.warns(UserWarning, match="part of another run"), pytest.warns(UserWarning, match="one for tabletop"):
+        cli("sft", "run/demos", "--out", "out", policy__path="run/latest/merged", sft__steps=1)
+
+
+def test_the_doctor_finds_what_training_would_refuse(cli):
+    edit_json("run/base/config.json", state_mean=[9.0] * len(read_json("run/base/config.json")["state_mean"]))
+    with lock_folder(Path("run")):
+        printed = cli("doctor", "recipe.yaml", status=2)
+    assert "Another process is writing" in printed
+    assert "began with another config.json" in printed
+    assert "no effect on greedy" in cli("doctor", "recipe.yaml", run__dir="new", eval__top_k=2, status=2)

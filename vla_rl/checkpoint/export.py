@@ -68,7 +68,8 @@ class Exporter:
         `trained` maps the names of the policy's trainable parameters to their unsharded values.
         """
         adapter_folder = folder / "adapter"
-        self._write_adapter(adapter_folder, trained)
+        with new_folder(adapter_folder) as scratch:
+            self._write_adapter(scratch, trained)
         changed = self._base_files.changed()
         if changed:
             raise BaseChanged(
@@ -93,6 +94,5 @@ class Exporter:
         for file_name, source in self._policy.borrowed_files.items():
             shutil.copyfile(source, folder / file_name)
 
-        # The card comes last, so an adapter that has one is complete.
         base = BaseReference.at(self._base.name, folder, self.fingerprint, self._base_files.checksums)
         write_card(folder, self._card.model_copy(update={"base": base}))

@@ -20,7 +20,10 @@ from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_outputs, check_policy, check_recipe, check_robot_processes
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
+from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import cache_dir
+from vla_rl.folders import has_content, require_unlocked
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.loading import Checkpoint
@@ -78,6 +81,7 @@ def check_run_folder(context: CheckContext) -> str:
     run = context.run
     remote = check_folder(run, context.config)
     check_outputs(run)
+    require_unlocked(run)
     if remote is not None:
         require_free(remote.storage)
     damaged = find_damaged_saves(run, has_remote_copy=remote is not None and remote.iteration > 0)
@@ -111,16 +115,16 @@ def check_settings(context: CheckContext) -> str:
 def check_checkpoint(context: CheckContext) -> str:
     config = context.config
     check_policy(config, context.suite, context.tasks, context.run)
-    if config.policy.path is None:
+    own_base = context.run / "base"
+    if config.policy.path is None and not has_content(own_base):
         family_name = _use_random_policy(context)
         return f"none, so the run imitates the expert first. A random {family_name} policy stands in here"
 
-    base = Checkpoint.trainable(config.policy.path)
+    base = Checkpoint.trainable(config.policy.path or str(own_base))
     if saved_iteration(context.run):
         inputs = find_inputs(config, context.suite, base)
         check_inputs(context.run, first_checksums(inputs), saved_iteration(context.run))
-    context.spec = RunSpec(config, base, context.suite, context.tasks)
-    policy = context.spec.load_policy()
+    policy = _use_base(context, base).load_policy()
     finding = f"{policy.family} in {base.name}"
     if policy.stats_key:
         finding += f", statistics '{policy.stats_key}'"
@@ -139,8 +143,14 @@ def _use_random_policy(context: CheckContext) -> str:
     folder = context.scratch / "base"
     folder.mkdir()
     family.save(policy, folder)
-    context.spec = RunSpec(config, Checkpoint.trainable(str(folder)), context.suite, context.tasks)
+    _use_base(context, Checkpoint.trainable(str(folder)))
     return family.name
+
+
+def _use_base(context: CheckContext, base: Checkpoint) -> RunSpec:
+    Evaluation(EvalSettings.from_config(context.config), context.suite, base)  # which checks the `eval.*` keys
+    context.spec = RunSpec(context.config, base, context.suite, context.tasks)
+    return context.spec
 
 
 def check_frame(context: CheckContext) -> str:

@@ -20,7 +20,7 @@ from vla_rl.evaluation.protocols import check_settings
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import check_tensor_parallel
-from vla_rl.model_files import save_info
+from vla_rl.model_files.save_info import warn_if_part_of_run
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -93,7 +93,7 @@ def check_recipe(config: Config, suite: Suite) -> None:
     if config.reward.model:
         read_reward_model_config(Path(config.reward.model))
     if config.critic.path:
-        Checkpoint.trainable(config.critic.path)
+        warn_if_part_of_run(Checkpoint.trainable(config.critic.path).folder, "this run")
     for warning in algorithm.warnings():
         warnings.warn(warning, stacklevel=1)
 
@@ -112,12 +112,7 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     check_tensor_parallel(agent.policy, config.learner.tensor_parallel)
     check_base(run, spec.base.fingerprint())
     spec.open_reward_model(agent.policy)
-    if (spec.base.folder.parent / save_info.FILE).exists() and spec.base.folder.name == "merged":
-        warnings.warn(
-            f"{spec.base.folder} is part of another run, which removes it if it saves again. This run needs it for as "
-            "long as it is resumed or its adapter is used, so consider training from a copy.",
-            stacklevel=1,
-        )
+    warn_if_part_of_run(spec.base.folder, "this run or its adapter")
     return agent
 
 

@@ -71,6 +71,16 @@ def check_saved_model(folder: Path) -> None:
         warnings.warn(f"{name_some(mismatches.edited)} has been edited since {folder.parent} was saved.", stacklevel=1)
 
 
+def warn_if_part_of_run(base: Path, dependant: str) -> None:
+    """`dependant` names what is about to be trained on the checkpoint in the folder `base`."""
+    if base.name == "merged" and (base.parent / FILE).exists():
+        warnings.warn(
+            f"{base} is part of another run, which removes it if it saves again. It is needed for as long as "
+            f"{dependant} is used, so consider training from a copy.",
+            stacklevel=1,
+        )
+
+
 def follow_lost_link(folder: Path) -> Path:
     """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Other paths stay."""
     link = folder.parent

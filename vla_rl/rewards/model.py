@@ -4,7 +4,7 @@ Its score is the probability of success: the logistic function of the head's mea
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -28,6 +28,7 @@ from vla_rl.policies.prompts import PromptCache, widen
 from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.rewards.function import Rollout
 from vla_rl.runtime.ranks import Ranks
+from vla_rl.sim.robot import RobotSpec
 
 FORMAT = 2
 _CONFIG_FILE = "reward_model.json"
@@ -112,6 +113,13 @@ class RewardModel:
         self._instructions = instructions
         self._path = folder / _TENSOR_FILE
         self._weights = Weights([SafetensorsFile(self._path)])
+
+    def check_robot(self, name: str, robot: RobotSpec, allowed: Collection[str]) -> None:
+        """`allowed` is the run's `policy.allow_mismatch`."""
+        try:
+            self._network.check_observations(name, robot, allowed)
+        except UserError as error:
+            raise UserError(f"reward.model: {error}") from None
 
     def load_weights(
         self, parallelize: Callable[[Agent], ShardedModel], ranks: Ranks, micro_batch: int, seed: int
