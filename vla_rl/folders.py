@@ -72,9 +72,14 @@ def set_aside_content(folder: Path, label: str, marker: str) -> Path:
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
-    """Delete the files of these relative names, and the folders that this empties. Anything else in `folder` stays."""
+    """Delete the files of these relative names, and the folders that this empties. Anything else in `folder` stays.
+
+    So does what lies behind a link to a folder, where the user has moved it to keep it.
+    """
     parents: set[Path] = set()
     for name in names:
+        if any((folder / parent).is_symlink() for parent in Path(name).parents[:-1]):
+            continue
         (folder / name).unlink(missing_ok=True)
         parents.update(Path(name).parents)
     for parent in sorted(parents, reverse=True):  # a folder sorts before what is in it

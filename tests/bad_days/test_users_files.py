@@ -13,6 +13,7 @@ from vla_rl.checkpoint.unfinished import marked_unfinished, record_start
 from vla_rl.config.recipes import load_config, load_run
 from vla_rl.files import shipped
 from vla_rl.folders import lock_folder
+from vla_rl.policies.loading import Checkpoint
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -187,3 +188,26 @@ def test_the_doctor_finds_what_training_would_refuse(cli):
     assert "Another process is writing" in printed
     assert "began with another config.json" in printed
     assert "no effect on greedy" in cli("doctor", "recipe.yaml", run__dir="new", eval__top_k=2, status=2)
+
+
+@pytest.mark.parametrize("moved", ["saves/000002/merged", "saves/000002"])
+def test_pruning_does_not_follow_a_link(cli, moved):
+    Path("run", moved).rename("kept")
+    Path("run", moved).symlink_to(Path("kept").resolve())
+    before = contents("kept")
+    cli("train", "recipe.yaml", run__iterations=3)
+    assert contents("kept") == before
+
+
+def test_pruning_keeps_the_files_that_were_edited(cli):
+    shutil.copytree("run/base", "base")
+    put("base/README.md", "the base's")
+    settings = {"policy__path": "base", "run__dir": "new"}
+    cli("train", "recipe.yaml", run__iterations=1, **settings)
+    put("new/latest/merged/README.md")
+    with pytest.warns(UserWarning, match="README.md has been edited"):
+        Checkpoint.find("new/latest/merged")
+    (weights,) = Path("new/saves/000001/merged").glob("*.safetensors")
+    put(weights)
+    cli("train", "recipe.yaml", run__iterations=2, **settings)
+    assert contents("new/saves/000001/merged") == {"README.md": b"mine", weights.name: b"mine"}

@@ -10,7 +10,8 @@ from vla_rl.errors import NewerFormat, UserError
 from vla_rl.files import atomic_write, flush, partial_path
 from vla_rl.folders import has_content, remove_files, set_aside
 from vla_rl.model_files import save_info
-from vla_rl.model_files.save_info import SaveInfo, compare_with_checksums, read_save_info, write_save_info
+from vla_rl.model_files.checksums import find_mismatches
+from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info
 
 _SAVE_NAME = re.compile(r"[0-9]{6,}")
 # What a save consists of, where it does not list its files: it is from before format 3, or its `state.json` is damaged.
@@ -214,18 +215,29 @@ def _newest_readable_info(run: Path) -> SaveInfo | None:
 
 
 def _own_files(save: Path) -> list[str]:
-    """Return the relative names of the files that were saved here, as against those that the user added."""
+    """Return the relative names of the files that were saved here, as against those that the user added or edited."""
     info = _readable_info(save)
     if info and info.checksums:
-        json_files = {name: checksum for name, checksum in info.checksums.items() if name.endswith(".json")}
-        edited = compare_with_checksums(save, json_files).edited
+        suspects = {name: checksum for name, checksum in info.checksums.items() if _may_be_edited(save, name)}
+        edited = find_mismatches(save, suspects)
         return [name for name in (*info.checksums, save_info.FILE) if name not in edited]
     paths = [path.relative_to(save) for path in save.rglob("*") if path.is_file()]
     return [str(path) for path in paths if _PART_NAME.fullmatch(path.parts[0])]
 
 
+def _may_be_edited(save: Path, name: str) -> bool:
+    """Weights take long to read, so they count only if they were written after the save was finished."""
+    path = save / name
+    if not path.is_file():
+        return False
+    is_weights = path.suffix in (".safetensors", ".distcp", ".pt", ".bin")
+    return not is_weights or path.stat().st_mtime_ns > (save / save_info.FILE).stat().st_mtime_ns
+
+
 def _remove_merged_model(save: Path) -> None:
     """It leaves the save's list too, so that one that the user merges there later is the user's."""
+    if save.is_symlink():  # the user has moved it to another disk
+        return
     remove_files(save, [name for name in _own_files(save) if name.startswith(MERGED_PREFIX)])
     info = _readable_info(save)
     if info and info.checksums != without_merged(info.checksums):

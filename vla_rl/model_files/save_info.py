@@ -39,7 +39,7 @@ class Mismatches(NamedTuple):
     """The files of a save that are not as they were written."""
 
     damaged: list[str]  # or missing
-    edited: list[str]  # files that still hold JSON, which people do change on purpose
+    edited: list[str]  # notes, and files that still hold JSON, which people do change on purpose
 
 
 def find_damaged_files(folder: Path) -> Mismatches:
@@ -54,7 +54,7 @@ def find_damaged_files(folder: Path) -> Mismatches:
 
 def compare_with_checksums(save: Path, recorded: Checksums) -> Mismatches:
     mismatches = find_mismatches(save, recorded)
-    edited = [name for name in mismatches if _holds_json(save / name)]
+    edited = [name for name in mismatches if _holds_json(save / name) or _is_note(save / name)]
     return Mismatches([name for name in mismatches if name not in edited], edited)
 
 
@@ -96,6 +96,11 @@ def follow_lost_link(folder: Path) -> Path:
     if link.name == "latest":
         return newest_first[0] / folder.name
     return max(newest_first, key=lambda save: read_save_info(save).score or 0.0) / folder.name
+
+
+def _is_note(path: Path) -> bool:
+    """No model is loaded from such a file. A merge inherits it from its base."""
+    return path.suffix in (".md", ".yaml", ".yml") and path.is_file()
 
 
 def _holds_json(path: Path) -> bool:
