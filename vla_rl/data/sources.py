@@ -8,7 +8,7 @@ from vla_rl.config import schema
 from vla_rl.data import columns, hdf5, lerobot
 from vla_rl.data.episodes import StoredDataset, StoredEpisode
 from vla_rl.data.outcomes import find_outcomes
-from vla_rl.data.values import unreadable_as_user_error
+from vla_rl.data.values import unreadable_as_user_error, visible_files
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import expand_home
 from vla_rl.model_files import hub
@@ -61,6 +61,9 @@ def read(path: Path, cameras: tuple[str, ...], settings: schema.Demos) -> tuple[
 
 def _find_parts(path: Path) -> tuple[str, list[Path]]:
     if lerobot.is_dataset(path):
+        nested = [folder.name for folder in visible_files(path, "*/") if lerobot.is_dataset(folder)]
+        if nested:
+            warnings.warn(f"Left out of {path}, which is a dataset itself: {name_some(nested)}.", stacklevel=1)
         return "lerobot", [path]
     if not path.is_dir():
         return "hdf5", [path]

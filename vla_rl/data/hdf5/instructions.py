@@ -19,6 +19,8 @@ def of_episode(group: EpisodeGroup) -> dict[int, str]:
     by_step = optional_json_attribute(group.attributes, "instructions", group.name)  # as vla-rl writes them
     instructions = {int(step): str(text) for step, text in by_step.items() if str(step).isdecimal()}
     if 0 in instructions:
+        if _in_attributes(group.attributes, group.name) not in (None, instructions[0]):
+            warnings.warn("An episode has two instructions. That in its `instructions` is read.", stacklevel=1)
         return instructions
 
     for key in _KEYS:

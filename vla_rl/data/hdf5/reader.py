@@ -35,7 +35,8 @@ def find_files(path: Path) -> list[Path]:
 
 def find_other_files(folder: Path) -> list[Path]:
     """Return the HDF5 files that `find_files` passes over."""
-    files = {file for pattern in (*_FILE_PATTERNS, "*/*/*.hdf5") for file in visible_files(folder, pattern)}
+    patterns = (*_FILE_PATTERNS, "*/*/*.hdf5", "*.HDF5", "*.H5")
+    files = {file for pattern in patterns for file in visible_files(folder, pattern)}
     return sorted(files - set(find_files(folder)))
 
 

@@ -27,15 +27,18 @@ def write_task(path: Path, demonstrations: list[Demonstration], robot: RobotSpec
         data.attrs["num_demos"] = len(demonstrations)
         data.attrs["total"] = sum(len(demo.actions) for demo in demonstrations)
         for index, demo in enumerate(demonstrations):
-            _write_episode(data.create_group(f"demo_{index}"), demo)
+            _write_episode(data.create_group(f"demo_{index}"), demo, demonstrations[0].instruction)
     path.write_bytes(content.getbuffer())
 
 
-def _write_episode(group: h5py.Group, demo: Demonstration) -> None:
+def _write_episode(group: h5py.Group, demo: Demonstration, file_instruction: str) -> None:
     dones = np.zeros(len(demo.actions), np.uint8)
     dones[-1] = 1
     group.attrs["num_samples"] = len(demo.actions)
-    group.attrs["instructions"] = json.dumps({0: demo.instruction} | demo.later_instructions)
+    # The file's instruction is not repeated, so that it can be corrected in one place.
+    own_start = {} if demo.instruction == file_instruction else {0: demo.instruction}
+    if own_start or demo.later_instructions:
+        group.attrs["instructions"] = json.dumps(own_start | demo.later_instructions)
     group["actions"] = demo.actions
     group["expert_actions"] = demo.labels
     group["rewards"] = dones if demo.success else np.zeros_like(dones)
