@@ -30,7 +30,7 @@ from vla_rl.policies.preparation import Preparation
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.policies.tuning import TuningSettings, make_trainable
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
-from vla_rl.sim.registry import find_robot, suite_name
+from vla_rl.sim.registry import episode_options, find_robot, suite_name
 from vla_rl.sim.robot_checks import NamedRobot
 
 
@@ -82,7 +82,11 @@ def _train_new_policy(
         policy.load_state_dict(weights)
         family.save(policy, folder)
         model_card = card.ModelCard(
-            suite=suite, robot=dataset.robot, action_units=dataset.action_units, square_frames=dataset.square_frames
+            suite=suite,
+            env=_training_env(config.env),
+            robot=dataset.robot,
+            action_units=dataset.action_units,
+            square_frames=dataset.square_frames,
         )
         card.write_card(folder, model_card)
 
@@ -141,6 +145,11 @@ def _named_environment(settings: Env) -> NamedRobot | None:
     return NamedRobot(name, robot) if robot else None
 
 
+def _training_env(settings: Env) -> card.TrainingEnv | None:
+    name = suite_name(settings.suite)
+    return None if name == Env().suite else card.TrainingEnv(options=episode_options(name, settings))
+
+
 def _train_adapter(
     config: Config,
     dataset: Dataset,
@@ -166,8 +175,17 @@ def _train_adapter(
     weights = _imitate(agent, dataset, SupervisedSettings.from_config(config), ranks, display)
     if ranks.is_main:
         held_folder.check()
+        env = _training_env(config.env)
         exporter = Exporter(
-            base, policy, config.policy, config.lora, suite, tasks=None, robot=dataset.robot, base_files=base_files
+            base,
+            policy,
+            config.policy,
+            config.lora,
+            suite,
+            tasks=None,
+            robot=dataset.robot,
+            env=env,
+            base_files=base_files,
         )
         exporter.write(out, weights)
 

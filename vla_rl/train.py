@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from vla_rl.checkpoint.config_changes import keep_saved_keys, keep_saved_units
 from vla_rl.checkpoint.guard import RunGuard
 from vla_rl.checkpoint.inputs import check_inputs, record_inputs
@@ -94,6 +96,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     display.say(describe_outcome(before, after, run))
 
 
+@torch.enable_grad()  # the user's code may have turned it off
 def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None:
     """Sync, collect, reward, update, log and save, from the last save on. Every rank runs this."""
     config = spec.config

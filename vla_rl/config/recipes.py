@@ -136,13 +136,19 @@ def _typed_value(key: str, text: str) -> Any:
 
 
 def _python_value(key: str, value: Any) -> Any:
-    if value is None or isinstance(value, list | tuple | dict):
+    if value is None or isinstance(value, list | tuple | dict) or _is_array(value):
         return _numbers_as_text(value)
     return _typed_value(key, str(value))
 
 
+def _is_array(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0
+
+
 def _numbers_as_text(value: Any) -> Any:
     """Give a value the form that it has in a recipe, so that a run resumes however its settings are given."""
+    if _is_array(value):
+        value = value.tolist()
     if isinstance(value, dict):
         return {str(key): _numbers_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -21,6 +21,7 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.files import safe_name
 from vla_rl.folders import new_folder
+from vla_rl.model_files.training_env import warn_of_other_training_env
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
@@ -229,6 +230,7 @@ def _load_policy(settings: CollectSettings, suite: Suite) -> Policy:
     checkpoint = Checkpoint.find(settings.policy.path)
     policy = checkpoint.load(settings.policy, suite.name, choose_device(settings.device))
     policy.check_robot(suite.name, suite.robot)
+    warn_of_other_training_env(checkpoint.card, suite.name, settings.env)
     policy.truncate(settings.rollout.top_k, settings.rollout.top_p)
     return policy
 

@@ -1,15 +1,11 @@
-"""How an evaluation differs from another, or from training. Some differences are refused, and the rest are named."""
+"""How an evaluation differs from another. Some differences are refused, and the rest are named."""
 
-import warnings
 from typing import Any
 
-from vla_rl.config import schema
 from vla_rl.errors import UserError, name_some
-from vla_rl.evaluation.identity import Settings, changed_policy_keys, env_files, knows_files, without_folders
+from vla_rl.evaluation.identity import Settings, changed_policy_keys, env_files, knows_files
 from vla_rl.evaluation.results import Results, settings_by_suite, tasks_by_name
-from vla_rl.model_files.card import ModelCard
 from vla_rl.model_files.checksums import changed_names
-from vla_rl.sim.registry import episode_options
 
 
 def require_same_rules(first: Results, second: Results) -> None:
@@ -37,22 +33,6 @@ def describe_differences(first: Results, second: Results) -> list[str]:
         if other_version != version:
             differences.append(f"The sides differ in their version of {package}: {version} and {other_version}.")
     return list(dict.fromkeys(differences))
-
-
-def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> None:
-    if card.env is None or without_folders(card.suite or "") != without_folders(suite):
-        return
-    trained = card.env.options | {"max_steps": card.env.max_steps}
-    current = episode_options(suite, env) | {"max_steps": env.max_steps}
-    for key in trained | current:
-        if trained.get(key) != current.get(key):
-            before = _describe_env_key(key, trained.get(key))
-            now = _describe_env_key(key, current.get(key))
-            warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)
-
-
-def _describe_env_key(key: str, value: object) -> str:
-    return f"the default env.{key}" if value is None else f"env.{key}={value}"
 
 
 def _rules(results: Results) -> dict[str, Any]:

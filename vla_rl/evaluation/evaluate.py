@@ -10,7 +10,6 @@ from typing import Any
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import UserError, name_some
-from vla_rl.evaluation.differences import warn_of_other_training_env
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.folder import claim_folder, finished_results
 from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
@@ -22,6 +21,7 @@ from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import write_json
 from vla_rl.folders import HeldFolder, make_folder
 from vla_rl.model_files.checksums import name_files
+from vla_rl.model_files.training_env import warn_of_other_training_env
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.plugins import source_files
 from vla_rl.policies.agent import Agent
@@ -32,7 +32,9 @@ from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
+from vla_rl.sim.pool.base import EnvPool
 from vla_rl.sim.pool.factory import open_pool
+from vla_rl.sim.probes import Probe, find_problems
 from vla_rl.sim.protocol import Ending, Episode, Suite
 from vla_rl.sim.registry import episode_options, is_real_robot, select_tasks
 from vla_rl.sim.units import ActionUnits, units_coincide
@@ -72,6 +74,8 @@ class Evaluation:
         recorded_settings = self._settings()
         claim_folder(out, partial(self._describe_changes, recorded_settings), replace, display)
         results = finished_results(out)
+        if results is not None:
+            self._require_own_results(results, recorded_settings, out)
         if results is None or not has_videos(results, out, self.settings.eval.videos):
             results = self._complete(out, recorded_settings, display, launch)
         if self._checkpoint.adapter is None:
@@ -186,12 +190,36 @@ class Evaluation:
             if ranks.is_main and pool.capabilities.replay:
                 save_model_view(pool.first_images(self.episodes[0]), out)
             collector = Collector(pool, Agent(policy), instructions, batch_size)
-            collector.collect(
+            trajectories = collector.collect(
                 episodes,
                 self._temperature,
                 progress=partial(display.progress, "Evaluating"),
                 on_finished=log_episode,
                 on_result=picture_keeper(pool, self.episodes[0], out, keep_frames=settings.eval.videos > 0),
+            )
+            if ranks.is_main and self.suite.needs_probing:
+                self._probe(pool, trajectories)
+
+    def _probe(self, pool: EnvPool, trajectories: list[Trajectory]) -> None:
+        if not trajectories or any(trajectory.ending is Ending.FAULT for trajectory in trajectories):
+            return
+        first = trajectories[0].episode
+        action = trajectories[0].in_units("robot", self.suite.robot).actions[0]
+        alike = [episode for episode in self.episodes if (episode.task, episode.seed) == (first.task, first.seed)]
+        episodes = [first, *(episode for episode in alike if episode != first)]
+        side_by_side = self.settings.env.episodes_per_worker > 1
+        probe = Probe(episodes, pool.view.cameras, action, side_by_side)
+        (problems,) = pool.map(find_problems, [probe])
+        for problem in problems:
+            warnings.warn(f"{self.suite.name} {problem}", stacklevel=1)
+
+    def _require_own_results(self, results: Results, recorded_settings: Settings, out: Path) -> None:
+        stored_settings = results["suites"][0]["settings"]
+        changes = ", ".join(self._describe_changes(recorded_settings, stored_settings, self._action_units))
+        if changes:
+            raise UserError(
+                f"{out / RESULTS_FILE} is of an evaluation with other {changes}. Move it away, and the same command "
+                "makes the right one."
             )
 
     def _unfinished_episodes(self, episode_log: EpisodeLog, ranks: Ranks) -> list[Episode]:
@@ -223,7 +251,7 @@ def _require_unchanged(files: WatchedFiles) -> None:
 def _warn_of_instant_successes(trajectories: list[Trajectory]) -> None:
     long_episodes = [trajectory for trajectory in trajectories if trajectory.episode.max_steps > 1]
     instant = sum(trajectory.success and trajectory.steps == 1 for trajectory in long_episodes)
-    if instant:
+    if instant > len(trajectories) / 2:  # an easy task has some
         warnings.warn(
             f"{instant} of {len(trajectories)} episodes succeeded at their first step. "
             "Check that the goal does not already hold at the start.",

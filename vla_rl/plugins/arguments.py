@@ -22,6 +22,8 @@ def parse_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
 
 def _parse_argument(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
     if _takes(str, parameter):
+        if isinstance(value, bool):
+            warnings.warn(f"The argument {name} takes text, and YAML has read it as {value}. Quote it.", stacklevel=1)
         return value
     word = value.lower() if isinstance(value, str) else None
     if word in _SWITCHES and _takes(bool, parameter):

@@ -11,6 +11,7 @@ from typing import Any
 
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import expand_home
+from vla_rl.plugins.side_effects import watching_side_effects
 from vla_rl.plugins.user_modules import is_user_file, module_files, with_imports
 
 _folders_added_by_imports: set[str] = set()  # entries of `sys.path` that only some processes have
@@ -50,10 +51,11 @@ def import_user_module(location: str) -> ModuleType:
     """Import a module by its name, or a `.py` file by its path. Either is imported anew once it has been edited."""
     earlier_path = set(sys.path)
     try:
-        if location.endswith(".py"):
-            return _import_file(expand_home(location).resolve())
-        _forget_if_edited(source_files(f"{location}:"))
-        return import_module(location)
+        with watching_side_effects(location):
+            if location.endswith(".py"):
+                return _import_file(expand_home(location).resolve())
+            _forget_if_edited(source_files(f"{location}:"))
+            return import_module(location)
     finally:
         _folders_added_by_imports.update(set(sys.path) - earlier_path)
 

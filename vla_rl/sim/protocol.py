@@ -189,6 +189,7 @@ class Suite(ABC):
     protocols: tuple[EvalProtocol, ...] = (EvalProtocol("standard"),)  # the first is the default
     public_units: ActionUnits = "robot"  # of the actions that `make_env` takes, and that reward functions are shown
     square_env_images: bool = False  # whether `make_env` squeezes every camera's frames into squares
+    needs_probing: bool = False  # whether an evaluation tests that its episodes follow their seeds, each by itself
 
     @abstractmethod
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator: ...

@@ -91,6 +91,10 @@ def _task_number(suite: Suite, task: int | str) -> int:
     if not isinstance(task, str):
         if not 0 <= task < len(names):
             raise UserError(f"{suite.name} has no task {task}. Its tasks are numbered 0 to {len(names) - 1}.")
+        if str(task) in names and names[task] != str(task):
+            warnings.warn(
+                f"Task {task} is taken by its number, so it is '{names[task]}' and not '{task}'.", stacklevel=1
+            )
         return int(task)
     if task not in names:
         raise UserError(f"{suite.name} has no task '{task}'. {suggest(task, names)} For every task, set env.tasks=all.")

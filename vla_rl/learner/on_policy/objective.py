@@ -4,6 +4,7 @@
 over any split of it.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -134,6 +135,11 @@ class Objective:
         surrogate = self._policy_loss(elements, algo)
         if not isinstance(surrogate, Tensor) or surrogate.shape != log_ratio.shape:
             raise UserError(f"{algo.loss} should return a loss for each element: a tensor {list(log_ratio.shape)}.")
+        if log_ratio.requires_grad and not surrogate.requires_grad:
+            problem = f"The result of {algo.loss} has no gradient, so it teaches the policy nothing. Is it detached?"
+            if algo.grouped:
+                raise UserError(problem)
+            warnings.warn(problem, stacklevel=1)  # the critic still learns
 
         clipping = _ppo_terms(elements, algo)  # reported for every loss
         metrics = {

@@ -42,6 +42,7 @@ class FitResult(NamedTuple):
     final_loss: float
 
 
+@torch.enable_grad()  # the user's code may have turned it off
 def fit(
     agent: Agent, task: SupervisedTask, dataset: Dataset, settings: SupervisedSettings, ranks: Ranks, display: Display
 ) -> FitResult:

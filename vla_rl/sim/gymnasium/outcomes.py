@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from vla_rl.errors import UserError
 from vla_rl.sim.checks import EnvWarning, read_flag
 from vla_rl.sim.gymnasium.options import RobotOptions
@@ -83,6 +85,7 @@ class SuccessReader:
         if keys:
             value, _ = find_entry(info, keys[0])
             succeeded = read_flag(value, f"info['{keys[0]}']")
+            self._warn_of_rival(succeeded, keys, info)
         else:
             succeeded = self.succeeds_by_reward(reward, terminated, was_rewarded)
 
@@ -91,6 +94,15 @@ class SuccessReader:
         if terminated:
             return Ending.LOST
         return Ending.TIME_LIMIT if truncated else None
+
+    def _warn_of_rival(self, succeeded: bool, keys: list[str], info: Mapping[str, Any]) -> None:
+        for key in keys[1:]:
+            value, _ = find_entry(info, key)
+            if np.isscalar(value) and value == (not succeeded):
+                message = (
+                    f"info['{keys[0]}'] and info['{key}'] disagree. The first counts, unless env.success_key is set."
+                )
+                warnings.warn(message, EnvWarning, stacklevel=1)
 
     def note_episode_end(self) -> None:
         """Warn, once, if the environment has yet to say anything of success."""

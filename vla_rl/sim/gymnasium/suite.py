@@ -19,7 +19,14 @@ from gymnasium.vector import VectorEnv
 
 from vla_rl.errors import UserError
 from vla_rl.files import expand_home
-from vla_rl.plugins import describe_failure, import_user_module, load_plugin, parse_arguments, source_files
+from vla_rl.plugins import (
+    describe_failure,
+    import_user_module,
+    load_plugin,
+    parse_arguments,
+    source_files,
+    watching_side_effects,
+)
 from vla_rl.sim.checks import EnvWarning, naming_env
 from vla_rl.sim.gymnasium import declarations
 from vla_rl.sim.gymnasium.batch import GymVectorEnv
@@ -55,6 +62,7 @@ class GymSuite(Suite):
 
     public_units = "unit_range"
     square_env_images = True
+    needs_probing = True
 
     @property
     def capabilities(self) -> Capabilities:
@@ -200,7 +208,8 @@ def _create_env(suite_name: str, task_name: str, options: GymOptions) -> Any:
     factory = _find_factory(suite_name)
     task = [name for name in declarations.declared_tasks(factory) if str(name) == task_name]
     try:
-        env = factory(*task, **parse_arguments(factory, options.arguments))
+        with watching_side_effects(suite_name):
+            env = factory(*task, **parse_arguments(factory, options.arguments))
     except gym.error.Error as error:
         raise UserError(f"{suite_name} cannot be made: {error} {_NAME_ADVICE}") from None
     except Exception as error:

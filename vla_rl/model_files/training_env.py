@@ -1,0 +1,32 @@
+"""Naming the `env.*` keys that are not those that a checkpoint was trained with."""
+
+import warnings
+from pathlib import Path
+
+from vla_rl.config import schema
+from vla_rl.model_files.card import ModelCard
+from vla_rl.sim.registry import episode_options, imports_code
+
+
+def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> None:
+    if card.env is None or not _is_comparable(card.suite or "", suite):
+        return
+    trained = dict(card.env.options)
+    current = episode_options(suite, env)
+    if card.tasks is not None:  # one that only imitated has met no step limit
+        trained["max_steps"] = card.env.max_steps
+        current["max_steps"] = env.max_steps
+    for key in trained | current:
+        if trained.get(key) != current.get(key):
+            before = _describe_env_key(key, trained.get(key))
+            now = _describe_env_key(key, current.get(key))
+            warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)
+
+
+def _is_comparable(trained_on: str, suite: str) -> bool:
+    """A user's files may have been moved, and their environment renamed."""
+    return Path(trained_on).name == Path(suite).name or (imports_code(trained_on) and imports_code(suite))
+
+
+def _describe_env_key(key: str, value: object) -> str:
+    return f"the default env.{key}" if value is None else f"env.{key}={value}"
