@@ -10,9 +10,12 @@ from vla_rl.sim.robot_checks import has_other_aspect
 
 
 def preprocess_frame(frame: np.ndarray, camera: str, view: View, robot: RobotSpec | None) -> np.ndarray:
-    """Evaluation fits a frame to the view's size before the transform, unless the camera renders at that size."""
+    """Evaluation fits a frame to the view's size before the transform, unless the camera renders at that size.
+
+    Of a robot that only a dataset's frames describe, that is unknown, so its frames are treated as in imitation.
+    """
     height, width, _ = frame.shape
-    own_size = robot.camera_sizes.get(camera) if robot else None
+    own_size = robot.camera_sizes.get(camera) if robot and not robot.bounds_measured else None
     if height != width and not view.keep_aspect and view.transform:
         return view.observe(frame)
     # One that the caller has already made small is not enlarged again.
