@@ -12,6 +12,8 @@ NO_SUCH_HOME = "~no-such-user"  # as `~/no-such-user` is mistyped
 def test_only_a_home_that_exists_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert expand_home("~/runs") == tmp_path / "runs"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / NO_SUCH_HOME).mkdir()
     assert str(expand_home(f"{NO_SUCH_HOME}/runs")) == f"{NO_SUCH_HOME}/runs"
 
 

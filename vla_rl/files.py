@@ -25,8 +25,11 @@ def shipped(folder: str) -> Path:
 
 
 def expand_home(path: str | Path) -> Path:
-    """Expand a leading `~`. As in a shell, `~name` stays as it is if there is no such user; pathlib would raise."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    """Expand a leading `~`. `~name` is refused if there is neither such a user nor such a file."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises a RuntimeError)
+    if str(path).startswith("~") and not expanded.is_absolute() and not os.path.lexists(expanded.parts[0]):
+        raise UserError(f"{path} starts with the home of a user who does not exist. Yours is ~/.")
+    return expanded
 
 
 def cache_dir() -> Path:

@@ -2,8 +2,7 @@
 
 import os
 from argparse import ArgumentParser
-
-from vla_rl.files import expand_home
+from pathlib import Path
 
 _RECIPE_HELP = "a shipped recipe's name or a YAML file"
 DEFAULT_RECIPE_HELP = "a shipped recipe's name (default: quickstart) or a YAML file"
@@ -16,7 +15,9 @@ def add_settings(parser: ArgumentParser, recipe_help: str = _RECIPE_HELP) -> Non
 
 
 def add_out(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="DIR", type=expand_home, help="a new folder")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", type=lambda text: Path(text).expanduser(), help="a new folder"
+    )
 
 
 def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
@@ -29,7 +30,7 @@ def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
 def _is_recipe(word: str) -> bool:
     """A word with `=` is an override, unless a file has that name."""
     # Unlike pathlib's, these functions never raise, whatever the word is.
-    return "=" not in word or os.path.isfile(expand_home(word))  # noqa: PTH113
+    return "=" not in word or os.path.isfile(os.path.expanduser(word))  # noqa: PTH111, PTH113
 
 
 def set_torch_threads(threads: int | None) -> None:
