@@ -9,8 +9,10 @@ import torch
 
 from tests.support import edit_json, read_json, tiny
 from vla_rl import UserError, load_policy
+from vla_rl.model_files.card import BaseReference, ModelCard, write_card
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.observations import read_images
+from vla_rl.policies.openvla.component_files import open_component_files
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 SCENE, WRIST = np.random.default_rng(0).integers(256, size=(2, 28, 28, 3), dtype=np.uint8)
@@ -172,3 +174,31 @@ def test_a_frame_of_another_shape_than_the_robots_is_named(checkpoints, recwarn,
 def test_an_instruction_that_is_empty_or_cut_is_named(checkpoints, instruction, message):
     with pytest.warns(UserWarning, match=message):
         tiny.load(checkpoints, "compact").query(**GOOD | {"instruction": instruction})
+
+
+def test_a_preset_other_than_the_recorded_one_is_named(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "pi0", tmp_path / "pi0")
+    write_card(folder, ModelCard(policy={"preset": "pi0_default", "flow_steps": 3}))
+    with pytest.warns(UserWarning, match="trained with") as caught:
+        load_policy(folder, preset="pi0_libero", flow_steps=2)
+    named = [str(warning.message) for warning in caught if "trained with" in str(warning.message)]
+    assert named == ["This checkpoint was trained with policy.preset=pi0_default, and is run with pi0_libero."]
+
+
+def test_statistics_that_hide_others_are_named(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "pi0", tmp_path / "pi0")
+    shutil.copy(next(folder.rglob("norm_stats.json")), folder)
+    with pytest.warns(UserWarning, match="not from those in the folders beside it"):
+        load_policy(folder, preset="pi0_libero")
+
+
+def test_a_misnamed_component_file_is_named(tmp_path):
+    (tmp_path / "vision_backbone--100_checkpoint (1).pt").touch()
+    with pytest.warns(UserWarning, match=r"\(1\).pt is not read"):
+        assert open_component_files(tmp_path) == []
+
+
+def test_a_base_that_lacks_a_file_of_training_is_named(tmp_path):
+    base = BaseReference(path="base", fingerprint="", checksums={"norm_stats.json": "0", "borrowed/tokenizer": "0"})
+    with pytest.warns(UserWarning, match="lacks norm_stats.json, which"):
+        base.warn_of_changes(tmp_path, tmp_path / "adapter")

@@ -50,7 +50,11 @@ class BaseReference(Section):
 
     def warn_of_changes(self, folder: Path, trained: Path) -> None:
         """Name the base's files in `folder` that are no longer those that `trained` was trained on."""
-        changed = [name for name in find_mismatches(folder, self.checksums) if (folder / name).exists()]
+        mismatches = find_mismatches(folder, self.checksums)
+        changed = [name for name in mismatches if (folder / name).exists()]
+        missing = [name for name in mismatches if name not in changed and not name.startswith("borrowed/")]
+        if missing:
+            warnings.warn(f"{folder} lacks {name_some(missing)}, which {trained} was trained with.", stacklevel=1)
         if changed:
             warnings.warn(
                 f"{name_some(changed)} in {folder} has been edited or damaged since {trained} was trained on it.",

@@ -150,10 +150,21 @@ class Checkpoint:
                 f"{source.options.family or family.name} should return a vla_rl.policies.base.Policy, "
                 "after calling source.fill on it."
             )
+        self._warn_of_other_choices(source.options)
         self._apply_card(policy, source.options)
         if adapter and device.type != "meta":
             adapter.attach(policy)
         return policy.requires_grad_(False).eval()
+
+    def _warn_of_other_choices(self, options: schema.Policy) -> None:
+        """A recipe may hold a preset or a family that gives the weights another meaning. Numbers only tune them."""
+        in_force = options.model_dump(mode="json", exclude_none=True)
+        for key, recorded in self.card.policy.items():
+            if isinstance(recorded, str) and in_force.get(key, recorded) != recorded:
+                warnings.warn(
+                    f"This checkpoint was trained with policy.{key}={recorded}, and is run with {in_force[key]}.",
+                    stacklevel=1,
+                )
 
     def _apply_card(self, policy: Policy, options: schema.Policy) -> None:
         """Tell the policy what is known of the robot that it was trained for."""

@@ -1,5 +1,6 @@
 """Reading the statistics that normalise a checkpoint's states and actions, in openpi's layout."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def read_norm_stats(source: Source, options: Pi0Options, settings: Pi0Settings) 
     path = external_file or assets.get(_TOP_LEVEL)
     if path and options.stats_key:
         raise UserError(f"The statistics come from {path}, which has no keys. Remove policy.stats_key.")
+    if path and not external_file and len(assets) > 1:
+        warnings.warn(f"The statistics come from {path}, and not from those in the folders beside it.", stacklevel=1)
 
     asset_id = None
     if path is None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def open_component_files(folder: Path) -> list[TensorFile]:
     """Open the folder's component files. Each gives its tensors under their names in the whole policy."""
     paths = find_component_files(folder)
     _check_steps(folder, paths)
+    _warn_of_misnamed(folder, paths)
     files: list[TensorFile] = []
     for path in paths:
         component = component_name(path)
@@ -54,6 +56,13 @@ def _check_steps(folder: Path, paths: list[Path]) -> None:
     if len(components) < len(paths) or (len(steps) > 1 and not is_ours):
         names = ", ".join(path.name for path in paths)
         raise UserError(f"{folder} holds components of several steps: {names}. Keep those that belong to its shards.")
+
+
+def _warn_of_misnamed(folder: Path, paths: list[Path]) -> None:
+    """Without FiLM's file, the rest is a whole model, which acts otherwise."""
+    for path in sorted(set(folder.glob("*.pt")) - set(paths)):
+        if path.name.startswith(("vision_backbone", "action_head", "proprio_projector")):
+            warnings.warn(f"{path} is not read. A component's file is named NAME--STEP_checkpoint.pt.", stacklevel=1)
 
 
 def _full_name(component: str, key: str) -> str:
