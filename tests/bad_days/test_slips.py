@@ -156,3 +156,11 @@ def test_a_number_that_is_also_a_tasks_name_is_named():
     tasks = tuple(replace(task, name=str(number)) for number, task in enumerate(suite.tasks, start=1))
     with pytest.warns(UserWarning, match="it is '2' and not '1'"):
         select_tasks(SimpleNamespace(tasks=tasks, check_tasks=lambda _: None), [1])
+
+
+def test_an_instruction_that_is_only_an_attribute_is_named():
+    source = (Path(__file__).parents[2] / "examples/arm.py").read_text()
+    source = source.replace('{"instruction": "touch the red dot"}', "{}")
+    Path("arm.py").write_text(source.replace("max_steps = 8", 'instruction = "touch the red dot"'))
+    with pytest.warns(UserWarning, match="so the instruction is 'Arm'"):
+        configured_suite(schema.Env(suite="gym:arm.py:Arm"))

@@ -246,7 +246,7 @@ def test_what_needs_no_robot_waits_for_none(dial_policy, remote, cli, tmp_path):
 def test_without_spaces_the_first_reset_serves_the_first_episode(dial_policy, remote, start_robot, cli, tmp_path):
     robot = start_robot("Spaceless")
     cli("eval", dial_policy, *remote, "--out", tmp_path / "out", env__tasks="up", eval__episodes=2, eval__videos=0)
-    assert robot.seeds() == [None, 2**32 + 1]
+    assert robot.seeds() == [0, 2**32 + 1]
 
 
 @pytest.mark.slow

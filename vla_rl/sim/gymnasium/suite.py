@@ -117,6 +117,12 @@ def _describe_suite(name: str, env: Any, instructions: dict[str, str], options: 
         _, env_name = _split_name(name)
         instruction = InstructionTracker(reader.instruction_source).read(flatten(observation), info)
         instructions = {env_name: instruction or env_name}
+        if not instruction and hasattr(env.unwrapped, "instruction"):
+            warnings.warn(
+                f"{name}: its attribute `instruction` is not read, so the instruction is '{env_name}'. "
+                "Return it in the `info` of reset.",
+                stacklevel=1,
+            )
 
     declarations.warn_of_unusable_limit(name, env)
     max_steps = declarations.step_limit(env)

@@ -112,7 +112,7 @@ class _Robot:
         if not isinstance(env.action_space, gym.spaces.Box) or len(env.action_space.shape) != 1:
             raise ClientError(f"The action space is {env.action_space}. It should be a Box with one axis.")
         if getattr(env, "observation_space", None) is None:
-            self._unused_reset = self._reset_env([None])
+            self._unused_reset = self._reset_env([0])  # seeded, so that evaluations still pair
             example, _ = self._unused_reset
         else:
             example = _example(env.observation_space)
