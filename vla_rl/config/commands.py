@@ -16,6 +16,7 @@ _SUPERVISED = (
     "learner.micro_batch", "learner.activation_checkpointing", "learner.compile",
 )  # fmt: skip
 _READ_PREFIXES = {
+    "train": ("",),  # every key
     "eval": (*_RANKS, "policy.", "env.", "eval.", "rollout.batch_size"),
     "compare": ("env.", "faults.", "eval.videos"),
     "serve": ("run.device", "run.threads", "policy.", "env."),
@@ -69,8 +70,6 @@ def warn_of_unread_keys(command: str, keys: Collection[str], config: Config) -> 
 
 
 def _is_read(command: str, key: str) -> bool:
-    if command == "train":
-        return True
     return key.startswith(_READ_PREFIXES[command]) and key not in _EXCEPTIONS.get(command, ())
 
 

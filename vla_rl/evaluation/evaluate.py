@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.folder import claim_folder, finished_results
 from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
 from vla_rl.evaluation.pictures import has_videos, picture_keeper, replace_videos, save_model_view
+from vla_rl.evaluation.plausibility import probe_simulator, warn_of_instant_successes
 from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
 from vla_rl.evaluation.results import RESULTS_FILE, Results, build_results
@@ -32,9 +32,7 @@ from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
-from vla_rl.sim.pool.base import EnvPool
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.probes import Probe, find_problems
 from vla_rl.sim.protocol import Ending, Episode, Suite
 from vla_rl.sim.registry import episode_options, is_real_robot, select_tasks
 from vla_rl.sim.units import ActionUnits, units_coincide
@@ -99,7 +97,7 @@ class Evaluation:
         if faults:
             cause = "The robot was lost or stopped" if is_real_robot(self.suite.name) else "The simulator broke down"
             display.say(f"{cause} in {faults} episodes. They are not counted.")
-        _warn_of_instant_successes(counted)
+        warn_of_instant_successes(counted)
         videos = replace_videos(self.suite, counted, out, self.settings, display)
 
         adapter = self._checkpoint.adapter
@@ -198,20 +196,7 @@ class Evaluation:
                 on_result=picture_keeper(pool, self.episodes[0], out, keep_frames=settings.eval.videos > 0),
             )
             if ranks.is_main and self.suite.needs_probing:
-                self._probe(pool, trajectories)
-
-    def _probe(self, pool: EnvPool, trajectories: list[Trajectory]) -> None:
-        if not trajectories or any(trajectory.ending is Ending.FAULT for trajectory in trajectories):
-            return
-        first = trajectories[0].episode
-        action = trajectories[0].in_units("robot", self.suite.robot).actions[0]
-        alike = [episode for episode in self.episodes if (episode.task, episode.seed) == (first.task, first.seed)]
-        episodes = [first, *(episode for episode in alike if episode != first)]
-        side_by_side = self.settings.env.episodes_per_worker > 1
-        probe = Probe(episodes, pool.view.cameras, action, side_by_side)
-        (problems,) = pool.map(find_problems, [probe])
-        for problem in problems:
-            warnings.warn(f"{self.suite.name} {problem}", stacklevel=1)
+                probe_simulator(pool, self.episodes, trajectories, settings.env.episodes_per_worker)
 
     def _require_own_results(self, results: Results, recorded_settings: Settings, out: Path) -> None:
         stored_settings = results["suites"][0]["settings"]
@@ -245,15 +230,4 @@ def _require_unchanged(files: WatchedFiles) -> None:
     if changed:
         raise UserError(
             f"{name_some(changed)} was changed during the evaluation. Restore it to continue, or name a new folder."
-        )
-
-
-def _warn_of_instant_successes(trajectories: list[Trajectory]) -> None:
-    long_episodes = [trajectory for trajectory in trajectories if trajectory.episode.max_steps > 1]
-    instant = sum(trajectory.success and trajectory.steps == 1 for trajectory in long_episodes)
-    if instant > len(trajectories) / 2:  # an easy task has some
-        warnings.warn(
-            f"{instant} of {len(trajectories)} episodes succeeded at their first step. "
-            "Check that the goal does not already hold at the start.",
-            stacklevel=1,
         )

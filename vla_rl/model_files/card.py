@@ -45,14 +45,18 @@ class BaseReference(Section):
 
     def _is_unchanged_in(self, folder: str) -> bool:
         """An adapter that was copied out of its run may find an unrelated folder at the relative path."""
+        return Path(folder).is_dir() and not self._mismatches_in(Path(folder))
+
+    def _mismatches_in(self, folder: Path) -> list[str]:
+        """The files that the base borrowed are not in its folder."""
         own_files = {name: checksum for name, checksum in self.checksums.items() if not name.startswith("borrowed/")}
-        return Path(folder).is_dir() and not find_mismatches(Path(folder), own_files)
+        return find_mismatches(folder, own_files)
 
     def warn_of_changes(self, folder: Path, trained: Path) -> None:
         """Name the base's files in `folder` that are no longer those that `trained` was trained on."""
-        mismatches = find_mismatches(folder, self.checksums)
+        mismatches = self._mismatches_in(folder)
         changed = [name for name in mismatches if (folder / name).exists()]
-        missing = [name for name in mismatches if name not in changed and not name.startswith("borrowed/")]
+        missing = [name for name in mismatches if name not in changed]
         if missing:
             warnings.warn(f"{folder} lacks {name_some(missing)}, which {trained} was trained with.", stacklevel=1)
         if changed:

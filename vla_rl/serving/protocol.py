@@ -85,10 +85,12 @@ def _read_images(request: dict[str, Any], policy: Policy) -> list[np.ndarray | N
 def _warn_of_misnamed(entries: dict[str, Any], images: list[np.ndarray | None], policy: Policy) -> None:
     """An optional camera may be absent, but an image of an unknown name beside it was probably meant for it."""
     absent = [camera for camera, image in zip(policy.view.cameras, images, strict=True) if image is None]
+    if not absent:
+        return
     known_keys = [f"{group}/{name}" for group in _IMAGE_GROUPS for name in _known_cameras(policy)]
     image_keys = [key for key, value in entries.items() if isinstance(value, np.ndarray) and value.ndim == 3]
     unread = [f"{key!s:.60}" for key in image_keys if key not in (*known_keys, "noise")]
-    if absent and unread:
+    if unread:
         warnings.warn(f"A request's {name_some(unread)} is not read, and it has no image for {absent}.", stacklevel=1)
 
 
