@@ -4,14 +4,14 @@ INSTALLED := .venv/.installed
 # Processes that run tests side by side. Each needs a core and about 4 GiB.
 TEST_WORKERS ?= 2
 
-.PHONY: install demo test test-full lint assets docs pins
+.PHONY: install demo test test-full gpu-check lint assets docs pins
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "vla-rl needs Python 3.11 or newer. Name one with PYTHON=.")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[libero,metaworld,aloha,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[libero,metaworld,aloha,quantize,dev]'
 	touch $@
 
 demo: install
@@ -33,6 +33,10 @@ test-full: assets
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[maniskill]'
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --ignore tests/sim/test_maniskill.py
 	$(BIN)/pytest tests/sim/test_maniskill.py
+
+# Needs no network, so it installs nothing. `make gpu-check BIN=DIR` uses the Python in another folder.
+gpu-check:
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

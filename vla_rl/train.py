@@ -118,7 +118,7 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     trackers = open_trackers(run, config, iterations_done) if ranks.is_main else []
     logger = RunLogger(run, iterations_done, last_iteration, trackers, ranks.is_main, display)
 
-    with closing(logger), trainer.open_rollouts() as rollouts:
+    with closing(logger), checkpoints, trainer.open_rollouts() as rollouts:
         for iteration in range(iterations_done + 1, last_iteration + 1):
             with profiler.trace(run / "profile", enabled=iteration == config.log.profile):
                 # Sync: the rollout workers get the newest weights. Asynchronous ones start on later iterations too.

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from pathlib import Path
 from statistics import fmean
+from typing import Self
 
 import torch
 from safetensors import SafetensorError
@@ -52,6 +53,12 @@ class CheckpointManager:
         self._remote: Remote | None = None
         self._remote_timeout_s = faults.timeout_s / 2  # so that it gives up before the ranks that wait for it do
         self._scores: list[float] = []  # since the last save
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def resume(self) -> int:
         """Load the latest save, if there is one. Return the number of iterations that are done."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
-from vla_rl.doctor import checks, size_checks, trial_checks
+from vla_rl.doctor import checks, disk_checks, size_checks, trial_checks
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_disk, existing_parent
 from vla_rl.errors import UserError, WorkerError
@@ -34,7 +34,7 @@ _CHECKS = (
     Check("frame", checks.check_frame, needs=("suite",), plays_episodes=True),
     Check("memory", size_checks.check_memory),
     Check("batches", size_checks.check_batches, needs=("suite", "memory")),
-    Check("disk", size_checks.check_disk_space, needs=("batches",)),
+    Check("disk", disk_checks.check_disk_space, needs=("batches",)),
     Check(
         "trial",
         trial_checks.check_trial,

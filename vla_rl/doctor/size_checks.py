@@ -1,7 +1,6 @@
-"""The checks that a run fits: its memory, its batch sizes and its disk space. All three are estimates."""
+"""The checks that a run fits: its memory and its batch sizes. Both are estimates."""
 
 import math
-import shutil
 
 import psutil
 import torch
@@ -9,12 +8,11 @@ import torch
 from vla_rl.config.schema import Config
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.footprint import PROMPT_TOKENS, estimate_memory, published_agent
-from vla_rl.doctor.preflight import check_disk, estimate_save_size, existing_parent
+from vla_rl.doctor.preflight import estimate_save_size
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
 from vla_rl.policies.registry import published_families
 from vla_rl.run_spec import make_schedule
-from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.registry import is_real_robot
 
 
@@ -96,26 +94,3 @@ def _concurrent_episodes(config: Config) -> int:
     episodes_per_collector = math.ceil(config.rollout.episodes / collectors)
     slots = config.env.workers * config.env.episodes_per_worker
     return min(episodes_per_collector, slots)
-
-
-def check_disk_space(context: CheckContext) -> str:
-    config = context.config
-    saves = config.run.keep_saves + 1  # an old one is removed only once the new one is written
-    if config.run.keep_best:
-        saves += 1
-    needed = 2 * context.save_size.merged_model + saves * context.save_size.training_state
-
-    rounds = 1 + config.algo.refills
-    rows_per_round = context.max_rows + config.rollout.episodes  # each episode's final observation has a row too
-    buffer_bytes = rounds * rows_per_round * config.rollout.keep_iterations * context.memory.row
-    buffer_spills = buffer_bytes > config.rollout.spill_gib * GIB * config.learner.ranks
-    if buffer_spills:
-        needed += buffer_bytes
-
-    check_disk(context.run, needed)
-    free = shutil.disk_usage(existing_parent(context.run)).free
-    buffer_place = "that" if buffer_spills else "memory"
-    return (
-        f"up to {format_bytes(needed)}; the buffer takes up to {format_bytes(buffer_bytes)} of {buffer_place}; "
-        f"{format_bytes(free)} are free"
-    )

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from vla_rl.config.fields import Location
 from vla_rl.config.limits import MAX_BATCH, MAX_EPISODE_STEPS, MAX_EPISODES, MAX_RANKS
 from vla_rl.config.parsing import Section
 
@@ -24,6 +25,9 @@ class Rollout(Section):
         1, ge=1, le=10_000, description="The learner samples this many of the last iterations."
     )
     spill_gib: float = Field(4.0, ge=0, description="A rank's buffer moves to memory-mapped files above this size.")
+    spill_dir: Location | None = Field(
+        None, description="The folder of those files, on each node. Default: the temporary folder, `$TMPDIR`."
+    )
     actors: int = Field(
         0, ge=0, le=MAX_RANKS, description="Separate processes that collect, each with a device. 0: the ranks do."
     )

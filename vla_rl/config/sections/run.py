@@ -15,12 +15,18 @@ class Run(Section):
     iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
     save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
+    merge: Literal["every_save", "end"] = Field(
+        "every_save", description="When the adapter is merged into the base: at every save, or once, at the end."
+    )
     keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
     remote: Annotated[Location | None, BeforeValidator(switched_off)] = Field(
         None, description="An fsspec URL. Saves are copied there, and resumed from there."
     )
     patience: int | None = Field(5, ge=1, description="Stop after so many iterations in a row with nothing to learn.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where there is one.")
+    gpu_memory_gib: float | None = Field(
+        None, gt=0, description="The card that `vla-rl doctor` plans for. Default: it tries the one that is here."
+    )
     threads: int | None = Field(
         None, ge=1, le=1024, description="Torch threads per rank. Default: the cores, shared out."
     )
