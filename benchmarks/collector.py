@@ -13,7 +13,7 @@ from statistics import median
 from benchmarks.common import Measurement, Results, core_count, folder_argument, make_base_policy
 from benchmarks.replay import Replay, replay_and_render
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import act, example_inputs
+from vla_rl.learner.memory_trace import act, example_inputs
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rollout.storage import RolloutStorage

@@ -15,8 +15,9 @@ import torch
 from benchmarks.common import Measurement, Results, folder_argument, print_header, print_row, run_in_new_process
 from benchmarks.networks import RandomNetworks
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import PROMPT_TOKENS, act, backward, estimate_memory, example_inputs
 from vla_rl.learner.algorithm import AlgorithmSettings
+from vla_rl.learner.memory_estimate import estimate_memory
+from vla_rl.learner.memory_trace import PROMPT_TOKENS, act, backward, example_inputs
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.base import Inputs

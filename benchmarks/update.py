@@ -19,8 +19,8 @@ from benchmarks.common import Measurement, Results, folder_argument, print_heade
 from benchmarks.networks import RandomNetworks
 from benchmarks.stock_models import LORA_RANK, make_stock_twin, stock_logp, tower_images
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import Allocations, act, example_inputs
 from vla_rl.learner.algorithm import AlgorithmSettings
+from vla_rl.learner.memory_trace import Allocations, act, example_inputs
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy

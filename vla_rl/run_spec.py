@@ -1,5 +1,6 @@
 """What a run trains, and on what. This is where a recipe is dealt out, so that each part gets only its own settings."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from vla_rl.rewards import SuccessReward, success_reward
 from vla_rl.rewards.model import RewardModel
 from vla_rl.rollout.rollouts import RolloutSpec
 from vla_rl.rollout.schedule import EpisodeSchedule
+from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import episode_options
@@ -64,8 +66,9 @@ class RunSpec:
         return model
 
     def rollout_spec(self) -> RolloutSpec:
-        pool = PoolSettings.from_config(self.config)
-        return RolloutSpec(self.suite, self.instructions, pool, self.config.rollout)
+        config = self.config
+        pool = PoolSettings.from_config(config)
+        return RolloutSpec(self.suite, self.instructions, pool, config.rollout, prefix_bytes_per_episode(config))
 
     def make_exporter(self, policy: Policy) -> Exporter:
         task_names = tuple(self.suite.tasks[task].name for task in self.tasks)
@@ -76,6 +79,15 @@ class RunSpec:
         return Exporter(
             self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env, base_files
         )
+
+
+def episodes_per_rank(config: Config) -> int:
+    """Return the most episodes that a rank holds of one iteration."""
+    return (1 + config.algo.refills) * math.ceil(config.rollout.episodes / config.learner.ranks)
+
+
+def prefix_bytes_per_episode(config: Config) -> float:
+    return config.learner.reuse_gib * GIB / episodes_per_rank(config)
 
 
 def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:

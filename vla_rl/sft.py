@@ -17,6 +17,7 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.folders import HeldFolder, lock_folder, new_folder, require_new
 from vla_rl.learner.supervised.imitation import Imitation
+from vla_rl.learner.supervised.inputs import InputBuilder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card
 from vla_rl.model_files.save_info import warn_if_part_of_run
@@ -212,6 +213,7 @@ def _imitate(
     agent: Agent, dataset: Dataset, settings: SupervisedSettings, ranks: Ranks, display: Display
 ) -> dict[str, Tensor]:
     """Train the agent, and return its policy's trained weights. Only the main rank gets them."""
-    result = fit(agent, Imitation(agent, dataset), dataset, settings, ranks, display)
+    task = Imitation(agent, InputBuilder(agent, dataset, settings.learner, ranks))
+    result = fit(agent, task, dataset, settings, ranks, display)
     display.say(f"Imitated them to a final loss of {result.final_loss:.3f}")
     return {name.removeprefix("policy."): tensor for name, tensor in result.weights.items()}

@@ -15,6 +15,7 @@ from vla_rl.data.episodes import StoredEpisode
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.folders import new_folder
+from vla_rl.learner.supervised.inputs import InputBuilder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.learner.supervised.success import SuccessClassification
 from vla_rl.learner.supervised.task import Example
@@ -75,7 +76,8 @@ def _train(
     training_set, validation_set = _split_dataset(dataset, config.run.seed)
     network = base.meta_model(config.policy, suite)
     reward_model = make_reward_network(network, TuningSettings.from_config(config), config.run.seed)
-    task = SuccessClassification(reward_model, dataset, config.reward.model_frames)
+    build_inputs = InputBuilder(reward_model, dataset, config.learner, ranks)
+    task = SuccessClassification(reward_model, build_inputs, config.reward.model_frames)
     result = fit(reward_model, task, training_set, SupervisedSettings.from_config(config), ranks, display)
 
     is_correct = _validate(task, validation_set, config.sft.window_gib)

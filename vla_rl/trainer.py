@@ -5,8 +5,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from vla_rl.cluster.launch import open_rollouts
+from vla_rl.learner.memory_estimate import MemoryModel, device_memory, reserved_while_updating, scenes_gpu_bytes
 from vla_rl.learner.sharding import ParallelModel
+from vla_rl.policies.tuning import recompute_blocks
 from vla_rl.rewards.experience import Experience
 from vla_rl.rewards.manager import RewardManager
 from vla_rl.rollout.buffer import ReplayBuffer
@@ -28,7 +32,12 @@ class Trainer:
         self._ranks = ranks
 
         self.algorithm = spec.make_algorithm()
-        self.model = parallelize(self.algorithm.build_agent(spec))
+        agent = self.algorithm.build_agent(spec)
+        if config.learner.activation_checkpointing == "auto":
+            share = _least_recomputation(spec, device)
+            for network in agent.networks():
+                recompute_blocks(network, share)
+        self.model = parallelize(agent)
         self.algorithm.setup(self.model, ranks)
         self.policy = self.model.agent.policy
 
@@ -51,3 +60,14 @@ class Trainer:
         max_chunks = math.ceil(self.schedule.longest_episode / self.policy.chunk)
         storage = self.buffer.add_iteration(iteration, self.algorithm.max_rounds * episodes_per_round, max_chunks)
         return Experience(iteration, storage, self._ranks)
+
+
+def _least_recomputation(spec: RunSpec, device: torch.device) -> float:
+    """Return the smallest share of the blocks that must be recomputed, by the estimate, for an update to fit."""
+    config = spec.config
+    agent = spec.build_agent()
+    model = MemoryModel(agent, prompt_tokens=agent.policy.prompts(spec.instructions).shape[1])
+    reserved = 0.0
+    if device.type == "cuda":
+        reserved = reserved_while_updating(config, scenes_gpu_bytes(config, spec.suite, len(spec.tasks)))
+    return model.recomputed_share(config.learner, device_memory(config, device), reserved)

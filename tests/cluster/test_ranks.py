@@ -17,7 +17,10 @@ from tests.support.training import (
     FULL,
     GRPO,
     UNEVEN,
+    Collected,
+    Collectives,
     assert_one_ranks_gradient,
+    assert_same_gradient,
     graded_reward,
     open_cluster,
     quiz_config,
@@ -37,6 +40,7 @@ from vla_rl.policies.loading import Checkpoint
 from vla_rl.trainer import Trainer
 
 TENSOR_PARALLEL = {"learner__ranks": 2, "learner__tensor_parallel": 2}
+REPLICAS = {"learner__ranks": 2, "learner__replicas": 2}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +56,7 @@ def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two_ranks):
         ("pi05-noise", {}, {}),
         ("openvla", {}, TENSOR_PARALLEL),
         ("compact", GRPO | FULL, TENSOR_PARALLEL),
-        ("compact", {}, {"learner__ranks": 2, "learner__replicas": 2}),
+        ("compact", {}, REPLICAS),
         ("compact", {}, {"learner__offload": True}),
     ]
     assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
@@ -63,6 +67,62 @@ def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two_ranks):
 def test_every_kind_of_policy_shards(checkpoints, tmp_path, two_ranks, layout):
     cases = [(kind, more, layout) for kind in tiny.KINDS for more in ({}, GRPO | FULL)]
     assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, TENSOR_PARALLEL, REPLICAS], ids=["fsdp", "tp", "replicas"])
+def test_rows_move_between_ranks_with_their_stored_prefix(checkpoints, tmp_path, two_ranks, layout):
+    """The last budget holds each episode's first chunk alone. GRPO's bounds leave the ranks unequal shares."""
+    head = {"tune__vision": "frozen", "tune__language": "frozen", "tune__head": "full"}
+    reusing = {"learner__reuse_vision": True} | layout
+    cases = [
+        ("pi0", head, reusing),
+        ("oft-film", {"tune__vision": "frozen"} | GRPO, reusing),
+        ("pi05", head, reusing | {"learner__reuse_gib": 8 * 5000 / 2**30}),
+    ]
+    assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["oft-film", "pi05"])
+def test_gathering_in_bfloat16_keeps_the_gradient(checkpoints, tmp_path, two_ranks, kind):
+    settings = {"policy__dtype": "bfloat16", "tune__vision": "full", "tune__language": "full", "tune__head": "full"}
+    config = quiz_config(checkpoints, kind, learner__activation_checkpointing=0.5, **UNEVEN | settings)
+
+    def gradient(ranks, autocasts_blocks):
+        """Return the gradient, and the bytes that were gathered for it."""
+        with mock.patch.object(type(quiz_spec(config).load_policy()), "autocasts_blocks", autocasts_blocks):
+            collected = Collected(config, tmp_path, ranks)
+        with Collectives() as collectives:
+            result, _ = collected.gradient()
+        return result, collectives.bytes["_allgather_base_"]
+
+    def job(ranks, display):
+        plain, plain_bytes = gradient(ranks, autocasts_blocks=False)
+        rounded, rounded_bytes = gradient(ranks, autocasts_blocks=True)
+        assert_same_gradient(rounded, plain, tolerance=1e-5)
+        assert rounded_bytes < plain_bytes
+
+    two_ranks.run(job, Silent())
+
+
+@pytest.mark.slow
+def test_replicas_exchange_gradients_once_a_step_and_have_the_runs_timeout(checkpoints, tmp_path, two_ranks):
+    def reduced_bytes(ranks, micro_batch):
+        config = quiz_config(checkpoints, "compact", **UNEVEN | REPLICAS | {"learner__micro_batch": micro_batch})
+        collected = Collected(config, tmp_path, ranks)
+        mesh = next(collected.agent.parameters()).device_mesh
+        for group in mesh.get_all_groups():
+            timeout = group._get_backend(torch.device("cpu")).options._timeout
+            assert timeout.total_seconds() == config.faults.timeout_s
+        with Collectives() as collectives:
+            collected.gradient()
+        return collectives.bytes["allreduce_"]
+
+    def job(ranks, display):
+        assert reduced_bytes(ranks, micro_batch=2) == reduced_bytes(ranks, micro_batch=1000) > 0
+
+    two_ranks.run(job, Silent())
 
 
 def test_each_rank_reads_only_its_share(checkpoints, tmp_path, two_ranks):

@@ -9,8 +9,8 @@ from vla_rl import UserError
 from vla_rl.config.recipes import load_config
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.disk_checks import check_disk_space
-from vla_rl.doctor.footprint import MemoryEstimate
 from vla_rl.doctor.preflight import SaveSize, estimate_save_size
+from vla_rl.learner.memory_estimate import MemoryEstimate
 
 
 def test_train_refuses_a_disk_without_room_for_a_save(checkpoints, cli, tmp_path, monkeypatch):

@@ -8,8 +8,9 @@ from tests.support import read_json, reference, words
 from tests.support.training import quiz_config, quiz_spec
 from vla_rl.config import schema
 from vla_rl.config.recipes import load_config
-from vla_rl.doctor.footprint import act, backward, estimate_memory, example_inputs
 from vla_rl.doctor.preflight import check_recipe
+from vla_rl.learner.memory_estimate import estimate_memory
+from vla_rl.learner.memory_trace import act, backward, example_inputs
 from vla_rl.policies.compact.policy import CompactPolicy
 from vla_rl.policies.registry import published_model
 from vla_rl.runtime.ranks import Ranks

@@ -37,22 +37,6 @@ def test_our_layers_give_the_gradient_of_the_stock_ones(collected, kind, replace
     assert metrics == pytest.approx(plain_metrics, abs=1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["openvla", "oft-l1", "pi0"])
-def test_stored_vision_features_give_the_same_gradient_without_the_towers(collected, kind, device):
-    settings = {"tune__vision": "frozen", "critic__separate": True, "run__device": device}
-    plain, reusing = (collected(kind, learner__reuse_vision=on, **settings) for on in (False, True))
-    for name, parameter in reusing.agent.named_parameters():
-        if "vision" in name:
-            parameter.fill_(torch.nan)
-    assert_same_gradient(reusing.gradient()[0], plain.gradient()[0], tolerance=1e-3)
-
-
-@pytest.mark.parametrize("kind", ["compact", "oft-film"])
-def test_vision_that_reads_the_instruction_is_not_stored(collected, kind):
-    assert "image_features" not in collected(kind, tune__vision="frozen", learner__reuse_vision=True).data
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_blocks_give_the_same_gradient(collected, device):

@@ -1,9 +1,12 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from tests.support.training import Collected, assert_same_gradient, quiz_config
+from tests.support.training import Collected, assert_same_gradient, quiz_config, quiz_spec
 from vla_rl import UserError
 from vla_rl.checkpoint.metrics_file import read_metrics
+from vla_rl.config.recipes import load_config
+from vla_rl.learner.memory_estimate import MemoryModel
 from vla_rl.policies.compact.policy import CompactPolicy
 
 
@@ -54,3 +57,46 @@ def test_a_sharded_learner_starts_again_with_half(checkpoints, cli, tmp_path, ro
         printed = cli("train", policy__path=checkpoints / "compact", run__dir=tmp_path / "run", **settings)
     assert "Resuming after iteration 2" in printed  # the critic's warmup needed less
     assert [line["iteration"] for line in read_metrics(tmp_path / "run")] == [1, 2, 3]
+
+
+def recomputed_blocks(agent):
+    return sum(getattr(block.forward, "func", None) is checkpoint for block in agent.policy.blocks())
+
+
+@pytest.mark.slow
+def test_auto_recomputes_only_as_far_as_memory_needs(checkpoints, tmp_path):
+    def run(**settings):
+        config = quiz_config(checkpoints, "oft-tokens", learner__micro_batch=4096, **settings)
+        return config, Collected(config, tmp_path)
+
+    config, plain = run()
+    model = MemoryModel(quiz_spec(config).build_agent(), prompt_tokens=plain.data["prompt"].shape[2])
+    half_gib = model.updating(config.learner, recomputed_share=0.5) / 0.9 / 2**30
+
+    counts = []
+    for gib in (20, half_gib * 1.001, 1e-3):
+        _, auto = run(learner__activation_checkpointing="auto", run__gpu_memory_gib=gib)
+        counts.append(recomputed_blocks(auto.agent))
+        assert_same_gradient(auto.gradient()[0], plain.gradient()[0])
+    assert counts == [0, 3, 5]
+
+
+@pytest.mark.slow
+def test_auto_recomputes_more_before_it_halves_the_micro_batch(checkpoints, tmp_path, room_for):
+    config = quiz_config(checkpoints, "compact", learner__activation_checkpointing="auto", learner__micro_batch=8)
+    run = Collected(config, tmp_path)
+    assert recomputed_blocks(run.agent) == 0
+    room_for(4)
+    with pytest.warns(UserWarning) as warned:
+        run.update(1)
+    assert [str(warning.message).split()[-1] for warning in warned] == [
+        "learner.activation_checkpointing=true.",
+        "learner.micro_batch=4.",
+    ]
+    assert recomputed_blocks(run.agent) == len(run.agent.policy.blocks())
+
+
+@pytest.mark.parametrize("value", ["sometimes", "1.5", "-1"])
+def test_a_wrong_share_of_recomputation_is_refused(value):
+    with pytest.raises(UserError, match=r"^[^\n]*true, false, auto or a share from 0 to 1[^\n]*$"):
+        load_config(None, [f"learner.activation_checkpointing={value}"])

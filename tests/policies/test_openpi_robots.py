@@ -18,7 +18,7 @@ from tests.support.joint_robots import (
 from tests.support.training import quiz_config, quiz_spec
 from vla_rl import UserError, api, load_policy
 from vla_rl.config import schema
-from vla_rl.doctor.footprint import estimate_memory
+from vla_rl.learner.memory_estimate import estimate_memory
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.openpi import aloha
 from vla_rl.policies.registry import published_model

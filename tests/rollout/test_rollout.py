@@ -71,9 +71,7 @@ def test_every_row_of_the_last_iterations_is_sampled_once(tmp_path):
         storage.add_episodes([0, 1, 2])
         storage.write(places, columns)
     minibatches = list(buffer.sample(4, np.random.default_rng(0), Ranks()))
-    marks = [
-        buffer.read(part.rows, ["mark"])["mark"].item() for minibatch in minibatches for part in minibatch.split(1)
-    ]
+    marks = [mark for minibatch in minibatches for mark in buffer.read(minibatch.rows, ["mark"])["mark"].tolist()]
     assert sorted(marks) == [20, 21, 22, 30, 31, 32]
     rows = np.concatenate([minibatch.all_rows for minibatch in minibatches])
     lengths = rows[["episode", "episode_actions", "episode_chunks"]].tolist()

@@ -1,12 +1,15 @@
 """Driving the learner on the quiz."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support import tiny, words
 from tests.support.inline_pool import InlineQuizSuite
@@ -150,6 +153,20 @@ class Collected:
 
     def weights(self):
         return {name: parameter.detach().clone() for name, parameter in self.agent.named_parameters()}
+
+
+class Collectives(TorchDispatchMode):
+    """Sums the bytes of the tensors that are given to each kind of collective inside its block."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            self.bytes[func.overloadpacket.__name__] += sum(tensor.nbytes for tensor in tensors)
+        return func(*args, **(kwargs or {}))
 
 
 def assert_same_gradient(actual, expected, tolerance=1e-4):

@@ -24,4 +24,7 @@ def run(arguments: Namespace) -> None:
     failed = run_checks(config, folder, display)
     if failed:
         raise UserError(f"These checks failed: {', '.join(failed)}. Their lines name the fixes.")
-    display.say("Ready to train.")
+    if config.run.gpu_memory_gib:
+        display.say("These are estimates. To try the recipe, run the doctor on that card without run.gpu_memory_gib.")
+    else:
+        display.say("Ready to train.")

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import ray
@@ -45,6 +45,7 @@ class RolloutBatch(NamedTuple):
     trajectories: list[Trajectory]
     positions: list[tuple[int, int]]  # of each row: the index of its episode in this batch, and of its chunk
     columns: dict[str, PackedTensor]  # each [rows, ...]
+    prefixes: dict[Any, dict[str, PackedTensor]]  # the frozen prefix's output, by position
     usage: Usage
 
 
@@ -98,7 +99,10 @@ class RolloutActor(ClusterActor):
         episode_indices, chunk_indices = torch.tensor(positions).T
         rows = storage.data[episode_indices, chunk_indices]
         columns = {key: PackedTensor.pack(column) for key, column in rows.items()}
-        return RolloutBatch(trajectories, positions, columns, self._collector.pop_usage())
+        prefixes = {}
+        for position, output in storage.prefixes.rows.items():
+            prefixes[position] = {name: PackedTensor.pack(tensor) for name, tensor in output.items()}
+        return RolloutBatch(trajectories, positions, columns, prefixes, self._collector.pop_usage())
 
     def close(self) -> None:
         """Stop the simulators and free the agent. The actor can be opened again for the next job."""

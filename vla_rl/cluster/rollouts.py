@@ -128,3 +128,6 @@ def _write_rows(batch: RolloutBatch, storage: RolloutStorage, first_episode: int
     positions = [(first_episode + episode, chunk) for episode, chunk in batch.positions]
     columns = {key: column.unpack() for key, column in batch.columns.items()}
     storage.write(positions, columns)
+    for (episode, chunk), output in batch.prefixes.items():
+        unpacked = {name: tensor.unpack() for name, tensor in output.items()}
+        storage.write_prefix((first_episode + episode, chunk), unpacked)

@@ -13,7 +13,7 @@ _RANKS = (
 _SUPERVISED = (
     *_RANKS, "run.seed", "policy.", "env.", "demos.", "sft.", "lora.", "tune.",
     "learner.beta2", "learner.weight_decay", "learner.max_grad_norm",
-    "learner.micro_batch", "learner.activation_checkpointing", "learner.compile",
+    "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "learner.reuse_",
 )  # fmt: skip
 _READ_PREFIXES = {
     "train": ("",),  # every key

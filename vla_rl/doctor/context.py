@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vla_rl.config.schema import Config
-from vla_rl.doctor.footprint import MemoryEstimate
 from vla_rl.doctor.preflight import SaveSize
+from vla_rl.learner.memory_estimate import MemoryEstimate
 from vla_rl.run_spec import RunSpec
 from vla_rl.sim.protocol import Suite
 
@@ -20,7 +20,7 @@ class CheckContext:
 
     # Set by the `suite` check.
     suite: Suite = field(init=False)
-    tasks: list[int] = field(init=False)
+    tasks: list[int] = field(init=False, default_factory=list)  # empty if it failed
 
     # Set by the `checkpoint` check. The checks that can do without a checkpoint find None here if it failed.
     spec: RunSpec | None = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vla_rl.config.schema import Config
 from vla_rl.display import Display
-from vla_rl.doctor import checks, disk_checks, size_checks, trial_checks
+from vla_rl.doctor import checks, disk_checks, memory_check, plan_checks, size_checks, trial_checks
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_disk, existing_parent
 from vla_rl.errors import UserError, WorkerError
@@ -32,7 +32,7 @@ _CHECKS = (
     Check("settings", checks.check_settings, needs=("suite",)),
     Check("checkpoint", checks.check_checkpoint, needs=("suite",)),
     Check("frame", checks.check_frame, needs=("suite",), plays_episodes=True),
-    Check("memory", size_checks.check_memory),
+    Check("memory", memory_check.check_memory),
     Check("batches", size_checks.check_batches, needs=("suite", "memory")),
     Check("disk", disk_checks.check_disk_space, needs=("batches",)),
     Check(
@@ -43,6 +43,14 @@ _CHECKS = (
     ),
     Check("time", trial_checks.estimate_time, needs=("trial",)),
 )
+# With `run.gpu_memory_gib`, the run is meant for a machine that is not here.
+_PLAN_CHECKS = (
+    Check("suite", plan_checks.outline_suite),
+    Check("checkpoint", plan_checks.outline_checkpoint, needs=("suite",)),
+    Check("memory", memory_check.plan_memory, needs=("checkpoint",)),
+    Check("batches", size_checks.check_batches, needs=("memory",)),
+    Check("disk", disk_checks.check_disk_space, needs=("batches",)),
+)
 
 
 def run_checks(config: Config, run: Path, display: Display) -> list[str]:
@@ -51,7 +59,7 @@ def run_checks(config: Config, run: Path, display: Display) -> list[str]:
     failed = []
     with tempfile.TemporaryDirectory(prefix=".doctor.", dir=_scratch_parent(run)) as scratch:
         context = CheckContext(config, run, Path(scratch).resolve())
-        for check in _CHECKS:
+        for check in _PLAN_CHECKS if config.run.gpu_memory_gib else _CHECKS:
             if check.plays_episodes and is_real_robot(config.env.suite):
                 display.say(_format_result("skip", check.name, "a real robot is not moved for a check"))
                 continue

@@ -130,9 +130,7 @@ class Algorithm(ABC):
     def setup(self, model: ParallelModel, ranks: Ranks) -> None:
         self.model = model
         self.ranks = ranks
-        self.runner = MicroBatchRunner(
-            model, self.settings.learner.micro_batch, self.settings.rollout.temperature, ranks
-        )
+        self.runner = MicroBatchRunner(model, self.settings.learner, self.settings.rollout.temperature, ranks)
         self.optimizers = self.make_optimizers(model.agent)
 
     def state(self) -> dict[str, dict[str, Tensor]]:

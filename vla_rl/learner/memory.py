@@ -1,4 +1,4 @@
-"""Running out of memory costs speed, not the run: the micro-batch is halved, which leaves the gradient as it was."""
+"""Running out of memory costs speed, not the run: neither remedy here changes the gradient."""
 
 import warnings
 
@@ -12,11 +12,15 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
 
 
+def warn_of_recomputing() -> None:
+    warnings.warn("Out of memory. Going on with learner.activation_checkpointing=true.", stacklevel=1)
+
+
 def halve_micro_batch(size: int) -> int:
     if size == 1:
         raise UserError(
             "Out of memory, even with learner.micro_batch=1. Try learner.activation_checkpointing=true, "
-            "policy.dtype=bfloat16, learner.offload=true or more learner.ranks."
+            "policy.dtype=bfloat16, policy.quantization=int8, learner.offload=true or more learner.ranks."
         )
     warnings.warn(f"Out of memory. Going on with learner.micro_batch={size // 2}.", stacklevel=1)
     return size // 2

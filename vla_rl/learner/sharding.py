@@ -1,21 +1,33 @@
 """Spreading a finished agent over the ranks: FSDP2, hybrid sharding, tensor parallelism and offload to the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 
 from vla_rl.config import schema
+from vla_rl.learner.precision import GatherPlan, plan_gathering
 from vla_rl.learner.sharded_tensors import full_tensor, local_slices, local_tensor
 from vla_rl.learner.tensor_parallel import apply_tensor_parallel, check_tensor_parallel
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import set_parameter
+from vla_rl.runtime.ranks import inherit_timeout
+
+T = TypeVar("T")
 
 
 class ParallelModel:
@@ -28,6 +40,8 @@ class ParallelModel:
         self.actor = agent  # never sharded, and usable inside `gather_weights`
         self.dp_size = world_size // settings.tensor_parallel  # how many ranks FSDP averages over
         self._tp_mesh: DeviceMesh | None = None  # the ranks that split each layer with this one
+        self._has_replicas = settings.replicas > 1
+        self._gathering = GatherPlan([], set(), set())
 
         if world_size == 1 and not settings.offload:
             agent.read_weights(device)
@@ -52,11 +66,33 @@ class ParallelModel:
             yield
             return
         for name, parameter in self.agent.named_parameters():
-            set_parameter(self.actor, name, full_tensor(parameter), trainable=False)
+            dtype = torch.bfloat16 if name in self._gathering.rounded else parameter.dtype
+            set_parameter(self.actor, name, full_tensor(parameter.detach().to(dtype)), trainable=False)
         try:
             yield
         finally:
             _move_parameters_to_meta(self.actor)
+
+    def accumulate_gradients(self, micro_batches: Sequence[T]) -> Iterator[T]:
+        """Yield the micro-batches of one optimizer step. Replicas exchange their gradients once, in the last."""
+        for number, micro_batch in enumerate(micro_batches, start=1):
+            if self._has_replicas:
+                cast(FSDPModule, self.agent).set_requires_all_reduce(number == len(micro_batches))
+            yield micro_batch
+        if torch.is_grad_enabled():
+            self._average_replicated_gradients()
+
+    def _average_replicated_gradients(self) -> None:
+        """Do for the weights that FSDP was told to ignore what it does for the others."""
+        parameters = [self.agent.get_parameter(name) for name in sorted(self._gathering.replicated)]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not gradients:
+            return
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat)
+        flat /= dist.get_world_size()
+        for gradient, mean in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+            gradient.copy_(mean.view_as(gradient))
 
     def all_gather_batch(self, batch: TensorDict) -> TensorDict:
         """Join the batches of the ranks that split layers, which must run the same rows. The batches have one size."""
@@ -84,12 +120,13 @@ class ParallelModel:
         buffers = dict(agent.named_buffers())
         _move_parameters_to_meta(agent)
         self.actor = deepcopy(agent)
+        self._gathering = plan_gathering(agent, settings.offload)
 
         dp_mesh, self._tp_mesh = _build_meshes(settings, self.dp_size, device)
         if self._tp_mesh is not None:
             for network in agent.networks():
                 apply_tensor_parallel(network, self._tp_mesh)
-        _apply_fsdp(agent, dp_mesh, settings.offload, device)
+        _apply_fsdp(agent, dp_mesh, self._gathering, settings.offload, device)
 
         agent.to_empty(device="cpu" if settings.offload else device)
         for name, parameter in agent.named_parameters():
@@ -113,17 +150,27 @@ def _build_meshes(settings: schema.Learner, dp_size: int, device: torch.device) 
         sizes["tp"] = settings.tensor_parallel
 
     mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    inherit_timeout(mesh.get_all_groups())
     if "tp" not in sizes:
         return mesh, None
     tp_mesh = mesh["tp"]
     return mesh[dp_axes], tp_mesh
 
 
-def _apply_fsdp(agent: Agent, dp_mesh: DeviceMesh, offload: bool, device: torch.device) -> None:
+def _apply_fsdp(agent: Agent, dp_mesh: DeviceMesh, gathering: GatherPlan, offload: bool, device: torch.device) -> None:
     offload_policy = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
+    in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    replicated = {agent.get_parameter(name) for name in gathering.replicated}
     for module in [*agent.blocks(), agent]:
         # The root reshards too. Left whole after a pass without gradients, it would hide its shards from saving.
-        fully_shard(module, mesh=dp_mesh, reshard_after_forward=True, offload_policy=offload_policy)
+        fully_shard(
+            module,
+            mesh=dp_mesh,
+            reshard_after_forward=True,
+            mp_policy=in_bfloat16 if module in gathering.blocks else MixedPrecisionPolicy(),
+            offload_policy=offload_policy,
+            ignored_params=replicated or None,
+        )
     for method in agent.forward_methods:
         register_fsdp_forward_method(agent, method)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.model_files.tensor_files import Box
-from vla_rl.policies.base import Decision, Inputs, Policy
+from vla_rl.policies.base import Decision, FrozenPrefix, Inputs, Policy
 from vla_rl.policies.lora.inject import DEFAULT_ADAPTER, adapter_of
 
 
@@ -30,7 +30,7 @@ class Agent(nn.Module):
     """
 
     # The methods, besides `forward`, by which a sharded agent is run. A subclass adds its own.
-    forward_methods: ClassVar[tuple[str, ...]] = ("imitate", "value")
+    forward_methods: ClassVar[tuple[str, ...]] = ("imitate", "value", "run_frozen_prefix")
 
     def __init__(
         self, policy: Policy, with_value_head: bool = False, value_count: int = 1, critic: Policy | None = None
@@ -38,7 +38,7 @@ class Agent(nn.Module):
         super().__init__()
         self.policy = policy
         self.critic = critic
-        self.reuses_vision = False  # whether the frozen towers' image features are stored while acting, for the update
+        self.frozen_prefix: FrozenPrefix | None = None  # set where its output is stored, for training to reuse
         self.value_head: ValueHead | None = None
         if with_value_head:
             backbone = critic or policy
@@ -63,6 +63,12 @@ class Agent(nn.Module):
         decision = self.policy.act(inputs, temperature, rngs)
         values = self._compute_values(inputs, decision.features)
         return decision, values
+
+    @torch.no_grad()
+    def run_frozen_prefix(self, inputs: Inputs) -> dict[str, Tensor]:
+        assert self.frozen_prefix
+        output = self.policy.run_frozen_prefix(inputs, self.frozen_prefix)
+        return {name: tensor.clone() for name, tensor in output.items()}
 
     def imitate(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
         """Return the policy's supervised losses [B, horizon] for demonstrated actions."""

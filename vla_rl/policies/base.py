@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from vla_rl.sim.robot_checks import NamedRobot, check_same_observations, check_s
 from vla_rl.sim.units import ActionUnits
 
 Part = Literal["vision", "language", "head"]
+# The first part of a network that does not train: its vision towers, or all that reads the observation.
+FrozenPrefix = Literal["towers", "backbone"]
+IMAGE_FEATURES = "image_features"  # the name of the towers' output
 PAD = -1  # fills prompts on the right, whatever the family's own padding token is
 _NOT_FINITE = "The policy's output is not finite. Check the state against its statistics, and its weights for NaN."
 
@@ -39,7 +42,9 @@ class Query(NamedTuple):
 class Inputs(NamedTuple):
     """A batch of observations."""
 
-    images: Tensor  # uint8 [B, cameras, height, width, 3] after the policy's view, or the features from `perceive`
+    # uint8 [B, cameras, height, width, 3] after the policy's view. `with_prefix` puts the towers' features here
+    # instead, or the backbone's tensors by name.
+    images: Any
     state: Tensor  # float32 [B, state size], as the simulator gives it
     prompt: Tensor  # int64 [B, length]
 
@@ -53,6 +58,15 @@ class Inputs(NamedTuple):
 
     def to(self, device: torch.device) -> "Inputs":
         return Inputs(*(tensor.to(device) for tensor in self))
+
+    def with_prefix(self, output: dict[str, Tensor]) -> "Inputs":
+        """Return these inputs with the result of `Policy.run_frozen_prefix` in place of the images."""
+        return self._replace(images=output.get(IMAGE_FEATURES, output))
+
+    @property
+    def backbone_output(self) -> dict[str, Tensor] | None:
+        """What a frozen backbone made of these observations, if it has already run."""
+        return self.images if isinstance(self.images, dict) else None
 
 
 class Decision(NamedTuple):
@@ -95,6 +109,7 @@ class Policy(nn.Module, ABC):
     # For tensor parallelism, two patterns of linear layers: those that are split by output (column-wise), and those
     # that then sum the parts (row-wise).
     split_layers: ClassVar[tuple[str, str] | None] = None
+    autocasts_blocks: ClassVar[bool] = False  # whether every linear layer of its `blocks` runs under `autocast`
     perceives: bool = False  # whether it has `perceive`, which needs vision towers that read nothing but the images
     state_size: int = 0  # 0 when the state is not read
     # Of `to_simulator`'s result. What the checkpoint's card or `policy.action_units` says replaces the family's value.
@@ -108,6 +123,7 @@ class Policy(nn.Module, ABC):
         super().__init__()
         self.dtype = torch.float32
         self.register_buffer("_device_marker", torch.empty(0, device="cpu"), persistent=False)
+        self.recomputed_share = 0.0  # of its blocks, which the backward pass runs again
         self.truncation = Truncation()  # for `Tokens`
         self.stats_key: str | None = None  # which of the checkpoint's normalisation statistics it uses
         self.exploration = nn.Module()  # learned noise for RL: always trained, and no part of the published layout
@@ -147,11 +163,23 @@ class Policy(nn.Module, ABC):
 
     def features(self, inputs: Inputs) -> Tensor:
         """Return `Decision.features` alone, for a critic or a reward model. Override it to skip choosing actions."""
-        return self.act(inputs, 0.0, _greedy_rngs(len(inputs.images))).features
+        return self.act(inputs, 0.0, _greedy_rngs(len(inputs.prompt))).features
 
     def perceive(self, images: Tensor) -> Tensor:
         """Return the vision towers' features, in floating point. `act` and `score` take them in place of the images."""
         raise NotImplementedError
+
+    def find_frozen_prefix(self) -> FrozenPrefix | None:
+        """Return the longest first part of the network whose output is worth storing, given what trains."""
+        return "towers" if self.perceives and not self.trains("vision") else None
+
+    def run_frozen_prefix(self, inputs: Inputs, prefix: FrozenPrefix) -> dict[str, Tensor]:
+        """Return its output, for `Inputs.with_prefix`. Zeros appended along a row's first axis must change nothing."""
+        return {IMAGE_FEATURES: self.perceive(inputs.images)}
+
+    def trains(self, *parts: Part) -> bool:
+        """Return whether any weight of these parts needs a gradient."""
+        return any(self.part(name) in parts for name, weight in self.named_parameters() if weight.requires_grad)
 
     def truncate(self, top_k: int | None, top_p: float | None) -> None:
         """Restrict sampling to the likeliest tokens."""

@@ -1,5 +1,6 @@
 """Choosing what trains: each part of a policy takes LoRA, trains in full, or stays frozen."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -16,11 +17,12 @@ from vla_rl.policies.lora.inject import add_lora
 class TuningSettings:
     tune: schema.Tune
     lora: schema.Lora
-    activation_checkpointing: bool
+    activation_checkpointing: float  # the share of the blocks
 
     @classmethod
     def from_config(cls, config: schema.Config) -> Self:
-        return cls(config.tune, config.lora, config.learner.activation_checkpointing)
+        share = config.learner.activation_checkpointing
+        return cls(config.tune, config.lora, 1.0 if share == "auto" else float(share))  # only RL resolves `auto`
 
 
 def make_trainable(
@@ -56,7 +58,17 @@ def make_trainable(
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
 
-    if settings.activation_checkpointing:
-        for block in policy.blocks():
+    recompute_blocks(policy, settings.activation_checkpointing)
+
+
+def recompute_blocks(policy: Policy, share: float) -> None:
+    """Make the backward pass run this share of the blocks again, in place of keeping their activations."""
+    policy.recomputed_share = share
+    for index, block in enumerate(policy.blocks()):
+        is_chosen = math.ceil((index + 1) * share) > math.ceil(index * share)
+        is_wrapped = getattr(block.forward, "func", None) is checkpoint
+        if is_chosen and not is_wrapped:
             # Wrapping the method leaves the names of parameters alone, and FSDP's hooks outside the recomputation.
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        elif is_wrapped and not is_chosen:
+            (block.forward,) = block.forward.args  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """The replay buffer, which keeps the last iterations' rollouts and deals their rows out in minibatches."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,31 +10,26 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from vla_rl.policies.prefix_cache import PrefixCache, PrefixOutput
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.runtime.ranks import Ranks
 
-# An entry of the index of rows: where the row is, and how long its episode was.
-ROW = np.dtype(
-    [(name, np.int64) for name in ("iteration", "episode", "chunk", "rank", "episode_actions", "episode_chunks")]
-)
+# An entry of the index of rows: where the row is, how long its episode was, and whether its frozen prefix is stored.
+_ROW_NUMBERS = ("iteration", "episode", "chunk", "rank", "episode_actions", "episode_chunks")
+ROW = np.dtype([*((name, np.int64) for name in _ROW_NUMBERS), ("has_prefix", bool)], align=True)
 
 
 class Minibatch(NamedTuple):
     all_rows: np.ndarray  # of `ROW`, over all ranks
-    positions: np.ndarray  # where this rank's are among them
+    positions: np.ndarray  # where those that this rank holds are among them
+    buffer_rows: int  # how many rows a pass over the whole buffer has
 
     @property
     def rows(self) -> np.ndarray:
         return self.all_rows[self.positions]
 
-    def split(self, size: int) -> list["Minibatch"]:
-        """Cut this rank's rows into micro-batches of at most `size`.
-
-        Every rank gets equally many, since each costs collectives. Some may therefore be empty.
-        """
-        most_rows = np.bincount(self.all_rows["rank"]).max()
-        parts = np.array_split(self.positions, math.ceil(most_rows / size))
-        return [Minibatch(self.all_rows, positions) for positions in parts]
+    def first(self, count: int) -> "Minibatch":
+        return Minibatch(self.all_rows[:count], self.positions[self.positions < count], self.buffer_rows)
 
 
 class ReplayBuffer:
@@ -57,6 +51,8 @@ class ReplayBuffer:
 
     def add_iteration(self, iteration: int, max_episodes: int, max_chunks: int) -> RolloutStorage:
         """Make room for an iteration, and drop those that are too old."""
+        for storage in self.iterations.values():
+            storage.prefixes = PrefixCache()  # a save holds none, and a resumed run must compute as this one does
         self.iterations = {kept: storage for kept, storage in self.iterations.items() if kept > iteration - self.keep}
         storage = RolloutStorage(max_episodes, max_chunks, self._memory_bytes / self.keep, self._spill_dir)
         self.iterations[iteration] = storage
@@ -75,6 +71,8 @@ class ReplayBuffer:
         The minibatches are the same for any number of ranks.
         """
         rows = np.concatenate(ranks.all_gather(self._index(ranks.rank)))
+        buffer_rows = len(rows)
+        self._match_shapes(ranks)
         rows = rows[rows["iteration"] >= since]
         if episodes is not None:
             rows = rows[np.isin(rows["episode"], episodes)]
@@ -83,23 +81,27 @@ class ReplayBuffer:
         for part in np.array_split(rows, max(1, min(minibatches, len(rows)))):
             if len(part):
                 in_read_order = part[np.argsort(part["iteration"], kind="stable")]
-                yield Minibatch(in_read_order, np.flatnonzero(in_read_order["rank"] == ranks.rank))
+                yield Minibatch(in_read_order, np.flatnonzero(in_read_order["rank"] == ranks.rank), buffer_rows)
 
-    def read(self, rows: np.ndarray, columns: Sequence[str], at_least: int = 0) -> TensorDict:
-        """Return the rows grouped by iteration, oldest first, and then padding whose `executed` is 0."""
-        self._match_prompt_widths()
+    def read(self, rows: np.ndarray, columns: Sequence[str]) -> TensorDict:
+        """Return some of this rank's rows, in their order."""
+        self._widen_prompts(self._prompt_width())
+        if not len(rows):
+            return self.newest.data.select(*columns)[:0, 0].clone()
         parts = []
-        for iteration in np.unique(rows["iteration"]):
-            storage = self.iterations[iteration]
-            selected = rows[rows["iteration"] == iteration]
+        changes_of_iteration = np.flatnonzero(np.diff(rows["iteration"])) + 1
+        for selected in np.split(rows, changes_of_iteration):
+            storage = self.iterations[selected["iteration"][0]]
             parts.append(storage.data.select(*columns)[storage.index(selected["episode"], selected["chunk"])])
-        if len(rows) < at_least or not parts:
-            parts.append(self._padding(at_least - len(rows), columns))
         return parts[0] if len(parts) == 1 else TensorDict.cat(parts)
+
+    def read_prefixes(self, rows: np.ndarray, device: torch.device) -> PrefixOutput:
+        """Return the frozen prefix's output for some of this rank's rows that have `has_prefix`."""
+        return self.newest.prefixes.get(rows[["episode", "chunk"]].tolist(), device)
 
     def used_bytes(self) -> int:
         """Return the size of the rows that have been written, in memory or spilled."""
-        return sum(storage.used_bytes for storage in self.iterations.values())
+        return sum(storage.used_bytes + storage.prefixes.used_bytes for storage in self.iterations.values())
 
     def export(self, columns: Sequence[str]) -> dict[str, Tensor]:
         """Return the rows that the next iteration will still sample, keyed `iteration/column`."""
@@ -129,18 +131,19 @@ class ReplayBuffer:
             storage.add_episodes(numbers.tolist())
             storage.write(list(zip(local_episodes.tolist(), chunks.tolist(), strict=True)), columns)
 
-    def _match_prompt_widths(self) -> None:
-        width = max(storage.prompt_width for storage in self.iterations.values())
+    def _prompt_width(self) -> int:
+        return max(storage.prompt_width for storage in self.iterations.values())
+
+    def _widen_prompts(self, width: int) -> None:
         for storage in self.iterations.values():
             storage.widen_prompts(width)
 
-    def _padding(self, count: int, columns: Sequence[str]) -> TensorDict:
-        """Return copies of the newest iteration's first row, marked so that nothing is learned from them."""
-        episodes = torch.zeros(count, dtype=torch.long)
-        chunks = torch.zeros(count, dtype=torch.long)
-        padding = self.newest.data.select(*columns)[episodes, chunks]
-        padding["executed"] = torch.zeros(count, dtype=torch.long)
-        return padding
+    def _match_shapes(self, ranks: Ranks) -> None:
+        """Give rows the same shape on every rank, so that one rank can run another's."""
+        prefixes = self.newest.prefixes
+        for prompt_width, layout in ranks.all_gather((self._prompt_width(), dict(prefixes.layout))):
+            self._widen_prompts(prompt_width)
+            prefixes.widen(layout)
 
     def _index(self, rank: int) -> np.ndarray:
         """List this rank's rows that are trained on."""
@@ -155,5 +158,6 @@ class ReplayBuffer:
             index["rank"] = rank
             index["episode_actions"] = executed.sum(1)[episodes]
             index["episode_chunks"] = (executed > 0).sum(1)[episodes]
+            index["has_prefix"] = [key in storage.prefixes.rows for key in index[["episode", "chunk"]].tolist()]
             indices.append(index)
         return np.concatenate(indices)

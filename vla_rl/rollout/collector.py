@@ -1,5 +1,7 @@
 """Runs episodes on a pool of environments, and answers whichever are ready with one batch of inference."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import torch
 from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
+from vla_rl.policies.prefix_cache import PrefixOutput, row_bytes, split_rows
 from vla_rl.policies.prompts import PromptCache
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
@@ -22,6 +25,8 @@ from vla_rl.sim.units import convert_actions
 
 Progress = Callable[[int, int], None]  # is told how many are done, and of how many
 OnResult = Callable[[Episode, StepResult], None]
+
+_POLLS_PER_WAIT = 50
 
 
 def no_progress(done: int, total: int) -> None:
@@ -50,11 +55,18 @@ class Collector:
     any task's: it widens its batch, which can change the last digits of the others' results.
     """
 
-    def __init__(self, pool: EnvPool, agent: Agent, instructions: Sequence[str], batch_size: int) -> None:
-        """`instructions` are those of the tasks. Episodes may give others too."""
+    def __init__(
+        self, pool: EnvPool, agent: Agent, instructions: Sequence[str], batch_size: int, prefix_bytes: float = math.inf
+    ) -> None:
+        """`instructions` are those of the tasks; episodes may give others too.
+
+        Each episode may store `prefix_bytes` of the frozen prefix's output.
+        """
         self._pool = pool
         self._agent = agent
         self._batch_size = batch_size
+        self._prefix_bytes = prefix_bytes
+        self._inference_seconds = 0.0  # of the last batch
         self._prompts = PromptCache(agent.policy, instructions)
         self._running: dict[int, _Rollout] = {}  # by slot
         self._seconds = Seconds(float)
@@ -130,6 +142,17 @@ class Collector:
             ready.extend(self._pool.ready(block=not ready))
             while len(ready) < self._batch_size and not any(self._pool.is_idle(result.slot) for result in ready):
                 ready.extend(self._pool.ready(block=True))
+            self._wait_for_stragglers(ready)
+
+    def _wait_for_stragglers(self, ready: deque[StepResult]) -> None:
+        """Leave simulators idle after all, if the batch will fill in less time than a second batch would take."""
+        wanted = min(self._batch_size, len(self._running))
+        if len(ready) >= wanted or self._pool.seconds_until(wanted - len(ready)) >= self._inference_seconds:
+            return
+        deadline = time.perf_counter() + self._inference_seconds  # building a scene can belie the estimate
+        while len(ready) < wanted and time.perf_counter() < deadline:
+            time.sleep(self._inference_seconds / _POLLS_PER_WAIT)
+            ready.extend(self._pool.ready(block=False))
 
     def _take_batch(self, ready: deque[StepResult], on_result: OnResult) -> tuple[list[StepResult], list[StepResult]]:
         """Remove a batch's worth of results. Return those that need inference, and those that end an episode."""
@@ -175,7 +198,7 @@ class Collector:
         padded_batch = batch + [batch[0]] * padding
         rngs = [rollout.rng for rollout in rollouts] + [np.random.default_rng(0)] * padding
 
-        columns = self._infer(self._inputs(padded_batch), temperature, rngs)
+        columns, prefix_output = self._infer(self._inputs(padded_batch), temperature, rngs)
         columns["version"] = torch.full((self._batch_size,), version)
         actions = policy.decode(columns["choice"], np.stack([result.state for result in padded_batch]))
         chunks = policy.to_simulator(actions[:, : policy.chunk])
@@ -184,9 +207,20 @@ class Collector:
         if continuing and storage is not None:
             positions = [rollouts[row].position for row in continuing]
             storage.write(positions, {key: column[continuing].cpu() for key, column in columns.items()})
+            if prefix_output:
+                self._store_prefixes(prefix_output, dict(zip(continuing, positions, strict=True)), storage)
         self._extend_trajectories(batch, chunks, columns["value"])
         robot_chunks = convert_actions(chunks, policy.action_units, "robot", self._pool.suite.robot)
         return [(batch[row].slot, robot_chunks[row]) for row in continuing]
+
+    def _store_prefixes(
+        self, output: PrefixOutput, positions: dict[int, tuple[int, int]], storage: RolloutStorage
+    ) -> None:
+        """Keep each episode's first chunks. Which rows arrive first depends on timing, and results must not."""
+        chunk_bytes = row_bytes(output)
+        rows = [row for row, (_, chunk) in positions.items() if (chunk + 1) * chunk_bytes <= self._prefix_bytes]
+        for row, row_output in zip(rows, split_rows(output, rows), strict=True):
+            storage.write_prefix(positions[row], row_output)
 
     def _extend_trajectories(self, batch: list[StepResult], chunks: np.ndarray, values: torch.Tensor) -> None:
         """Give each episode its next chunk and value. One that has ended gets only its final value."""
@@ -200,20 +234,25 @@ class Collector:
                 trajectory.chunks.append(chunks[row])
                 trajectory.values.append(value)
 
-    def _infer(self, inputs: Inputs, temperature: float, rngs: list[np.random.Generator]) -> dict[str, torch.Tensor]:
-        """Return the inputs and the agent's outputs, under the names of their columns."""
+    def _infer(
+        self, inputs: Inputs, temperature: float, rngs: list[np.random.Generator]
+    ) -> tuple[dict[str, torch.Tensor], PrefixOutput]:
+        """Return the inputs and the agent's outputs under the names of their columns, and the frozen prefix's."""
         columns = inputs._asdict()
+        prefix_output: PrefixOutput = {}
+        started = time.perf_counter()
         with timing(self._seconds, "infer"):
             inputs = inputs.to(self._agent.policy.device)
-            if self._agent.reuses_vision:
-                columns["image_features"] = self._agent.policy.perceive(inputs.images)
-                inputs = inputs._replace(images=columns["image_features"])
+            if self._agent.frozen_prefix:
+                prefix_output = self._agent.run_frozen_prefix(inputs)
+                inputs = inputs.with_prefix(prefix_output)
             decision, values = self._agent.act(inputs, temperature, rngs)
             columns["choice"] = decision.choice.cpu()
             columns["behaviour_logp"] = decision.logp.cpu()
             columns["value"] = values.cpu()
+        self._inference_seconds = time.perf_counter() - started
         if not columns["behaviour_logp"].isfinite().all():
             raise UserError(
                 "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
             )
-        return columns
+        return columns, prefix_output

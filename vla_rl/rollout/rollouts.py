@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
+
 from vla_rl.config import schema
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.collector import Collector, Progress
@@ -24,11 +26,12 @@ class RolloutSpec:
     instructions: list[str]
     pool: PoolSettings
     settings: schema.Rollout
+    prefix_bytes: float  # of the frozen prefix's output that each episode may store
 
     def open_collector(self, agent: Agent, ranks: Ranks) -> tuple[Collector, EnvPool]:
         """Return a collector, and its pool for the caller to close."""
         pool = open_pool(self.suite, agent.policy.view, replace(self.pool, start_worker=ranks.start_worker))
-        return Collector(pool, agent, self.instructions, self.settings.batch_size), pool
+        return Collector(pool, agent, self.instructions, self.settings.batch_size, self.prefix_bytes), pool
 
 
 class Rollouts(Protocol):
@@ -64,6 +67,7 @@ class LocalRollouts:
 
     def sync_weights(self, version: int) -> None:
         self._version = version
+        torch.cuda.empty_cache()  # the update's spare blocks are room that the simulators need for new scenes
         self._gathered.enter_context(self._gather_weights())
 
     def prefetch(self, episodes: list[Episode]) -> None:

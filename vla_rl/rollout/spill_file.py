@@ -41,6 +41,6 @@ class SpillFile:
 
     def _explain(self, error: OSError) -> OSError:
         return OSError(
-            f"Cannot keep the buffer in {self._folder}: {error.strerror}. Make room, lower rollout.episodes, or raise "
+            f"Cannot keep the buffer in {self._folder}: {error.strerror}. Make room, set rollout.spill_dir, or raise "
             "rollout.spill_gib to keep it in memory.\nEarlier saves are whole. The same command resumes."
         )

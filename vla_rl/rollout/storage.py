@@ -8,11 +8,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from vla_rl.policies.prefix_cache import PrefixCache, PrefixOutput
 from vla_rl.policies.prompts import widen
 from vla_rl.rollout.spill_file import SpillFile
 
 # The large columns. They are read only where they were written: even reading a hole takes room on some file systems.
-_SPILLED_COLUMNS = ("images", "image_features", "choice")
+_SPILLED_COLUMNS = ("images", "choice")
 
 
 class RolloutStorage:
@@ -21,14 +22,16 @@ class RolloutStorage:
     The row after an episode's last chunk holds its final observation. Room is reserved for episodes of full length,
     but pages that are never written cost neither memory nor disk.
 
-    The collector writes `images`, `state`, `prompt`, `choice`, `behaviour_logp`, `value`, `version` and, where frozen
-    towers are reused, `image_features`. The algorithm adds its own columns beside them, and changes none of these.
+    The collector writes `images`, `state`, `prompt`, `choice`, `behaviour_logp`, `value` and `version`. The algorithm
+    adds its own columns beside them, and changes none of these. `prefixes` has the frozen prefix's output for some
+    rows, by the episode's number and the chunk.
     """
 
     def __init__(self, max_episodes: int, max_chunks: int, memory_bytes: float, spill_dir: Path) -> None:
         self.episode_ids = np.zeros(0, np.int64)  # their numbers within the iteration, over all ranks
         self.max_chunks = max_chunks
         self.data = TensorDict(batch_size=[max_episodes, max_chunks + 1])
+        self.prefixes = PrefixCache()
         self.spilled = False
         self.used_bytes = 0
         self._memory_bytes = memory_bytes
@@ -58,6 +61,11 @@ class RolloutStorage:
             else:
                 self.data.get(key)[self._round_start + episodes, chunks] = column
             self.used_bytes += column.nbytes
+
+    def write_prefix(self, position: tuple[int, int], output: PrefixOutput) -> None:
+        episode, chunk = position
+        number = int(self.episode_ids[self._round_start + episode])
+        self.prefixes.put((number, chunk), output)
 
     @property
     def prompt_width(self) -> int:

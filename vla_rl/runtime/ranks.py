@@ -39,6 +39,18 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each rank its run of `rows`, and return those that arrive. Both lists count rows, by rank."""
+        row_shape = rows.shape[1:]
+        arrived = rows.new_empty(sum(received), *row_shape)
+        if row_shape.numel():
+            as_bytes = rows.contiguous().view(-1).view(torch.uint8)  # gloo does not know every dtype
+            row_bytes = row_shape.numel() * rows.element_size()
+            sent_bytes = [count * row_bytes for count in sent]
+            received_bytes = [count * row_bytes for count in received]
+            dist.all_to_all_single(arrived.view(-1).view(torch.uint8), as_bytes, received_bytes, sent_bytes)
+        return arrived
+
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
         self.all_gather(None)
@@ -68,6 +80,14 @@ def init_process_group(store: dist.Store, ranks: Ranks, device: torch.device, ti
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout)
+
+
+def inherit_timeout(groups: list[dist.ProcessGroup]) -> None:
+    """Give subgroups the timeout of the whole group. torch gives them a default of its own."""
+    world: Any = dist.group.WORLD
+    timeout = world._get_backend(torch.device("cpu")).options._timeout
+    for group in groups:
+        group.set_timeout(timeout)
 
 
 def use_network_interface(address: str) -> None:

@@ -21,6 +21,10 @@ class SimulatorBackend(ABC):
     def load(self, name: str, options: Any) -> Suite:
         """Return the suite of a canonical name, or of an absolute path that it `reads`."""
 
+    def load_without_assets(self, name: str, options: Any) -> Suite:
+        """Return a suite that need not be playable, for planning. Override it where `load` may download."""
+        return self.load(name, options)
+
     def robot(self, name: str, options: Any) -> RobotSpec | None:
         """Return a suite's robot, for fine-tuning. Override it where loading needs more than fine-tuning should.
 

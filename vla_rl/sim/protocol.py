@@ -186,6 +186,9 @@ class Suite(ABC):
     settle_steps: int = 0
     uses_opengl: bool = True  # whether a machine without a working OpenGL backend is refused
     tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
+    # Allowances for one task that a worker has open, for the memory estimate.
+    scene_gpu_gib: float = 0.15
+    scene_host_gib: float = 0.1
     protocols: tuple[EvalProtocol, ...] = (EvalProtocol("standard"),)  # the first is the default
     public_units: ActionUnits = "robot"  # of the actions that `make_env` takes, and that reward functions are shown
     square_env_images: bool = False  # whether `make_env` squeezes every camera's frames into squares

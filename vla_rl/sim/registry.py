@@ -61,6 +61,12 @@ def find_robot(typed: str, env: schema.Env) -> RobotSpec | None:
     return backend.robot(name, env.parse_options(backend.options, f"env.* for {name}"))
 
 
+def suite_for_planning(env: schema.Env) -> Suite:
+    """Return the suite's tasks and sizes without downloading anything. It may not be playable."""
+    backend, name = _resolve(env.suite)
+    return backend.load_without_assets(name, env.parse_options(backend.options, f"env.* for {name}"))
+
+
 def configured_suite(env: schema.Env) -> Suite:
     return find_suite(env.suite, env)
 

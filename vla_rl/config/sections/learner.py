@@ -1,11 +1,23 @@
 """The optimizer, and how the model is spread over ranks."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from vla_rl.config.limits import MAX_RANKS, MAX_TRAINING_BATCH
 from vla_rl.config.parsing import Section
+
+
+def _read_recomputation(given: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return read(given)
+    except ValidationError:  # it has a line for each member of the union
+        raise ValueError(f"it should be true, false, auto or a share from 0 to 1, not '{given}'.") from None
+
+
+Recomputation = Annotated[
+    bool | Literal["auto"] | Annotated[float, Field(ge=0, le=1)], WrapValidator(_read_recomputation)
+]
 
 
 class Learner(Section):
@@ -28,10 +40,13 @@ class Learner(Section):
     micro_batch: int = Field(
         64, ge=1, le=MAX_TRAINING_BATCH, description="Chunks per forward pass on a rank. Sets memory, not the gradient."
     )
-    activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
-    reuse_vision: bool = Field(
-        False, description="Where the vision towers are frozen, store their output while acting."
+    activation_checkpointing: Recomputation = Field(
+        False, description="Recompute blocks in the backward pass: all, a share such as 0.5, or `auto`: as needed."
     )
+    reuse_vision: bool = Field(
+        False, description="Store the output of the network's frozen first part, so that training does not run it."
+    )
+    reuse_gib: float = Field(8.0, ge=0, description="A rank's host memory for that. The other rows are computed again.")
     compile: bool = Field(False, description="Run each block through `torch.compile`.")
 
     @model_validator(mode="after")

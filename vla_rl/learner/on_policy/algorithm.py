@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vla_rl.algorithms.losses import kl
 from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings, NetworkLoader, UpdateResult
-from vla_rl.learner.micro_batch import executed_mask
+from vla_rl.learner.micro_batch import executed_mask, newest_rows
 from vla_rl.learner.on_policy.action_scorer import ActionScorer
-from vla_rl.learner.on_policy.objective import Objective
+from vla_rl.learner.on_policy.objective import COVARIANCE_LOSSES, Objective
 from vla_rl.learner.on_policy.options import OnPolicyOptions
 from vla_rl.learner.on_policy.prime import PRIME_ADAPTER, Prime
 from vla_rl.learner.on_policy.targets import compute_targets, count_executed, find_group_estimator, select_episodes
@@ -25,10 +25,13 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.lora.inject import adapter_of
 from vla_rl.policies.tuning import make_trainable
 from vla_rl.rewards.experience import Experience
-from vla_rl.rollout.buffer import ReplayBuffer
+from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
 from vla_rl.rollout.collector import Progress, no_progress
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
+
+_MIN_SAMPLE_ROWS = 32
+_FLOAT32_RATIO_ERROR = 1e-5  # what float32 alone can differ by; one other rounding in bfloat16 gives far more
 
 
 class OnPolicy(Algorithm):
@@ -87,10 +90,8 @@ class OnPolicy(Algorithm):
         values = policy.chunk if settings.algo.step == "action" else 1
         agent = Agent(policy, with_value_head=self._has_critic, value_count=values, critic=critic).eval()
 
-        vision_is_frozen = settings.tuning.tune.vision == "frozen"
-        # Another critic has other towers, and kept iterations may come from a save that holds no features.
-        reusable = vision_is_frozen and not settings.critic.path and settings.rollout.keep_iterations == 1
-        agent.reuses_vision = settings.learner.reuse_vision and policy.perceives and reusable
+        if settings.learner.reuse_vision and not settings.critic.path:  # another critic has other frozen weights
+            agent.frozen_prefix = policy.find_frozen_prefix()
         return agent
 
     def _load_separate_critic(self, networks: NetworkLoader) -> Policy | None:
@@ -121,7 +122,8 @@ class OnPolicy(Algorithm):
     def setup(self, model: ParallelModel, ranks: Ranks) -> None:
         super().setup(model, ranks)
         settings = self.settings
-        objective = Objective(settings.algo, self._stale)
+        own_old_logp = self.runner.low_precision and self._trains_before_any_step
+        objective = Objective(settings.algo, self._stale, own_old_logp)
         self.updater = PolicyUpdater(
             model, self.runner, objective, self.optimizers, settings.learner, settings.algo.target_kl, ranks
         )
@@ -239,10 +241,39 @@ class OnPolicy(Algorithm):
         if not (self._stale or self.runner.low_precision):
             data["old_logp"] = data["behaviour_logp"]
             return {}
-        data["old_logp"] = self.runner.log_probs(buffer)
-        trained_on = (data["executed"] > 0)[..., None, None]
-        ratio_errors = (data["old_logp"] - data["behaviour_logp"]).expm1().abs() * trained_on
-        return {"acting_ratio_error": max(self.ranks.all_gather(ratio_errors.max().item()))}
+
+        rows = newest_rows(buffer, self.ranks)
+        if rows is not None and not self._stale and len(rows.all_rows) > self._sample_size(rows):
+            _, sample_error = self._rescore(buffer, rows.first(self._sample_size(rows)))
+            if sample_error <= _FLOAT32_RATIO_ERROR or self._trains_before_any_step:
+                data["old_logp"] = data["behaviour_logp"]
+                return {"acting_ratio_error": sample_error}
+        data["old_logp"], error = self._rescore(buffer, rows)
+        return {"acting_ratio_error": error}
+
+    def _sample_size(self, rows: Minibatch) -> int:
+        """Return how many rows tell whether scoring rounds as acting did. They fill whole passes."""
+        pass_rows = self.runner.pass_size(rows) * self.ranks.world_size
+        return math.ceil(_MIN_SAMPLE_ROWS / pass_rows) * pass_rows
+
+    def _rescore(self, buffer: ReplayBuffer, rows: Minibatch | None) -> tuple[Tensor, float]:
+        """Return a column of the rows' log-probabilities, and how far from 1 a ratio to acting's is at most."""
+        logp = self.runner.score_rows(buffer, rows)
+        if rows is None:
+            return logp, 0.0
+        storage = buffer.newest
+        scored = storage.index(rows.rows["episode"], rows.rows["chunk"])
+        errors = (logp[scored] - storage.data["behaviour_logp"][scored]).expm1().abs()
+        largest = errors.max().item() if len(errors) else 0.0
+        return logp, max(self.ranks.all_gather(largest))
+
+    @property
+    def _trains_before_any_step(self) -> bool:
+        """Whether every row's only training pass has the weights that acted, and so gives `old_logp` by itself."""
+        settings = self.settings
+        passes_over_a_row = settings.learner.epochs * settings.rollout.keep_iterations
+        needs_old_logp_first = self._stale or settings.algo.loss in COVARIANCE_LOSSES
+        return passes_over_a_row == 1 and settings.learner.minibatches == 1 and not needs_old_logp_first
 
     def train(self, buffer: ReplayBuffer, iteration: int, progress: Progress = no_progress) -> dict[str, float]:
         rng = np.random.default_rng([self.settings.seed, iteration, Stream.MINIBATCHES])

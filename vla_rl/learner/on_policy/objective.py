@@ -67,11 +67,16 @@ def _kl_cov(elements: Elements, algo: Algo) -> Tensor:
 
 
 LOSSES: dict[str, PolicyLoss] = {"ppo": _ppo, "gpg": _gpg, "sapo": _sapo, "clip_cov": _clip_cov, "kl_cov": _kl_cov}
+COVARIANCE_LOSSES = ("clip_cov", "kl_cov")
 
 
 class Objective:
-    def __init__(self, algo: Algo, stale: bool) -> None:
-        """With `stale`, older weights may have acted, and importance weights make up for that."""
+    def __init__(self, algo: Algo, stale: bool, own_old_logp: bool = False) -> None:
+        """With `stale`, older weights may have acted, and importance weights make up for that.
+
+        With `own_old_logp`, no step precedes any pass, so ratios are taken against that pass's own log-probabilities.
+        """
+        self._own_old_logp = own_old_logp
         self._algo = algo
         self._stale = stale
         self._policy_loss = LOSSES.get(algo.loss) or load_plugin(algo.loss, "algo.loss")
@@ -128,7 +133,8 @@ class Objective:
         token_weight = batch["token_weight"]
         ratio_weight = batch["ratio_weight"]
 
-        log_ratio, _ = pool_log_ratio(decision.logp - batch["old_logp"], executed, algo.ratio)
+        old_logp = decision.logp.detach() if self._own_old_logp else batch["old_logp"]
+        log_ratio, _ = pool_log_ratio(decision.logp - old_logp, executed, algo.ratio)
         advantages = batch["advantage"].view(len(batch), -1, 1).expand_as(log_ratio)
         logp, _ = pool_log_ratio(decision.logp, executed, algo.ratio)
         elements = Elements(logp, log_ratio, advantages, batch["chosen"])
@@ -183,7 +189,7 @@ class Objective:
         This goes by the log-probabilities from before the update. The current ones are known for one micro-batch only.
         """
         algo = self._algo
-        if algo.loss not in ("clip_cov", "kl_cov"):
+        if algo.loss not in COVARIANCE_LOSSES:
             return torch.zeros_like(mask)
         covariances = weights.covariances(advantages, old_logp, mask)
         if algo.loss == "kl_cov":

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from vla_rl.data.dataset import Dataset, Window
-from vla_rl.learner.supervised.task import Example, InputBuilder
+from vla_rl.data.dataset import Window
+from vla_rl.learner.supervised.inputs import InputBuilder
+from vla_rl.learner.supervised.task import Example
 from vla_rl.policies.agent import Agent
 
 
@@ -15,9 +16,9 @@ class Imitation:
 
     label = "Imitating"
 
-    def __init__(self, agent: Agent, dataset: Dataset) -> None:
+    def __init__(self, agent: Agent, build_inputs: InputBuilder) -> None:
         self._agent = agent
-        self._build_inputs = InputBuilder(agent.policy, dataset)
+        self._build_inputs = build_inputs
 
     def sample(self, window: Window, count: int, rng: np.random.Generator) -> list[Example]:
         """Draw uniformly from the steps of all episodes, as if those were laid end to end."""

@@ -64,7 +64,7 @@ def fit(
         display.progress(task.label, step, sft.steps)
         warmup = min(1, _WARMUP_DIVISOR * (step + 1) / sft.steps)
         optimizer.scale = warmup * cosine(step / sft.steps)
-        losses.append(_accumulate_gradients(task, window, examples, settings.learner.micro_batch))
+        losses.append(_accumulate_gradients(model, task, window, examples, settings.learner.micro_batch))
         grad_norm = optimizer.step()
         if grad_norm is None:
             raise UserError(f"The gradient is not finite at step {step}. Check the demonstrations, or lower sft.lr.")
@@ -87,11 +87,13 @@ def _sample_batches(
             yield window, dp_ranks.shard(batch)
 
 
-def _accumulate_gradients(task: SupervisedTask, window: Window, examples: list[Example], micro_batch: int) -> float:
+def _accumulate_gradients(
+    model: ParallelModel, task: SupervisedTask, window: Window, examples: list[Example], micro_batch: int
+) -> float:
     """Backpropagate the examples' mean loss, in micro-batches of nearly equal size, and return it."""
-    micro_batches = math.ceil(len(examples) / micro_batch)
+    micro_batches = np.array_split(np.arange(len(examples)), math.ceil(len(examples) / micro_batch))
     mean_loss = 0.0
-    for indices in np.array_split(np.arange(len(examples)), micro_batches):
+    for indices in model.accumulate_gradients(micro_batches):
         losses = task.losses(window, [examples[index] for index in indices])
         loss = losses.sum() / len(examples)
         loss.backward()

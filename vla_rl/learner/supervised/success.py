@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from vla_rl.data.dataset import Dataset, Window
-from vla_rl.learner.supervised.task import Example, InputBuilder
+from vla_rl.data.dataset import Window
+from vla_rl.learner.supervised.inputs import InputBuilder
+from vla_rl.learner.supervised.task import Example
 from vla_rl.policies.agent import Agent
 from vla_rl.rewards.model import last_frames
 
@@ -19,10 +20,10 @@ class SuccessClassification:
 
     label = "Learning the reward"
 
-    def __init__(self, reward_model: Agent, dataset: Dataset, frames: int) -> None:
+    def __init__(self, reward_model: Agent, build_inputs: InputBuilder, frames: int) -> None:
         """`frames` is how many of an episode's last observations the model reads."""
         self._reward_model = reward_model
-        self._build_inputs = InputBuilder(reward_model.policy, dataset)
+        self._build_inputs = build_inputs
         self._frames = frames
 
     def sample(self, window: Window, count: int, rng: np.random.Generator) -> list[Example]:

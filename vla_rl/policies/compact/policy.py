@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from vla_rl.config.parsing import Section
 from vla_rl.errors import UserError
 from vla_rl.files import write_json
-from vla_rl.policies.base import Decision, Inputs, Part, Policy
+from vla_rl.policies.base import Decision, FrozenPrefix, Inputs, Part, Policy
 from vla_rl.policies.compact.network import (
     KEYPOINTS,
     LANGUAGE_WIDTH,
@@ -109,6 +109,12 @@ class CompactPolicy(Policy):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the logits [batch, chunk, action size, bins], and the features for a value head."""
+        stored = inputs.backbone_output
+        features = self._run_backbone(inputs) if stored is None else stored["features"]
+        logits = self.head(features).unflatten(1, (self.chunk, self.action_size, -1))
+        return logits, features
+
+    def _run_backbone(self, inputs: Inputs) -> Tensor:
         given_size = inputs.state.shape[1]
         if given_size < self.state_size:  # it could be broadcast
             raise UserError(f"This policy reads {self.state_size} state values, and it was given {given_size}.")
@@ -117,10 +123,14 @@ class CompactPolicy(Policy):
         scaled_keypoints = [4 * coordinates for coordinates in keypoints]
         mean, scale = inputs.state.new_tensor([self.settings.state_mean, self.settings.state_scale])
         state = (inputs.state[:, : self.state_size] - mean) / scale
+        return self.trunk(torch.cat([*scaled_keypoints, state, language_embedding], dim=1))
 
-        features = self.trunk(torch.cat([*scaled_keypoints, state, language_embedding], dim=1))
-        logits = self.head(features).unflatten(1, (self.chunk, self.action_size, -1))
-        return logits, features
+    def find_frozen_prefix(self) -> FrozenPrefix | None:
+        """Its image encoders read the instruction's embedding, so they are frozen only together with that."""
+        return None if self.trains("vision", "language") else "backbone"
+
+    def run_frozen_prefix(self, inputs: Inputs, prefix: FrozenPrefix) -> dict[str, Tensor]:
+        return {"features": self._run_backbone(inputs)}
 
     def tokenize(self, instruction: str) -> list[int]:
         words = split_words(instruction)

@@ -44,6 +44,22 @@ class Prefix(NamedTuple):
     mask: Tensor  # [B, tokens]: false for padding
     mean: Tensor  # float32 [B, VLM width]: the VLM's output, averaged over the tokens that are not padding
 
+    def to_tensors(self) -> dict[str, Tensor]:
+        """Keys and values become [B, tokens, layers, heads, head size], so that a longer prompt only adds tokens."""
+        layers: list[Any] = self.cache.layers
+        keys = torch.stack([layer.keys.transpose(1, 2) for layer in layers], dim=2)
+        values = torch.stack([layer.values.transpose(1, 2) for layer in layers], dim=2)
+        return {"keys": keys, "values": values, "mask": self.mask, "mean": self.mean}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Prefix":
+        cache = _WriteOnceCache()
+        for layer in range(tensors["keys"].shape[2]):
+            keys = tensors["keys"][:, :, layer].transpose(1, 2)
+            values = tensors["values"][:, :, layer].transpose(1, 2)
+            cache.update(keys, values, layer)
+        return cls(_ReadOnlyCache(cache), tensors["mask"], tensors["mean"])
+
 
 def run_vision_tower(network: Any, images: Tensor, bars: Bars) -> Tensor:
     """Turn uint8 images [B, cameras, height, width, 3] into features [B, cameras * patches, tower width]."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vla_rl.errors import UserError
-from vla_rl.policies.base import Inputs, Part, is_image_features
+from vla_rl.policies.base import FrozenPrefix, Inputs, Part, is_image_features
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.policies.openpi.forward import Prefix, run_action_expert, run_prefix, run_vision_tower
 from vla_rl.policies.openpi.norm_stats import NormStats
@@ -41,6 +41,7 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
     family = "pi0"
     has_state_token = True
     perceives = True
+    autocasts_blocks = True
     # Only the MLPs are split, because Gemma's attention has a single key head.
     split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")
 
@@ -92,16 +93,28 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
             images = images[:, list(self._camera_order)]
         return run_vision_tower(self.network, images, self._bars)
 
+    def find_frozen_prefix(self) -> FrozenPrefix | None:
+        return super().find_frozen_prefix() if self.trains("vision", "language") else "backbone"
+
+    def run_frozen_prefix(self, inputs: Inputs, prefix: FrozenPrefix) -> dict[str, Tensor]:
+        if prefix == "towers":
+            return super().run_frozen_prefix(inputs, prefix)
+        return self.context(inputs).prefix.to_tensors()
+
     def context(self, inputs: Inputs) -> Pi0Context:
         state = inputs.state[:, :0]  # for a policy that does not read it, which is all zeros once it is padded
         if self.state_size:
             state = self._state_normalizer.normalize(self.transforms.state_to_model(inputs.state))
+        padded_state = pad(state, (0, self._state_width - state.shape[1]))
+        return Pi0Context(self._prefix(inputs, state), padded_state)
+
+    def _prefix(self, inputs: Inputs, state: Tensor) -> Prefix:
+        if inputs.backbone_output is not None:
+            return Prefix.from_tensors(inputs.backbone_output)
         prompt = self.prompt_tokenizer.finish(inputs.prompt, state)
         with self.autocast():
             image_features = inputs.images if is_image_features(inputs.images) else self._image_features(inputs.images)
-            prefix = run_prefix(self.network, image_features, prompt)
-        padded_state = pad(state, (0, self._state_width - state.shape[1]))
-        return Pi0Context(prefix, padded_state)
+            return run_prefix(self.network, image_features, prompt)
 
     def velocity(self, context: Pi0Context, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         state = context.state if self.has_state_token else None

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from vla_rl.errors import UserError
-from vla_rl.policies.base import PAD, Inputs, Part, Policy, is_image_features
+from vla_rl.policies.base import IMAGE_FEATURES, PAD, FrozenPrefix, Inputs, Part, Policy, is_image_features
 from vla_rl.policies.normalizer import Normalizer, describe_out_of_range
 from vla_rl.policies.openvla.gripper import gripper_from_simulator, gripper_to_simulator, is_gripper_command
 from vla_rl.policies.openvla.network import Projector, TailMlp, VisionBackbone, build_proprio_projector, language_model
@@ -60,6 +60,7 @@ class OpenVlaPolicy(Policy):
     """
 
     causal: bool  # whether a token attends only to those before it
+    autocasts_blocks = True
     split_layers = (r"language_model\..*\.([qkv]|gate|up)_proj", r"language_model\..*\.(o|down)_proj")
 
     def __init__(self, settings: OpenVlaSettings) -> None:
@@ -97,26 +98,43 @@ class OpenVlaPolicy(Policy):
         with self.autocast():
             return self.vision_backbone(images, None).to(self.dtype)
 
+    def find_frozen_prefix(self) -> FrozenPrefix | None:
+        # A causal model's hidden states depend on the tokens that it drew, and its keys and values take 145 MiB a row.
+        if not self.causal and not self.trains("vision", "language"):
+            return "backbone"
+        film_input_trains = self.settings.use_film and self.language_model.model.embed_tokens.weight.requires_grad
+        return None if self.trains("vision") or film_input_trains else "towers"
+
+    def run_frozen_prefix(self, inputs: Inputs, prefix: FrozenPrefix) -> dict[str, Tensor]:
+        if prefix == "backbone":
+            return {"hidden": self.read_slots(inputs)}
+        language_embedding = self._film_input(*self._embed_prompt(inputs.prompt))
+        with self.autocast():
+            return {IMAGE_FEATURES: self.vision_backbone(inputs.images, language_embedding).to(self.dtype)}
+
     def prefix(self, inputs: Inputs) -> Prefix:
         """Embed the sequence up to the end of the prompt."""
-        bos_ids = inputs.prompt[:, :1]
-        text_ids = inputs.prompt[:, 1:]
-        # A stable sort of the mask moves the padding from behind the text to before it.
-        text_mask, order = (text_ids != PAD).sort(dim=1, stable=True)
-        bos = self.embed(bos_ids)
-        text = self.embed(text_ids.gather(1, order).clamp(min=0))
-
-        language_embedding = None
-        if self.settings.use_film:
-            language_embedding = self._average_language_embedding(bos, text, text_mask)
-        observation = self._embed_observation(inputs, language_embedding)
+        bos, text, text_mask = self._embed_prompt(inputs.prompt)
+        observation = self._embed_observation(inputs, self._film_input(bos, text, text_mask))
 
         embeddings = torch.cat([bos, *observation, text], dim=1)
         num_before_text = embeddings.shape[1] - text.shape[1]
         return Prefix(embeddings, pad(text_mask, (num_before_text, 0), value=True))
 
-    def _average_language_embedding(self, bos: Tensor, text: Tensor, text_mask: Tensor) -> Tensor:
+    def _embed_prompt(self, prompt: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the embeddings of BOS and of the text, and the text's mask."""
+        bos_ids = prompt[:, :1]
+        text_ids = prompt[:, 1:]
+        # A stable sort of the mask moves the padding from behind the text to before it.
+        text_mask, order = (text_ids != PAD).sort(dim=1, stable=True)
+        bos = self.embed(bos_ids)
+        text = self.embed(text_ids.gather(1, order).clamp(min=0))
+        return bos, text, text_mask
+
+    def _film_input(self, bos: Tensor, text: Tensor, text_mask: Tensor) -> Tensor | None:
         """Return what FiLM reads: the mean embedding [B, width] of BOS, the prompt's text and the stop token."""
+        if not self.settings.use_film:
+            return None
         total = bos[:, 0] + (text * text_mask[..., None]).sum(1)
         total = total + self.embed(torch.tensor(STOP_TOKEN_ID, device=text.device))
         num_tokens = text_mask.sum(1, keepdim=True) + 2
@@ -172,6 +190,8 @@ class OpenVlaPolicy(Policy):
 
         Its suffix is a slot with an all-zero embedding for each value of the chunk, and then the stop token.
         """
+        if inputs.backbone_output is not None:
+            return inputs.backbone_output["hidden"]
         num_stop_tokens = 1 if self.settings.use_stop_token else 0
         stop_ids = inputs.prompt.new_full((len(inputs.prompt), num_stop_tokens), STOP_TOKEN_ID)
         num_slots = self.chunk * self.action_size

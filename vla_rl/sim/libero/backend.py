@@ -1,11 +1,13 @@
 """Finds LIBERO's and robosuite's suites, and a user's BDDL files."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.libero.assets import find_assets
 from vla_rl.sim.libero.options import LiberoOptions
 from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
-from vla_rl.sim.libero.suite import STEP_LIMITS, load_bddl, load_suite
+from vla_rl.sim.libero.suite import STEP_LIMITS, LiberoSuite, load_bddl, load_suite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 from vla_rl.sim.task_files import task_files
@@ -26,11 +28,17 @@ class LiberoBackend(SimulatorBackend):
         return LIBERO_ROBOT
 
     def load(self, name: str, options: LiberoOptions) -> Suite:
+        suite = self.load_without_assets(name, options)
+        if isinstance(suite, LiberoSuite):
+            return replace(suite, assets=find_assets(options.assets))
+        return suite
+
+    def load_without_assets(self, name: str, options: LiberoOptions) -> Suite:
         if name == RobosuiteSuite.name:
             return RobosuiteSuite(options.stepping)
         if name in STEP_LIMITS:
-            return load_suite(name, options.assets, options.stepping)
-        return load_bddl(name, _bddl_files(Path(name)), options.assets, options.stepping)
+            return load_suite(name, options.stepping)
+        return load_bddl(name, _bddl_files(Path(name)), options.stepping)
 
 
 def _bddl_files(path: Path) -> list[Path]:

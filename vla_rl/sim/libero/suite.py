@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from vla_rl.errors import UserError, name_some
-from vla_rl.sim.libero.assets import find_assets
 from vla_rl.sim.libero.bddl import Problem, read_problem
 from vla_rl.sim.libero.init_states import find_state_file, read_states, warn_of_drawn_starts
 from vla_rl.sim.libero.protocols import PROTOCOLS, suite_protocols
@@ -19,6 +18,7 @@ from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, S
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_NO_ASSETS = Path()  # until the backend has found them, which may take a download
 _SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
 
 
@@ -34,6 +34,8 @@ class LiberoSuite(Suite):
     protocols: tuple[EvalProtocol, ...] = PROTOCOLS
     settle_steps = 10
     tasks_per_worker = 2
+    scene_gpu_gib = 0.45
+    scene_host_gib = 1.1
     robot = LIBERO_ROBOT
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
@@ -116,7 +118,7 @@ def _object_expert(world: Any) -> np.ndarray:
     return expert_action(world)
 
 
-def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
+def load_suite(name: str, stepping: str) -> LiberoSuite:
     """Load one of the benchmark's suites."""
     root = package_root()
     # The file is run, because importing it would import its package, and torch with it.
@@ -127,7 +129,7 @@ def load_suite(name: str, assets: str | None, stepping: str) -> LiberoSuite:
         tasks=tuple(Task(task, _benchmark_instruction(task), STEP_LIMITS[name]) for task in task_names),
         bddl_files=tuple(root / "bddl_files" / name / f"{task}.bddl" for task in task_names),
         state_files=tuple(root / "init_files" / name / f"{task}.pruned_init" for task in task_names),
-        assets=find_assets(assets),
+        assets=_NO_ASSETS,
         stepping=stepping,
         init_states=50,
         protocols=suite_protocols(name),
@@ -139,7 +141,7 @@ def _benchmark_instruction(task_name: str) -> str:
     return _SCENE_PREFIX.sub("", task_name).replace("_", " ")
 
 
-def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -> LiberoSuite:
+def load_bddl(name: str, files: list[Path], stepping: str) -> LiberoSuite:
     """Load a user's tasks. Those with a state file are evaluated from its states."""
     package_root()  # raises if LIBERO is not installed
     max_steps = max(STEP_LIMITS.values())
@@ -153,7 +155,7 @@ def load_bddl(name: str, files: list[Path], assets: str | None, stepping: str) -
         tasks=tasks,
         bddl_files=tuple(files),
         state_files=state_files,
-        assets=find_assets(assets),
+        assets=_NO_ASSETS,
         stepping=stepping,
         init_states=min(state_counts, default=None),
     )

@@ -1,5 +1,6 @@
 """The interface through which the collector and evaluation run episodes, wherever those are simulated."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -84,8 +85,12 @@ class EnvPool(ABC):
         return free[: len(waiting)]
 
     def is_idle(self, slot: int) -> bool:
-        """Whether the simulator behind a slot has nothing to do. If so, the collector does not wait to fill a batch."""
+        """Whether the simulator behind a slot has nothing to do. If not, waiting to fill a batch costs nothing."""
         return True
+
+    def seconds_until(self, results: int) -> float:
+        """Estimate the wait for so many more results. The collector waits if a batch of inference takes longer."""
+        return math.inf
 
     def pop_usage(self) -> Usage:
         """Return the cost since the last call."""

@@ -16,6 +16,7 @@ import psutil
 
 from vla_rl.errors import UserError
 from vla_rl.sim.pool.base import ArgumentT, Command, EnvPool, PoolSettings, ResultT, StepResult, Usage
+from vla_rl.sim.pool.forecast import Forecast
 from vla_rl.sim.pool.links import ChildProcess
 from vla_rl.sim.pool.supervisor import SupervisedWorker
 from vla_rl.sim.pool.worker import Call, SharedObservations, SlotStatus, WorkerSetup
@@ -66,6 +67,7 @@ class WorkerPool(EnvPool):
         self._faults = settings.faults
         self._seconds = {"simulate": 0.0, "render": 0.0}
         self._workers: list[SupervisedWorker] = []
+        self._forecast = Forecast(settings.workers)
 
         setup = WorkerSetup(suite, view, self.capacity)
         memory_fd = _create_anonymous_memory()
@@ -80,6 +82,9 @@ class WorkerPool(EnvPool):
 
     def is_idle(self, slot: int) -> bool:
         return not self._workers[self.worker_of(slot)].pending
+
+    def seconds_until(self, results: int) -> float:
+        return self._forecast.seconds_until(results, time.monotonic())
 
     def choose_slots(self, waiting: Sequence[Episode], running: Mapping[int, Episode]) -> list[int]:
         """Give the workers equal shares of the episodes, each of few tasks where a task costs much memory."""
@@ -116,11 +121,15 @@ class WorkerPool(EnvPool):
             messages[self.worker_of(slot)].append((slot, command))
         for number, message in messages.items():
             self._workers[number].send(message)
+            self._forecast.expect(number, [command for _, command in message], time.monotonic())
 
     def ready(self, block: bool = True) -> list[StepResult]:
         statuses: list[SlotStatus] = []
         for _, answer in self._receive(block):
             statuses += answer
+            answered_slots = [status.slot for status in answer]
+            seconds = self._observations.seconds[answered_slots].sum(1).tolist()
+            self._forecast.record(self.worker_of(answered_slots[0]), seconds)
 
         slots = [status.slot for status in statuses]
         simulate_seconds, render_seconds = self._observations.seconds[slots].sum(0).tolist()
