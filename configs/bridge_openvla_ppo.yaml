@@ -1,5 +1,7 @@
 # OpenVLA by PPO through LoRA on ManiSkill's Bridge tasks, with physics on the GPU. Not run: it needs a GPU and assets.
 #   train-vla bridge_openvla_ppo policy.path=openvla/openvla-7b
+run:
+  merge: end
 policy:
   family: openvla
   dtype: bfloat16
@@ -29,7 +31,7 @@ learner:
   epochs: 1
   minibatches: 64
   micro_batch: 8
-  activation_checkpointing: true
+  activation_checkpointing: auto
 eval:
   episodes: 24  # the layouts of each task but the eggplant's, which has 64
   temperature: 0.6

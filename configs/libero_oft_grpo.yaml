@@ -1,6 +1,8 @@
 # Token OFT by GRPO with every weight trained, after SimpleVLA-RL's published settings. Meant for 8 GPUs of 80 GB;
 # not yet run on one.
 #   train-vla libero_oft_grpo policy.path=Haozhan72/Openvla-oft-SFT-libero10-traj1
+run:
+  merge: end
 policy:
   family: openvla-oft
   head: tokens
@@ -25,6 +27,6 @@ learner:
   epochs: 1
   minibatches: 4
   micro_batch: 16
-  activation_checkpointing: true
+  activation_checkpointing: auto
 eval:
   protocol: simplevla

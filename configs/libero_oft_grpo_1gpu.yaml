@@ -1,6 +1,8 @@
 # Token OFT by GRPO through LoRA, meant for a single 80 GB GPU; not yet run on one. The algorithm's settings are
 # SimpleVLA-RL's. The batch and the learning rate are ours, and untuned.
 #   train-vla libero_oft_grpo_1gpu policy.path=Haozhan72/Openvla-oft-SFT-libero10-traj1
+run:
+  merge: end
 policy:
   family: openvla-oft
   head: tokens
@@ -21,10 +23,11 @@ algo:
   dual_clip: null
 learner:
   reuse_vision: true
+  reuse_gib: 12
   lr: 5e-5
   epochs: 1
   minibatches: 4
   micro_batch: 16
-  activation_checkpointing: true
+  activation_checkpointing: auto
 eval:
   protocol: simplevla

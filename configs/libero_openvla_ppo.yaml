@@ -1,5 +1,7 @@
 # OpenVLA by PPO through LoRA, after VLA-RL's published settings. Meant for 8 GPUs; not yet run on one.
 #   train-vla libero_openvla_ppo policy.path=openvla/openvla-7b-finetuned-libero-10
+run:
+  merge: end
 policy:
   family: openvla
   dtype: bfloat16
@@ -27,4 +29,4 @@ learner:
   epochs: 1
   minibatches: 256
   micro_batch: 16
-  activation_checkpointing: true
+  activation_checkpointing: auto

@@ -1,5 +1,7 @@
 # pi0's action expert by PPO with flow-SDE, after RLinf's published settings. Meant for 8 GPUs; not yet run on one.
 #   train-vla libero_pi0_ppo policy.path=RLinf/RLinf-Pi0-LIBERO-Long-SFT
+run:
+  merge: end
 policy:
   family: pi0
   preset: pi0_libero
@@ -24,6 +26,7 @@ algo:
   clip_high: 0.2
 learner:
   reuse_vision: true
+  reuse_gib: 32
   ranks: 8
   lr: 5e-6
   value_lr: 1e-4

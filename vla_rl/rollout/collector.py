@@ -145,9 +145,11 @@ class Collector:
             self._wait_for_stragglers(ready)
 
     def _wait_for_stragglers(self, ready: deque[StepResult]) -> None:
-        """Leave simulators idle after all, if the batch will fill in less time than a second batch would take."""
+        """Leave simulators idle after all, if a fuller batch answers more rows a second, its wait included."""
         wanted = min(self._batch_size, len(self._running))
-        if len(ready) >= wanted or self._pool.seconds_until(wanted - len(ready)) >= self._inference_seconds:
+        missing = wanted - len(ready)
+        worthwhile_wait = self._inference_seconds * min(1, missing / len(ready))
+        if missing <= 0 or self._pool.seconds_until(missing) >= worthwhile_wait:
             return
         deadline = time.perf_counter() + self._inference_seconds  # building a scene can belie the estimate
         while len(ready) < wanted and time.perf_counter() < deadline:

@@ -43,12 +43,11 @@ class Ranks:
         """Send each rank its run of `rows`, and return those that arrive. Both lists count rows, by rank."""
         row_shape = rows.shape[1:]
         arrived = rows.new_empty(sum(received), *row_shape)
-        if row_shape.numel():
-            as_bytes = rows.contiguous().view(-1).view(torch.uint8)  # gloo does not know every dtype
-            row_bytes = row_shape.numel() * rows.element_size()
+        row_bytes = row_shape.numel() * rows.element_size()
+        if row_bytes:
             sent_bytes = [count * row_bytes for count in sent]
             received_bytes = [count * row_bytes for count in received]
-            dist.all_to_all_single(arrived.view(-1).view(torch.uint8), as_bytes, received_bytes, sent_bytes)
+            dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), received_bytes, sent_bytes)
         return arrived
 
     def barrier(self) -> None:
@@ -64,6 +63,12 @@ class Ranks:
     def concatenate(self, shard: list[T]) -> list[T]:
         """Return all ranks' shards end to end, on every rank. This undoes `shard`."""
         return [item for items in self.all_gather(shard) for item in items]
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """gloo does not know every dtype. An empty tensor can have strides that forbid the view."""
+    flat = tensor.contiguous().view(-1) if tensor.numel() else tensor.new_empty(0)
+    return flat.view(torch.uint8)
 
 
 Job = Callable[[Ranks, Display], None]  # what every rank runs

@@ -30,7 +30,7 @@ from vla_rl.rollout.collector import Progress, no_progress
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
 
-_MIN_SAMPLE_ROWS = 32
+MIN_SAMPLE_ROWS = 32
 _FLOAT32_RATIO_ERROR = 1e-5  # what float32 alone can differ by; one other rounding in bfloat16 gives far more
 
 
@@ -254,7 +254,7 @@ class OnPolicy(Algorithm):
     def _sample_size(self, rows: Minibatch) -> int:
         """Return how many rows tell whether scoring rounds as acting did. They fill whole passes."""
         pass_rows = self.runner.pass_size(rows) * self.ranks.world_size
-        return math.ceil(_MIN_SAMPLE_ROWS / pass_rows) * pass_rows
+        return math.ceil(MIN_SAMPLE_ROWS / pass_rows) * pass_rows
 
     def _rescore(self, buffer: ReplayBuffer, rows: Minibatch | None) -> tuple[Tensor, float]:
         """Return a column of the rows' log-probabilities, and how far from 1 a ratio to acting's is at most."""

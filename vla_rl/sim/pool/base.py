@@ -89,7 +89,7 @@ class EnvPool(ABC):
         return True
 
     def seconds_until(self, results: int) -> float:
-        """Estimate the wait for so many more results. The collector waits if a batch of inference takes longer."""
+        """Estimate the wait for so many more results. The collector weighs it against a batch of inference."""
         return math.inf
 
     def pop_usage(self) -> Usage:
