@@ -99,7 +99,7 @@ class ParallelModel:
         if self._tp_mesh is None:
             return batch
         gathered = TensorDict(batch_size=[self.tp_size * len(batch)])
-        for key, column in sorted(batch.items()):
+        for key, column in sorted(batch.items(include_nested=True, leaves_only=True), key=lambda item: str(item[0])):
             parts = [torch.empty_like(column) for _ in range(self.tp_size)]
             if column.numel() > 0:
                 dist.all_gather(parts, column.contiguous(), group=self._tp_mesh.get_group())
