@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.checkpoint.merge import write_merged
@@ -13,6 +12,7 @@ from vla_rl.display import Silent
 from vla_rl.errors import BaseChanged, name_some
 from vla_rl.folders import new_folder
 from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
+from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
@@ -90,7 +90,7 @@ class Exporter:
 
         save_adapter(folder, self._policy, network_weights, self._lora, self._base.name)
         if exploration_weights:
-            save_file(exploration_weights, folder / EXPLORATION_FILE)
+            save_tensors(exploration_weights, folder / EXPLORATION_FILE)
         for file_name, source in self._policy.borrowed_files.items():
             shutil.copyfile(source, folder / file_name)
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from vla_rl.checkpoint import saves
@@ -25,6 +25,7 @@ from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
 from vla_rl.model_files.checksums import checksum_folder
 from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info
+from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
 
@@ -135,7 +136,7 @@ class CheckpointManager:
         rows = self._buffer.export(self._algorithm.buffer_columns)
         if rows:
             path = folder / f"buffer-{ranks.rank}.safetensors"
-            save_file(rows, path)
+            save_tensors(rows, path)
             flush(path)
         ranks.barrier()
 

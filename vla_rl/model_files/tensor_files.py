@@ -3,7 +3,9 @@
 import json
 import pickle
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from io import FileIO
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.errors import UserError
@@ -89,6 +92,15 @@ def is_finite(tensor: Tensor) -> bool:
 def open_tensor_file(path: Path) -> TensorFile:
     """Open a safetensors file, or else one that `torch.save` wrote."""
     return SafetensorsFile(path) if path.suffix == ".safetensors" else TorchFile(path)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file with the permissions of any new file. The library's own are 0600, whatever the umask."""
+    path.touch()  # reading the umask would change it for a moment, in every thread
+    mode = stat.S_IMODE(path.stat().st_mode)
+    save_file(tensors, path, metadata)
+    with suppress(OSError):  # a mounted bucket has no permissions to set
+        path.chmod(mode)
 
 
 def _as_bytes(tensor: Tensor) -> memoryview:

@@ -10,7 +10,6 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.files import check_format, read_json, write_json
 from vla_rl.model_files.card import BaseReference
-from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.tensor_files import SafetensorsFile, save_tensors
 from vla_rl.model_files.weights import Weights
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs, Policy, set_parameter
@@ -75,7 +74,7 @@ def write_reward_model(folder: Path, config: RewardModelConfig, trained: dict[st
     content = config.model_dump(mode="json")
     content["policy"] = config.policy.model_dump(mode="json", exclude_unset=True)
     write_json(folder / _CONFIG_FILE, content)
-    save_file(trained, folder / _TENSOR_FILE)
+    save_tensors(trained, folder / _TENSOR_FILE)
 
 
 def reward_model_files(folder: Path) -> list[Path]:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field, model_validator
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from vla_rl.config.parsing import Section
 from vla_rl.errors import UserError
 from vla_rl.files import write_json
+from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.policies.base import Decision, Inputs, Part, Policy
 from vla_rl.policies.compact.network import (
     KEYPOINTS,
@@ -190,4 +190,4 @@ class CompactPolicy(Policy):
     def save(self, folder: Path) -> None:
         write_json(folder / "config.json", self.settings.model_dump(mode="json"))
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
-        save_file(tensors, folder / "model.safetensors")
+        save_tensors(tensors, folder / "model.safetensors")

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from vla_rl.config import schema
@@ -18,7 +17,7 @@ from vla_rl.model_files import hub
 from vla_rl.model_files.card import read_card
 from vla_rl.model_files.peft_config import CONFIG_FILE, read_peft_config
 from vla_rl.model_files.shards import has_shards
-from vla_rl.model_files.tensor_files import is_finite, is_present, open_tensor_file
+from vla_rl.model_files.tensor_files import is_finite, is_present, open_tensor_file, save_tensors
 from vla_rl.model_files.weights import Weights
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora.changes import KEY_PREFIX, LoraMatrices, Role, TensorChange, read_changes
@@ -62,7 +61,7 @@ def save_adapter(folder: Path, policy: Policy, trained: dict[str, Tensor], lora:
     config.base_model_name_or_path, config.revision = hub.split_revision(base)
     config.modules_to_save = sorted(fully_tuned_modules) or None
     config.save_pretrained(str(folder))
-    save_file(tensors, folder / TENSOR_FILE, metadata={"format": "pt"})
+    save_tensors(tensors, folder / TENSOR_FILE, metadata={"format": "pt"})
 
 
 def is_adapter(folder: Path) -> bool:

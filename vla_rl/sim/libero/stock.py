@@ -2,7 +2,7 @@
 
 import logging
 import os
-import tempfile
+import secrets
 import warnings
 from functools import cache
 from importlib import import_module
@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from vla_rl.errors import UserError
-from vla_rl.files import cache_dir
+from vla_rl.files import cache_dir, partial_path
 from vla_rl.sim.rendering.opengl import load_backend
 
 # How every stock environment is built. Rendering and the step limit are ours, and a reset keeps the compiled model.
@@ -71,7 +71,8 @@ def _write_config() -> Path:
     paths = {"benchmark_root": root, "bddl_files": root / "bddl_files", "init_states": root / "init_files"}
 
     # Workers write the file at the same time, so each writes its own and moves it into place.
-    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-        yaml.safe_dump({key: str(path) for key, path in paths.items()}, file)
-    Path(file.name).replace(folder / "config.yaml")
+    config = folder / "config.yaml"
+    scratch = partial_path(config, attempt=secrets.token_hex(4))
+    scratch.write_text(yaml.safe_dump({key: str(path) for key, path in paths.items()}))
+    scratch.replace(config)
     return folder

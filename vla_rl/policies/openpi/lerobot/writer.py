@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from vla_rl.files import read_json, write_json
+from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.policies.openpi.dataset_statistics import Statistics
 from vla_rl.policies.openpi.lerobot.cameras import KEY_PREFIX, is_empty_camera
 from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint
@@ -112,5 +112,5 @@ def _write_processor(path: Path, steps: list[_Step], features: _Features, tensor
         if _is_normalizer(step):
             step["config"] = (step.get("config") or {}) | {"features": features}
             step["state_file"] = Path(step.get("state_file") or f"{path.stem}_step_{index}.safetensors").name
-            save_file(tensors, path.parent / step["state_file"])
+            save_tensors(tensors, path.parent / step["state_file"])
     write_json(path, {"name": path.stem, "steps": steps})
