@@ -149,6 +149,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
         _publish(scratch, folder)
 
 
+def remove_abandoned_scratch(folder: Path) -> None:
+    """Remove what a command that was killed in `new_folder` left behind. One that is still writing is left alone."""
+    if _stale_scratch(folder):
+        with suppress(UserError), _lock(folder):
+            _remove_stale_scratch(folder)
+
+
 def commit_folder(scratch: Path, folder: Path) -> None:
     """Force a finished scratch folder onto the disk, and rename it to `folder`."""
     _flush_tree(scratch)
@@ -204,10 +211,14 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _stale_scratch(folder: Path) -> list[Path]:
+    pattern = partial_path(Path(glob.escape(folder.name)), attempt="[0-9a-f]" * 8).name
+    return [*folder.glob(pattern), *folder.parent.glob(pattern)]
+
+
 def _remove_stale_scratch(folder: Path) -> None:
     """Remove the scratch folders of commands that were killed while writing `folder`. The caller holds its lock."""
-    pattern = partial_path(Path(glob.escape(folder.name)), attempt="[0-9a-f]" * 8).name
-    for scratch in (*folder.glob(pattern), *folder.parent.glob(pattern)):
+    for scratch in _stale_scratch(folder):
         shutil.rmtree(scratch, ignore_errors=True)
 
 

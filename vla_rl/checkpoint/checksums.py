@@ -33,11 +33,11 @@ def merged_model_is_whole(save: Path) -> bool:
     return has_content(merged) and not find_damaged_files(merged).damaged
 
 
-def record_merged_model(save: Path) -> None:
-    """Replace the checksums of a merged model that was made again. Another machine may round it differently."""
+def record_merged_model(save: Path, folder: Path) -> None:
+    """List the files in `folder` as the save's merged model. An earlier one may have been rounded differently."""
     info = read_save_info(save)
     if info.checksums:
-        merged = {MERGED_PREFIX + name: checksum for name, checksum in checksum_folder(save / "merged").items()}
+        merged = {MERGED_PREFIX + name: checksum for name, checksum in checksum_folder(folder).items()}
         write_save_info(save, info.model_copy(update={"checksums": without_merged(info.checksums) | merged}))
 
 

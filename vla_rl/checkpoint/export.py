@@ -5,11 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vla_rl.checkpoint.merge import write_merged
+from vla_rl.checkpoint.merge import require_unchanged_base, write_merged
 from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.display import Silent
-from vla_rl.errors import BaseChanged, name_some
 from vla_rl.folders import new_folder
 from vla_rl.model_files.card import BaseReference, ModelCard, TrainingEnv, write_card
 from vla_rl.model_files.tensor_files import save_tensors
@@ -18,7 +17,7 @@ from vla_rl.model_files.weights import EXPLORATION_FILE
 from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.lora.adapter import Adapter, save_adapter
+from vla_rl.policies.lora.adapter import Adapter, save_adapter, whole_tensor_key
 from vla_rl.sim.robot import RobotSpec
 
 _EXPLORATION_PREFIX = "exploration."
@@ -67,17 +66,26 @@ class Exporter:
 
         `trained` maps the names of the policy's trainable parameters to their unsharded values.
         """
-        adapter_folder = folder / "adapter"
-        with new_folder(adapter_folder) as scratch:
+        self.write_adapter(folder, trained)
+        self.check_base()
+        return self.write_merged(folder)
+
+    def write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
+        with new_folder(folder / "adapter") as scratch:
             self._write_adapter(scratch, trained)
-        changed = self._base_files.changed()
-        if changed:
-            raise BaseChanged(
-                f"{name_some(changed)} in {self._base.folder} was changed or removed during training. The adapter is "
-                "saved, but not merged. Restore the base, and then resume or merge."
-            )
+
+    def check_base(self) -> None:
+        require_unchanged_base(self._base_files, self._base.folder)
+
+    def write_merged(self, folder: Path) -> float:
         with new_folder(folder / "merged") as scratch:
-            return write_merged(Adapter(adapter_folder), self._base.folder, scratch, Silent())
+            return write_merged(Adapter(folder / "adapter"), self._base.folder, scratch, Silent())
+
+    def whole_tensor_key(self, name: str) -> str | None:
+        """Return a parameter's key in the adapter's tensor file, if that holds it as a fully fine-tuned tensor."""
+        if name.startswith(_EXPLORATION_PREFIX):
+            return None
+        return whole_tensor_key(self._policy, name)
 
     def _write_adapter(self, folder: Path, trained: dict[str, Tensor]) -> None:
         network_weights = {}

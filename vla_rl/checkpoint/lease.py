@@ -23,6 +23,7 @@ LEASE_FILE = ".lease"  # in the storage. The file of that name in the run's fold
 HEARTBEAT_S = 10.0
 _MISSED_HEARTBEATS = 3
 _POLLS_PER_HEARTBEAT = 5
+_RELEASE_S = 5.0  # storage that hangs must not keep a command from stopping
 
 
 class _Holder(BaseModel):
@@ -66,10 +67,11 @@ def hold_lease(storage: Storage, run: Path) -> Iterator[None]:
         yield
     finally:
         stopped.set()
-        heartbeat.join()
+        heartbeat.join(_RELEASE_S)
+        storage.abandon_calls()
         (run / LEASE_FILE).unlink(missing_ok=True)
         with suppress(OSError):  # a lease that is left behind runs out
-            storage.call(_release, storage, holder)
+            storage.call(_release, storage, holder, within_s=_RELEASE_S)
 
 
 def require_free(storage: Storage) -> None:

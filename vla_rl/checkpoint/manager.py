@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-import warnings
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Self
@@ -14,22 +14,22 @@ from torch import Tensor
 
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.export import Exporter
-from vla_rl.checkpoint.remote import Remote
-from vla_rl.checkpoint.run_folder import upload
-from vla_rl.checkpoint.state import restore_state, restore_unsharded, write_state
+from vla_rl.checkpoint.merge import report_rounding_loss
+from vla_rl.checkpoint.snapshot import RunSnapshot
+from vla_rl.checkpoint.state import record_adapter_keys, restore_state, restore_unsharded, shard_files, write_state
+from vla_rl.checkpoint.uploader import Uploader
 from vla_rl.config import schema
 from vla_rl.display import Display
 from vla_rl.errors import BaseChanged, UserError
 from vla_rl.files import flush, partial_path
 from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
-from vla_rl.model_files.checksums import checksum_folder
-from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info
+from vla_rl.learner.optimizer import gather_to_cpu
+from vla_rl.model_files.checksums import Checksums, checksum_files, checksum_folder
+from vla_rl.model_files.save_info import FORMAT, WHOLE_STATE_FORMAT, SaveInfo, read_save_info, write_save_info
 from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
-
-_NOTABLE_ROUNDING_LOSS = 0.01
 
 
 class CheckpointManager:
@@ -51,15 +51,27 @@ class CheckpointManager:
         self._exporter = exporter
         self._ranks = ranks
         self._display = display
-        self._remote: Remote | None = None
-        self._remote_timeout_s = faults.timeout_s / 2  # so that it gives up before the ranks that wait for it do
         self._scores: list[float] = []  # since the last save
+        self._uploader: Uploader | None = None
+        if settings.remote and ranks.is_main:
+            self._uploader = Uploader(settings.remote, faults.timeout_s)
 
     def __enter__(self) -> Self:
+        kept = saves.kept_saves(self._run) if self._uploader else []
+        if self._uploader and kept:  # a restart may have cut the last upload short
+            self._uploader.submit(RunSnapshot.take(self._run, kept))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        pass
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Finish the uploads, which no other rank waits for. After an error they are cut short: see `lock_run`."""
+        if self._uploader is None:
+            return
+        try:
+            if error_type is None:
+                self._uploader.wait()
+                self._prune()  # the save that an upload was reading
+        finally:
+            self._uploader.cancel()
 
     def resume(self) -> int:
         """Load the latest save, if there is one. Return the number of iterations that are done."""
@@ -85,23 +97,27 @@ class CheckpointManager:
         return iteration % self._settings.save_every == 0 or iteration == self._settings.iterations
 
     def save(self, iteration: int) -> None:
-        """Write a save under a scratch name and rename it. Only then are older saves pruned, and the run copied."""
+        """Write a save under a scratch name and rename it. Only then are older saves pruned, and an upload begun."""
         ranks = self._ranks
-        save = saves.save_path(self._run, iteration)
         # A new name each time, so that a rank that was given up for lost cannot write into a later attempt.
         attempt = ranks.all_gather(secrets.token_hex(4))[0]
-        scratch = partial_path(save, attempt)
-        trained = self._algorithm.export_policy()
+        scratch = partial_path(saves.save_path(self._run, iteration), attempt)
+        states = self._states()
+        weights = self._algorithm.policy_weights(states["state"])
+        adapter_keys = self._find_adapter_keys(states["state"], weights)
+        states["state"] = {key: tensor for key, tensor in states["state"].items() if key not in adapter_keys}
+        trained = gather_to_cpu(weights, keep=ranks.is_main)
+        commit = partial(self._commit, scratch, iteration, list(states), adapter_keys)
         rounding_loss = 0.0
         try:
-            self._write_shards(scratch)
+            self._write_shards(scratch, states)
             if ranks.is_main:
                 try:
-                    rounding_loss = self._exporter.write(scratch, trained)
+                    rounding_loss = self._export(scratch, trained)
                 except BaseChanged:
-                    self._commit(scratch, save, iteration)
+                    commit()
                     raise
-                self._commit(scratch, save, iteration)
+            commit()
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"Cannot save iteration {iteration}: {error}\nEarlier saves are whole. The same command resumes."
@@ -111,46 +127,82 @@ class CheckpointManager:
                 shutil.rmtree(scratch, ignore_errors=True)
         self._scores = []
         if ranks.is_main:
-            saves.prune(self._run, self._settings.keep_saves, self._settings.keep_best)
+            self._prune_and_upload()
         ranks.barrier()  # no rank runs ahead of a save that may yet fail
-
-        if rounding_loss > _NOTABLE_ROUNDING_LOSS:
-            self._display.say(
-                f"Saved. Rounding cost the merged model {rounding_loss:.0%} of the change; the adapter has it all."
-            )
-        if ranks.is_main and self._settings.remote:
-            self._upload(self._settings.remote)
+        report_rounding_loss(rounding_loss, self._display)
 
     def _states(self) -> dict[str, dict[str, Tensor]]:
         """Return the algorithm's states by their folders in a save. The policy's is `state`."""
         return {"state" if name == "policy" else name: state for name, state in self._algorithm.state().items()}
 
-    def _write_shards(self, folder: Path) -> None:
+    def _find_adapter_keys(self, state: dict[str, Tensor], weights: dict[str, Tensor]) -> dict[str, str]:
+        """Return the entries of `state` that the adapter holds in full, each with its key there."""
+        state_keys = {id(tensor): key for key, tensor in state.items()}
+        adapter_keys = {}
+        for name, tensor in weights.items():
+            adapter_key = self._exporter.whole_tensor_key(name)
+            if adapter_key and id(tensor) in state_keys:
+                adapter_keys[state_keys[id(tensor)]] = adapter_key
+        return adapter_keys
+
+    def _write_shards(self, folder: Path, states: dict[str, dict[str, Tensor]]) -> None:
         ranks = self._ranks
         if ranks.is_main:
             saves.clear_unfinished(self._run)
             folder.mkdir(parents=True)
         ranks.barrier()
-        for name, state in self._states().items():
+        for name, state in states.items():
             write_state(folder / name, state, alone=ranks.world_size == 1)
         rows = self._buffer.export(self._algorithm.buffer_columns)
         if rows:
-            path = folder / f"buffer-{ranks.rank}.safetensors"
+            path = _buffer_path(folder, ranks.rank)
             save_tensors(rows, path)
             flush(path)
         ranks.barrier()
 
-    def _commit(self, scratch: Path, save: Path, iteration: int) -> None:
+    def _export(self, folder: Path, trained: dict[str, Tensor]) -> float:
+        """Write the adapter, and its merge if `run.merge` asks for one. Return what merging lost to rounding."""
+        self._exporter.write_adapter(folder, trained)
+        self._exporter.check_base()
+        if self._settings.merge == "end":
+            return 0.0
+        return self._exporter.write_merged(folder)
+
+    def _commit(self, scratch: Path, iteration: int, state_folders: list[str], adapter_keys: dict[str, str]) -> None:
+        """Every rank calls this. The others checksum their own files while the main one is still exporting."""
+        ranks = self._ranks
+        own_checksums = {} if ranks.is_main else _checksum_rank_files(scratch, state_folders, ranks.rank)
+        known_checksums: Checksums = {}
+        for checksums in ranks.all_gather(own_checksums):
+            known_checksums |= checksums
+        if not ranks.is_main:
+            return
+
+        if adapter_keys:
+            record_adapter_keys(scratch / "state", adapter_keys)
         info = SaveInfo(
+            format=FORMAT if adapter_keys else WHOLE_STATE_FORMAT,
             run=saves.run_identity(self._run) or secrets.token_hex(8),
             iteration=iteration,
             base=self._exporter.fingerprint,
             score=fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
-            checksums=checksum_folder(scratch),
+            checksums=checksum_folder(scratch, known_checksums),
         )
         write_save_info(scratch, info)
+        save = saves.save_path(self._run, iteration)
         commit_folder(scratch, save)
         saves.point_latest(self._run, save)
+
+    def _prune(self, in_use: Path | None = None) -> list[Path]:
+        return saves.prune(self._run, self._settings.keep_saves, self._settings.keep_best, in_use)
+
+    def _prune_and_upload(self) -> None:
+        if self._uploader is None:
+            self._prune()
+            return
+        with self._uploader.paused() as in_use:
+            kept = self._prune(in_use)
+            self._uploader.submit(RunSnapshot.take(self._run, kept))
 
     def _restore(self, save: Path) -> None:
         ranks = self._ranks
@@ -169,13 +221,17 @@ class CheckpointManager:
                 exports.append(_read_buffer_rows(path))
         self._buffer.restore(exports)
 
-    def _upload(self, url: str) -> None:
-        try:
-            self._remote = self._remote or Remote(url, self._remote_timeout_s)
-            upload(self._run, self._remote)
-        except OSError as error:
-            self._remote = None  # the copy may or may not have arrived
-            warnings.warn(f"{error}\nThe save is on the local disk. Trying again at the next.", stacklevel=1)
+
+def _buffer_path(save: Path, rank: int) -> Path:
+    return save / f"buffer-{rank}.safetensors"
+
+
+def _checksum_rank_files(save: Path, state_folders: list[str], rank: int) -> Checksums:
+    """Return the checksums of the files that a rank wrote, which its own node still has in memory."""
+    paths = [_buffer_path(save, rank)]
+    for name in state_folders:
+        paths += shard_files(save / name, rank)
+    return checksum_files({str(path.relative_to(save)): path for path in paths if path.exists()})
 
 
 def _read_buffer_rows(path: Path) -> dict[str, Tensor]:

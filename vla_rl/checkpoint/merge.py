@@ -9,10 +9,11 @@ from torch import Tensor
 
 from vla_rl.checkpoint.merge_files import copy_base_files, copy_companion_files
 from vla_rl.display import Display, Silent
-from vla_rl.errors import UserError
+from vla_rl.errors import BaseChanged, UserError, name_some
 from vla_rl.folders import new_folder
 from vla_rl.model_files.card import write_card
 from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
+from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.loading import Checkpoint, read_model_card
 from vla_rl.policies.lora.adapter import Adapter
@@ -20,6 +21,7 @@ from vla_rl.policies.registry import extra_weight_files, mark_merged, open_weigh
 from vla_rl.policies.source import find_folder
 
 _BLOCK_SIZE = 2**20  # values merged at a time, which keeps the temporaries in the processor's cache
+_NOTABLE_ROUNDING_LOSS = 0.01
 
 
 def merge(
@@ -61,6 +63,21 @@ def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> f
     merged_adapters = (*base_card.merged, adapter.weights.fingerprint())
     write_card(out, card.model_copy(update={"base": None, "merged": merged_adapters}))
     return merger.rounding_loss()
+
+
+def require_unchanged_base(base_files: WatchedFiles, base: Path) -> None:
+    """Refuse to merge into a base that is no longer the one that was trained on."""
+    changed = base_files.changed()
+    if changed:
+        raise BaseChanged(
+            f"{name_some(changed)} in {base} was changed or removed during training. The adapter is saved, but not "
+            "merged. Restore the base, and then resume or merge."
+        )
+
+
+def report_rounding_loss(rounding_loss: float, display: Display) -> None:
+    if rounding_loss > _NOTABLE_ROUNDING_LOSS:
+        display.say(f"Saved. Rounding cost the merged model {rounding_loss:.0%} of the change; the adapter has it all.")
 
 
 def _check_copied_weights(adapter: Adapter, base: Path) -> None:

@@ -7,24 +7,23 @@ copy whole. Before the first upload an empty one is written, which shows that th
 import json
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ValidationError
 
 from vla_rl.checkpoint.checksums import without_merged
-from vla_rl.checkpoint.inputs import INPUTS_FILE
 from vla_rl.checkpoint.lease import LEASE_FILE, require_held
-from vla_rl.checkpoint.metrics_file import METRICS_FILE
+from vla_rl.checkpoint.snapshot import RUN_FILES, RunSnapshot
 from vla_rl.checkpoint.storage import Storage
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import atomic_write, check_format
 from vla_rl.folders import has_content, is_content, new_folder
 from vla_rl.model_files import save_info
-from vla_rl.model_files.save_info import SaveInfo, read_save_info
+from vla_rl.model_files.save_info import SaveInfo
 
 FORMAT = 1
 _MANIFEST_FILE = "latest.json"
-_RUN_FILES = (METRICS_FILE, INPUTS_FILE, "wandb_id.txt")  # these and config.yaml are copied, where the run has them
 _FOLDER_NAME = re.compile(r"base|saves/[0-9]+")
 
 
@@ -61,9 +60,9 @@ class Remote:
     def check_writable(self) -> None:
         self.storage.call(self._write_probe)
 
-    def upload(self, run: Path, saves: list[Path], identity: str) -> None:
-        """Copy the run with these `saves`, oldest first. Merged models are left out: they follow from the adapters."""
-        self.storage.call(self._upload, run, saves, identity)
+    def upload(self, snapshot: RunSnapshot, claim: Callable[[Path], bool] = Path.is_dir) -> None:
+        """Copy a run. `claim` is called before each folder is read, and returns whether that is still there."""
+        self.storage.call(self._upload, snapshot, claim)
 
     def download(self, run: Path) -> None:
         """Fetch what the folder `run` lacks."""
@@ -102,51 +101,62 @@ class Remote:
         self.storage.write(_MANIFEST_FILE, json.dumps(manifest.model_dump()).encode())
         self._manifest = manifest
 
-    def _upload(self, run: Path, saves: list[Path], identity: str) -> None:
+    def _upload(self, snapshot: RunSnapshot, claim: Callable[[Path], bool]) -> None:
+        run = snapshot.run
         require_held(self.storage, run)
         previous = self._read_manifest()
         if previous is None:
-            self._write_manifest(identity, iteration=0, folders={})
-        elif previous.iteration and previous.run and previous.run != identity:
+            self._write_manifest(snapshot.identity, iteration=0, folders={})
+        elif previous.iteration and previous.run and previous.run != snapshot.identity:
             raise UserError(f"{self.url} now holds another run than {run}. Set another run.remote.")
         remote_folders = previous.folders if previous else {}
 
-        local_folders = {}
-        for path in (run / "base", *saves):
-            if path.is_dir():
-                local_folders[str(path.relative_to(run))] = _list_files_to_upload(path)
-        for folder, names in local_folders.items():
-            if folder in remote_folders and self._is_same_folder(run, folder):
-                local_folders[folder] = remote_folders[folder]
-                lost = set(remote_folders[folder]) - self.storage.files(folder)
-                names = [name for name in names if name in lost]
-            # `state.json` tells saves apart, so it goes last.
-            for name in sorted(names, key=lambda name: name == save_info.FILE):
-                self.storage.put(run / folder / name, f"{folder}/{name}")
-        for name in ("config.yaml", *_RUN_FILES):
-            if (run / name).exists():
-                self.storage.write(name, (run / name).read_bytes())
-        self._write_manifest(identity, int(saves[-1].name), local_folders)
+        folders = {}
+        for folder in snapshot.folders:
+            if claim(run / folder):
+                folders[folder] = self._upload_folder(snapshot, folder, remote_folders.get(folder))
+            elif run / folder == snapshot.newest_save:
+                raise FileNotFoundError(f"{snapshot.newest_save} is gone")
+        require_held(self.storage, run)  # the folders may have taken hours
+        for name, content in snapshot.run_files.items():
+            self.storage.write(name, content)
+        self._write_manifest(snapshot.identity, int(snapshot.newest_save.name), folders)
 
-        for folder in remote_folders.keys() - local_folders.keys():
+        for folder in remote_folders.keys() - folders.keys():
             self.storage.remove(f"{folder}/{name}" for name in remote_folders[folder])
 
-    def _is_same_folder(self, run: Path, folder: str) -> bool:
+    def _upload_folder(self, snapshot: RunSnapshot, folder: str, listed: list[str] | None) -> list[str]:
+        """Copy what the storage lacks of a folder, whose files the manifest has `listed`. Return its new list."""
+        names = snapshot.folders[folder]
+        info = snapshot.save_infos.get(folder)
+        if listed is not None and self._is_same_folder(folder, info):
+            lost = set(listed) - self.storage.files(folder)
+            names = [name for name in names if name in lost]
+        else:
+            listed = names
+        # `state.json` tells saves apart, so it goes last.
+        for name in sorted(names, key=lambda name: name == save_info.FILE):
+            if name == save_info.FILE and info is not None:
+                self.storage.write(f"{folder}/{name}", info)
+            else:
+                self.storage.put(snapshot.run / folder / name, f"{folder}/{name}")
+        return listed
+
+    def _is_same_folder(self, folder: str, local_content: bytes | None) -> bool:
         """A finished folder never changes, but a save is made again after a run has gone back to an earlier one."""
         if folder == "base":
             return True
-        try:
-            remote_info = SaveInfo.model_validate_json(self.storage.read(f"{folder}/{save_info.FILE}") or "")
-            local_info = read_save_info(run / folder)
-        except ValidationError:
+        remote_info = _parse_save_info(self.storage.read(f"{folder}/{save_info.FILE}"))
+        local_info = _parse_save_info(local_content)
+        if remote_info is None:
             return False
-        except UserError:  # the damage is on this side
+        if local_info is None:  # the damage is on this side
             return True
         return without_merged(remote_info.checksums) == without_merged(local_info.checksums)
 
     def _download(self, run: Path) -> None:
         assert self._manifest
-        for name in _RUN_FILES:
+        for name in RUN_FILES:
             content = self.storage.read(name)
             if content is not None:
                 with atomic_write(run / name) as scratch:
@@ -165,7 +175,8 @@ class Remote:
                         raise
 
 
-def _list_files_to_upload(folder: Path) -> list[str]:
-    """Return the relative paths of a folder's files, without those of a merged model."""
-    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    return sorted(str(path) for path in paths if not path.is_relative_to("merged"))
+def _parse_save_info(content: bytes | None) -> SaveInfo | None:
+    try:
+        return SaveInfo.model_validate_json(content or "")
+    except ValidationError:
+        return None

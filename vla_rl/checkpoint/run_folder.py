@@ -11,18 +11,26 @@ from vla_rl.checkpoint.checksums import merged_model_is_whole, record_merged_mod
 from vla_rl.checkpoint.config_changes import check_config_changes
 from vla_rl.checkpoint.inputs import INPUTS_FILE, read_inputs, record_settings
 from vla_rl.checkpoint.lease import LEASE_FILE, hold_lease
-from vla_rl.checkpoint.merge import merge
+from vla_rl.checkpoint.merge import report_rounding_loss, require_unchanged_base, write_merged
 from vla_rl.checkpoint.metrics_file import rewind_metrics
 from vla_rl.checkpoint.remote import Remote
+from vla_rl.checkpoint.snapshot import RunSnapshot
+from vla_rl.checkpoint.storage import StorageError
 from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import RUN_HEADER, as_yaml, flatten, is_run, load_config
 from vla_rl.config.schema import Config
 from vla_rl.config.yaml_reader import parse_yaml
+from vla_rl.display import Display, Silent
 from vla_rl.errors import UserError
 from vla_rl.files import write_text
-from vla_rl.folders import has_content, lock_folder, set_aside
+from vla_rl.folders import HeldFolder, has_content, lock_folder, new_folder, remove_abandoned_scratch, set_aside
+from vla_rl.model_files.watched_files import WatchedFiles
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.lora.adapter import Adapter
+from vla_rl.policies.source import find_folder
 
 _STAGE_RESULTS = ("demos", "base", "saves", "latest")  # until one of these exists, every setting may still change
+_LAST_CONTACT_S = 30.0  # storage that does not answer must not hold back the error that stopped a run
 
 
 def check_folder(run: Path, config: Config) -> Remote | None:
@@ -58,29 +66,64 @@ def lock_run(run: Path, config: Config) -> Iterator[None]:
             stack.enter_context(hold_lease(remote.storage, run))
             remote = check_folder(run, config)  # the lease's last holder may have gone further meanwhile
         _prepare_folder(run, config, remote)
-        yield
+        held_folder = HeldFolder(run)
+        try:
+            yield
+        except StorageError:
+            raise
+        except Exception:
+            if remote is not None:
+                _upload_before_stopping(run, held_folder, remote.url, config.faults.timeout_s)
+            raise
 
 
 def upload(run: Path, remote: Remote) -> None:
     """Bring the remote copy up to the latest save."""
-    remote.upload(run, saves.kept_saves(run), saves.run_identity(run) or "")
+    remote.upload(RunSnapshot.take(run, saves.kept_saves(run)))
 
 
-def merged_model(run: Path, base: str) -> Path:
+def merged_model(run: Path, base: str, display: Display | None = None, base_files: WatchedFiles | None = None) -> Path:
     """Return the latest save's merged model, and merge it first if it is missing or damaged.
 
-    It is missing from a save that came from remote storage, or from an older one that the run has gone back to.
+    It is missing with `run.merge=end`, from a save that came from remote storage, and from an older one that the run
+    has gone back to. `base_files` are the base's files as they were when the command began.
     """
     saves.restore_link(run)
     save = (run / "latest").resolve()
     merged = save / "merged"
-    if not merged_model_is_whole(save):
-        if has_content(merged):
-            kept = set_aside(merged, "damaged")
-            warnings.warn(f"{merged} is not whole, so it is merged again. What was there is now {kept}.", stacklevel=1)
-        merge(save / "adapter", merged, base)
-        record_merged_model(save)
+    if merged_model_is_whole(save):
+        return merged
+    if has_content(merged):
+        kept = set_aside(merged, "damaged")
+        warnings.warn(f"{merged} is not whole, so it is merged again. What was there is now {kept}.", stacklevel=1)
+    if base_files:
+        require_unchanged_base(base_files, Path(base))
+
+    display = display or Silent()
+    adapter = Adapter(find_folder(save / "adapter"))
+    base_folder = Checkpoint.base_of(adapter, base).folder
+    with new_folder(merged) as scratch:
+        rounding_loss = write_merged(adapter, base_folder, scratch, display)
+        record_merged_model(save, scratch)  # before it appears: one that is not listed would pass for the user's
+    report_rounding_loss(rounding_loss, display)
     return merged
+
+
+def _upload_before_stopping(run: Path, held_folder: HeldFolder, url: str, timeout_s: float) -> None:
+    """A run that stalls or fails cuts its upload short, and the machine may not be there for another attempt."""
+    try:
+        held_folder.check()
+        iteration = saves.saved_iteration(run)
+        if not iteration:
+            return
+        remote = Remote(url, min(timeout_s, _LAST_CONTACT_S))
+        if remote.iteration < iteration:
+            warnings.warn(
+                f"The run is stopping. Copying its last save to {url} first; Ctrl-C skips that.", stacklevel=1
+            )
+            upload(run, Remote(url, timeout_s))
+    except (OSError, UserError) as error:
+        warnings.warn(f"{error}\nThe copy in {url} may lack the last save.", stacklevel=1)
 
 
 def _has_stage_results(run: Path) -> bool:
@@ -112,6 +155,8 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
     saves.restore_link(run)
     for scratch in run.glob(".ranks.*.partial"):  # where the ranks of a killed command met
         shutil.rmtree(scratch, ignore_errors=True)
+    for save in saves.kept_saves(run):
+        remove_abandoned_scratch(save / "merged")
     saves.set_aside_damaged(run, has_remote_copy=remote is not None and remote.iteration > 0)
     if saves.saved_iteration(run):
         _warn_of_losses(run, load_config(run / "config.yaml"), config)

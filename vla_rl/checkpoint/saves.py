@@ -144,17 +144,22 @@ def restore_link(run: Path) -> None:
         point_latest(run, save)
 
 
-def prune(run: Path, keep: int, keep_best: bool) -> None:
-    """Remove all saves but the newest `keep` and the best, and all merged models but the newest."""
+def prune(run: Path, keep: int, keep_best: bool, in_use: Path | None = None) -> list[Path]:
+    """Remove all saves but the newest `keep` and the best, and all merged models but the newest save's.
+
+    Return the saves that are kept, oldest first. The one `in_use` stays too, but only until a later call.
+    """
     saves = _finished_saves(run)
     best = point_best(run) if keep_best else None
     if best is None and (run / "best").is_symlink():
         (run / "best").unlink()
     for save in saves[:-1]:
         _remove_merged_model(save)
-    for save in saves[:-keep]:
-        if save != best:
+    kept = [save for save in saves if save in saves[-keep:] or save == best]
+    for save in saves:
+        if save not in kept and save != in_use:
             _remove_save(save)
+    return kept
 
 
 def clear_unfinished(run: Path) -> None:

@@ -1,5 +1,10 @@
-"""The state to resume from, in the format of `torch.distributed.checkpoint`. Each rank writes and reads its shard."""
+"""The state to resume from, in the format of `torch.distributed.checkpoint`. Each rank writes and reads its shard.
 
+Fully trained weights are left out, since the save's adapter has them bit for bit. `in_adapter.json` then gives each
+one's key in the adapter.
+"""
+
+import os
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,9 +17,13 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, name_some
+from vla_rl.files import read_json, write_json
 from vla_rl.learner.sharding import local_slices, local_tensor
-from vla_rl.model_files.tensor_files import SafetensorsFile
+from vla_rl.model_files.tensor_files import SafetensorsFile, TensorSpec
+from vla_rl.policies.lora.adapter import TENSOR_FILE
+
+_IN_ADAPTER_FILE = "in_adapter.json"
 
 # What a checkpoint's pickled metadata may refer to, by module. All of it is plain data.
 _ALLOWED_GLOBALS = {
@@ -73,14 +82,19 @@ def write_state(folder: Path, state: dict[str, Tensor], alone: bool) -> None:
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=alone)
 
 
+def record_adapter_keys(folder: Path, adapter_keys: dict[str, str]) -> None:
+    """Record, for each entry that was left out of the state in `folder`, its key in the adapter beside that folder."""
+    write_json(folder / _IN_ADAPTER_FILE, adapter_keys)
+
+
+def shard_files(folder: Path, rank: int) -> list[Path]:
+    """Return the files that one rank wrote in `write_state`."""
+    return list(folder.glob(f"__{rank}_*.distcp"))
+
+
 def restore_state(folder: Path, state: dict[str, Tensor], alone: bool) -> None:
     """Load into the tensors of `state`, which may be sharded differently than when they were saved."""
-    reader = _SafeReader(folder)
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    saved_shapes = {key: entry.size for key, entry in entries.items()}
-    _check_shapes(folder, saved_shapes, state)
-    with _unwrap_errors(folder):
-        dcp.load(state, storage_reader=reader, no_dist=alone)
+    _SavedState(folder).load(state, alone)
 
 
 def restore_unsharded(path: Path, state: dict[str, Tensor]) -> None:
@@ -89,16 +103,60 @@ def restore_unsharded(path: Path, state: dict[str, Tensor]) -> None:
     saved_shapes = {key: spec.shape for key, spec in file.specs.items()}
     _check_shapes(path, saved_shapes, state)
     for key, tensor in state.items():
-        shard = file.read(key, local_slices(tensor))
-        local_tensor(tensor).copy_(shard)
+        _read_shard(file, key, tensor)
 
 
 def read_state(folder: Path) -> dict[str, Tensor]:
-    """Read all the tensors of a save's `state/` folder, unsharded, in one process."""
-    entries: dict[str, Any] = _SafeReader(folder).read_metadata().state_dict_metadata
-    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
-    restore_state(folder, state, alone=True)
+    """Read all the tensors of a save's `state/` folder, unsharded, in one process.
+
+    Fully trained weights come from the save's `adapter/`, which must lie beside it.
+    """
+    saved = _SavedState(Path(folder))
+    state = {key: torch.empty(spec.shape, dtype=spec.dtype) for key, spec in saved.specs.items()}
+    saved.load(state, alone=True)
     return state
+
+
+class _SavedState:
+    """The entries of a state's folder, with those that it left to the adapter."""
+
+    def __init__(self, folder: Path) -> None:
+        named = Path(os.path.abspath(folder))  # noqa: PTH100  (the folder itself may be a link to another disk)
+        save = named.parent.resolve()  # once, since a run may move its `latest` while the files are read
+        self._folder = save / named.name
+        self._reader = _SafeReader(self._folder)
+        entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+        self.specs = {key: TensorSpec(entry.properties.dtype, tuple(entry.size)) for key, entry in entries.items()}
+
+        index = self._folder / _IN_ADAPTER_FILE
+        self._adapter_keys = {key: str(name) for key, name in read_json(index).items()} if index.exists() else {}
+        if self._adapter_keys:
+            self._adapter = self._open_adapter(save / "adapter" / TENSOR_FILE)
+            self.specs |= {key: self._adapter.specs[name] for key, name in self._adapter_keys.items()}
+
+    def load(self, state: dict[str, Tensor], alone: bool) -> None:
+        saved_shapes = {key: spec.shape for key, spec in self.specs.items()}
+        _check_shapes(self._folder, saved_shapes, state)
+        in_shards = {key: tensor for key, tensor in state.items() if key not in self._adapter_keys}
+        with _unwrap_errors(self._folder):
+            dcp.load(in_shards, storage_reader=self._reader, no_dist=alone)
+        for key, name in self._adapter_keys.items():
+            _read_shard(self._adapter, name, state[key])
+
+    def _open_adapter(self, path: Path) -> SafetensorsFile:
+        if not path.is_file():
+            raise UserError(f"{self._folder} keeps its fully trained weights in {path}, which is missing. Restore it.")
+        adapter = SafetensorsFile(path)
+        missing = set(self._adapter_keys.values()) - adapter.specs.keys()
+        if missing:
+            raise UserError(f"{path} lacks {name_some(missing)}, which {self._folder} keeps there. Restore it.")
+        return adapter
+
+
+def _read_shard(file: SafetensorsFile, name: str, tensor: Tensor) -> None:
+    """Fill this rank's part of `tensor`, reading no more than that."""
+    shard = file.read(name, local_slices(tensor))
+    local_tensor(tensor).copy_(shard)
 
 
 def _check_shapes(path: Path, saved_shapes: Mapping[str, tuple[int, ...]], state: dict[str, Tensor]) -> None:

@@ -139,6 +139,10 @@ class Algorithm(ABC):
         """Return all that a save must hold, by name. Resuming writes into these very tensors."""
         return {name: optimizer.state() for name, optimizer in self.optimizers.items()}
 
-    def export_policy(self) -> dict[str, Tensor]:
-        """Gather the policy's trained weights for the adapter. Only the main rank keeps them."""
-        return self.optimizers["policy"].export(keep=self.ranks.is_main, prefix="weight/policy.")
+    def policy_weights(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Choose the adapter's weights from the `policy` part of `state`, and name them as the policy does.
+
+        A save stores a fully trained weight only once if it is returned as the very tensor that `state` holds.
+        """
+        prefix = "weight/policy."
+        return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}

@@ -19,6 +19,16 @@ def cosine(progress: float, final: float = 0.0) -> float:
     return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def gather_to_cpu(tensors: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    """Return copies of the full tensors. Every rank must call this, but only one needs to `keep` the result."""
+    copies = {}
+    for name, tensor in tensors.items():
+        gathered = full_tensor(tensor)
+        if keep:
+            copies[name] = gathered.to("cpu", copy=True).contiguous()
+    return copies
+
+
 class Optimizer:
     """Updates a set of named parameters, and skips any step whose gradient is not finite."""
 
@@ -83,13 +93,8 @@ class Optimizer:
 
         Every rank must call this, but only one needs to `keep` the result.
         """
-        exported = {}
-        for key, tensor in self.state().items():
-            if key.startswith(prefix):
-                gathered = full_tensor(tensor)
-                if keep:
-                    exported[key.removeprefix(prefix)] = gathered.to("cpu", copy=True).contiguous()
-        return exported
+        chosen = {key.removeprefix(prefix): tensor for key, tensor in self.state().items() if key.startswith(prefix)}
+        return gather_to_cpu(chosen, keep)
 
     def _set_learning_rates(self) -> None:
         for group in self._adam.param_groups:

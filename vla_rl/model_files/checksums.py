@@ -35,9 +35,12 @@ def checksum_files(paths: Mapping[str, Path]) -> Checksums:
         return dict(zip(names, checksums, strict=True))
 
 
-def checksum_folder(folder: Path) -> Checksums:
-    """Return the checksums of all the files below a folder, by their relative names."""
-    return checksum_files({str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()})
+def checksum_folder(folder: Path, known: Checksums | None = None) -> Checksums:
+    """Return the checksums of all the files below a folder, by their relative names. `known` ones are not read."""
+    known = known or {}
+    paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    checksums = known | checksum_files({name: path for name, path in paths.items() if name not in known})
+    return dict(sorted(checksums.items()))
 
 
 def name_files(paths: Iterable[Path]) -> dict[str, Path]:

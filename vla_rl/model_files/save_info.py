@@ -1,5 +1,6 @@
 """`state.json`, which says what a run's save is, and holds the checksums of its other files."""
 
+import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,12 @@ from vla_rl.folders import has_content
 from vla_rl.model_files.checksums import Checksums, RelativeChecksums, find_mismatches
 
 FILE = "state.json"
-FORMAT = 3
+FORMAT = 4  # `state/` leaves the fully trained weights to the adapter
+WHOLE_STATE_FORMAT = 3  # still written where nothing is left out
 
 
 class SaveInfo(Section):
-    format: int = FORMAT
+    format: int = WHOLE_STATE_FORMAT
     run: str | None = None  # the random ID that a run keeps from its first save on. Format 1 has none.
     iteration: int
     base: str  # its fingerprint
@@ -82,7 +84,22 @@ def warn_if_part_of_run(base: Path, dependant: str) -> None:
 
 
 def follow_lost_link(folder: Path) -> Path:
-    """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Other paths stay."""
+    """Return where `RUN/latest/NAME` or `RUN/best/NAME` is, if an archive has dropped that link. Other paths stay.
+
+    A merged model that the save turns out not to have is refused.
+    """
+    found = _find_in_save(folder)
+    is_unmerged = found.name == "merged" and not os.path.lexists(found)
+    if is_unmerged and os.path.isfile(found.parent / FILE):  # noqa: PTH113  (pathlib's raises for a name too long)
+        adapter = folder.with_name("adapter")
+        raise UserError(
+            f"There is no folder {folder}. Only a run's newest save has a merged model, and with run.merge=end only "
+            f"once the run has finished. Use {adapter}, or merge it: vla-rl merge {adapter} --out DIR"
+        )
+    return found
+
+
+def _find_in_save(folder: Path) -> Path:
     link = folder.parent
     if link.name not in ("latest", "best") or (link.is_dir() and has_content(link)):
         return folder

@@ -64,6 +64,13 @@ def save_adapter(folder: Path, policy: Policy, trained: dict[str, Tensor], lora:
     save_tensors(tensors, folder / TENSOR_FILE, metadata={"format": "pt"})
 
 
+def whole_tensor_key(policy: Policy, name: str) -> str | None:
+    """Return the key under which an adapter holds a fully fine-tuned parameter, or None for a LoRA matrix."""
+    if _LORA_PARAMETER.fullmatch(name):
+        return None
+    return KEY_PREFIX + policy.stored_name(name)
+
+
 def is_adapter(folder: Path) -> bool:
     """Return whether a folder is an adapter. One that also holds the merged model, as some trainers save it, is not."""
     if not is_present(folder / CONFIG_FILE) or any(folder.glob("model*.safetensors")):
