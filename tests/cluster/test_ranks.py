@@ -26,14 +26,20 @@ from tests.support.training import (
     run_quizzes,
     saved_state,
 )
+from vla_rl.checkpoint.checksums import find_damage
+from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.checkpoint.metrics_file import read_metrics
+from vla_rl.checkpoint.remote import Remote
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.errors import UserError, WorkerError
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.settings import EvalSettings
+from vla_rl.model_files.checksums import checksum_folder
+from vla_rl.model_files.save_info import read_save_info
 from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.runtime.ranks import run_alone
 from vla_rl.trainer import Trainer
 
 TENSOR_PARALLEL = {"learner__ranks": 2, "learner__tensor_parallel": 2}
@@ -115,6 +121,45 @@ def test_two_ranks_resume_exactly_and_hand_over_to_one(checkpoints, tmp_path, tw
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
     torch.testing.assert_close(handed, whole, atol=1e-5, rtol=1e-3)
     assert [read_metrics(tmp_path / kind)[-1]["optimizer_steps"] for kind in ("oft-tokens", "pi05")] == [2, 2]
+
+
+@pytest.mark.slow
+def test_fully_trained_weights_resume_exactly_on_any_layout(checkpoints, tmp_path, two_ranks):
+    def config(iterations, **layout):
+        settings = UNEVEN | FULL | {"run__merge": "end", "rollout__keep_iterations": 2} | layout
+        return quiz_config(checkpoints, "oft-l1", run__iterations=iterations, **settings)
+
+    def resume_and_save(layout, run, ranks, display):
+        spec = quiz_spec(config(2, **layout))
+        trainer = Trainer(spec, run, ranks)
+        exporter = spec.make_exporter(trainer.policy)
+        parts = (trainer.algorithm, trainer.buffer, exporter, ranks, display)
+        manager = CheckpointManager(run, spec.config.run, spec.config.faults, *parts)
+        manager.save(manager.resume() + 1)
+
+    jobs = [(config(2), tmp_path / "whole"), (config(1), tmp_path / "resumed"), (config(2), tmp_path / "resumed")]
+    two_ranks.run(partial(run_quizzes, jobs), Silent())
+    whole = saved_state(tmp_path / "whole")
+    torch.testing.assert_close(saved_state(tmp_path / "resumed"), whole, atol=0, rtol=0)
+
+    save = tmp_path / "whole/latest"
+    on_disk = checksum_folder(save)
+    del on_disk["state.json"]
+    assert read_save_info(save).checksums == on_disk
+    assert {"state/__1_0.distcp", "buffer-1.safetensors", "state/in_adapter.json"} <= on_disk.keys()
+
+    for launch, layout in ((two_ranks.run, TENSOR_PARALLEL), (run_alone, {}), (two_ranks.run, {})):
+        launch(partial(resume_and_save, layout, tmp_path / "resumed"), Silent())
+        torch.testing.assert_close(saved_state(tmp_path / "resumed"), whole, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_main_rank_finishes_its_upload_after_the_others_have_returned(checkpoints, tmp_path, two_ranks):
+    remote = tmp_path / "remote"
+    config = quiz_config(checkpoints, "compact", run__remote=remote, run__save_every=1, rollout__episodes=4)
+    two_ranks.run(partial(run_quizzes, [(config, tmp_path / "run")]), Silent())
+    assert Remote(str(remote), 60).iteration == 2
+    assert find_damage(remote / "saves/000002") is None
 
 
 def test_two_ranks_evaluate_as_one_does(checkpoints, tmp_path, two_ranks):

@@ -1,18 +1,18 @@
 """The checks that `train` makes before any long work. `doctor` makes them too."""
 
-import math
 import os
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from vla_rl.checkpoint.saves import check_base, saved_iteration
+from vla_rl.checkpoint.saves import check_base
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
+from vla_rl.doctor.disk_space import SaveSize, estimate_save_size, peak_save_bytes
 from vla_rl.doctor.job_size import check_job_size
 from vla_rl.errors import UserError
 from vla_rl.evaluation.folder import require_empty_or_evaluation
@@ -22,7 +22,6 @@ from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import check_tensor_parallel
 from vla_rl.model_files.save_info import warn_if_part_of_run
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.reporting.html import check_report
@@ -35,12 +34,7 @@ from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import is_real_robot
 from vla_rl.sim.rendering.opengl import choose_backend
 
-
-class SaveSize(NamedTuple):
-    """The bytes of one save."""
-
-    merged_model: int
-    training_state: int  # the rest of it
+SAVES_FIX = "lower run.keep_saves, or set run.dir to a folder on another disk"
 
 
 def check_robot_processes(config: Config, suite_name: str) -> None:
@@ -67,9 +61,9 @@ def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None
     check_outputs(run)
     check_recipe(config, suite)
     agent = check_policy(config, suite, tasks, run)
-    if agent and saved_iteration(run) < config.run.iterations:
-        save_size = estimate_save_size(agent)
-        check_disk(run, save_size.merged_model + save_size.training_state)
+    check_spill_folder(config)
+    if agent:
+        _check_room_for_saves(config, run, estimate_save_size(agent))
 
 
 def check_outputs(run: Path) -> None:
@@ -129,26 +123,19 @@ def _check_new_policy(config: Config, suite: Suite, tasks: list[int]) -> None:
         policy.check_robot(suite.name, suite.robot)
 
 
-def estimate_save_size(agent: Agent) -> SaveSize:
-    """The trained weights count four times: the adapter and Adam's three."""
-    trainable_bytes = sum(parameter.nbytes for parameter in agent.trainable().values())
-    return SaveSize(merged_model=_merged_bytes(agent.policy), training_state=4 * trainable_bytes)
-
-
-def _merged_bytes(policy: Policy) -> int:
-    """A merged model is as large as its base's files. One that has no files is counted in bfloat16."""
-    specs = policy.weights.specs.values() if hasattr(policy, "weights") else ()
-    stored_bytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
-    return stored_bytes or 2 * sum(parameter.numel() for parameter in policy.parameters())
-
-
 def existing_parent(folder: Path) -> Path:
     """Return the folder if it exists, or else its nearest ancestor that does."""
     folder = folder.resolve()
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def check_disk(run: Path, needed_bytes: int) -> None:
+def _check_room_for_saves(config: Config, run: Path, save_size: SaveSize) -> None:
+    needed_bytes = peak_save_bytes(config.run, run, save_size)
+    if needed_bytes:
+        check_disk(run / "saves", needed_bytes)  # which may be a link to another disk
+
+
+def check_disk(run: Path, needed_bytes: int, fix: str = SAVES_FIX) -> None:
     """Refuse a run whose folder cannot be written, or whose disk has too little room."""
     parent = existing_parent(run)
     if not parent.is_dir() or not os.access(parent, os.W_OK):
@@ -157,5 +144,24 @@ def check_disk(run: Path, needed_bytes: int) -> None:
     if free_bytes < needed_bytes:
         raise UserError(
             f"The run needs {needed_bytes / GIB:.3g} GiB in {parent}, and {free_bytes / GIB:.3g} are free. "
-            "Make room, or set run.dir to a folder on another disk."
+            f"Make room, {fix}."
         )
+
+
+def spill_folder(config: Config) -> Path:
+    return Path(config.rollout.spill_dir or tempfile.gettempdir())
+
+
+def check_spill_folder(config: Config) -> None:
+    """Refuse a `rollout.spill_dir` that cannot be made or written. A cluster's is on its nodes, and not here."""
+    if config.cluster.address:
+        return
+    folder = spill_folder(config)
+    try:
+        with tempfile.TemporaryFile(dir=existing_parent(folder)):
+            pass
+    except (OSError, RuntimeError) as error:  # pathlib raises the second for a loop of links
+        cause = error.strerror if isinstance(error, OSError) else "it is a loop of links"
+        raise UserError(
+            f"Cannot keep the buffer in {folder}: {cause}. Set rollout.spill_dir to a local folder."
+        ) from None
