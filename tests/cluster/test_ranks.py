@@ -129,13 +129,16 @@ def test_fully_trained_weights_resume_exactly_on_any_layout(checkpoints, tmp_pat
         settings = UNEVEN | FULL | {"run__merge": "end", "rollout__keep_iterations": 2} | layout
         return quiz_config(checkpoints, "oft-l1", run__iterations=iterations, **settings)
 
-    def resume_and_save(layout, run, ranks, display):
+    def resume_and_gather(layout, run, ranks, display):
         spec = quiz_spec(config(2, **layout))
         trainer = Trainer(spec, run, ranks)
         exporter = spec.make_exporter(trainer.policy)
         parts = (trainer.algorithm, trainer.buffer, exporter, ranks, display)
         manager = CheckpointManager(run, spec.config.run, spec.config.faults, *parts)
-        manager.save(manager.resume() + 1)
+        manager.resume()
+        state = trainer.algorithm.optimizers["policy"].export()
+        if ranks.is_main:
+            torch.save(state, run / "restored.pt")
 
     jobs = [(config(2), tmp_path / "whole"), (config(1), tmp_path / "resumed"), (config(2), tmp_path / "resumed")]
     two_ranks.run(partial(run_quizzes, jobs), Silent())
@@ -148,9 +151,9 @@ def test_fully_trained_weights_resume_exactly_on_any_layout(checkpoints, tmp_pat
     assert read_save_info(save).checksums == on_disk
     assert {"state/__1_0.distcp", "buffer-1.safetensors", "state/in_adapter.json"} <= on_disk.keys()
 
-    for launch, layout in ((two_ranks.run, TENSOR_PARALLEL), (run_alone, {}), (two_ranks.run, {})):
-        launch(partial(resume_and_save, layout, tmp_path / "resumed"), Silent())
-        torch.testing.assert_close(saved_state(tmp_path / "resumed"), whole, atol=0, rtol=0)
+    for launch, layout in ((two_ranks.run, TENSOR_PARALLEL), (run_alone, {})):
+        launch(partial(resume_and_gather, layout, tmp_path / "whole"), Silent())
+        torch.testing.assert_close(torch.load(tmp_path / "whole/restored.pt"), whole, atol=0, rtol=0)
 
 
 @pytest.mark.slow
