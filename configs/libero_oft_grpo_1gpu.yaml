@@ -14,7 +14,7 @@ lora:
 env:
   suite: libero_10
   workers: 8
-  episodes_per_worker: 4
+  episodes_per_worker: 8
 rollout:
   episodes: 160
   temperature: 1.6
@@ -27,7 +27,7 @@ learner:
   lr: 5e-5
   epochs: 1
   minibatches: 4
-  micro_batch: 16
+  micro_batch: 16  # as rollout.batch_size, so that training rounds as acting did and no row is scored again
   activation_checkpointing: auto
 eval:
   protocol: simplevla

@@ -14,9 +14,10 @@ lora:
 env:
   suite: libero_10
   workers: 8
-  episodes_per_worker: 4
+  episodes_per_worker: 10
 rollout:
   episodes: 320
+  batch_size: 8  # as learner.micro_batch, so that training rounds as acting did and no row is scored again
 algo:
   name: grpo
 learner:

@@ -28,5 +28,5 @@ learner:
   value_lr: 5e-5
   epochs: 1
   minibatches: 256
-  micro_batch: 16
+  micro_batch: 24  # a step has 12 to 20 rows a rank, which then take one pass
   activation_checkpointing: auto

@@ -17,16 +17,17 @@ tune:
 env:
   suite: libero_10
   workers: 8
-  episodes_per_worker: 4
+  episodes_per_worker: 8
 rollout:
   episodes: 512
+  batch_size: 12
 algo:
   name: ppo
   ratio: chunk
   clip_high: 0.2
 learner:
   reuse_vision: true
-  reuse_gib: 32
+  reuse_gib: 32  # the keys and values of all of a rank's chunks, at 10 MiB each
   ranks: 8
   lr: 5e-6
   value_lr: 1e-4

@@ -5,9 +5,9 @@ import torch
 
 from vla_rl.config.schema import Config
 from vla_rl.doctor.context import CheckContext
+from vla_rl.doctor.disk_space import estimate_save_size
 from vla_rl.doctor.host_memory import host_memory
 from vla_rl.doctor.memory_plan import Need, Planner
-from vla_rl.doctor.preflight import estimate_save_size
 from vla_rl.doctor.published import published_agent
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
