@@ -69,6 +69,12 @@ def warn_of_unread_keys(command: str, keys: Collection[str], config: Config) -> 
         warnings.warn(f"`vla-rl {command}` does not read {name_some(unread_now)} {condition}.", stacklevel=1)
 
 
+def check_installed(command: str, config: Config) -> None:
+    """Name a missing extra before the command downloads a checkpoint or reads a dataset."""
+    if _is_read(command, "policy.quantization"):
+        config.policy.check_installed()
+
+
 def _is_read(command: str, key: str) -> bool:
     return key.startswith(_READ_PREFIXES[command]) and key not in _EXCEPTIONS.get(command, ())
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from vla_rl.config.commands import warn_of_unread_keys
+from vla_rl.config.commands import check_installed, warn_of_unread_keys
 from vla_rl.config.parsing import parse_yaml, read_yaml, validate
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
@@ -44,6 +44,7 @@ def load_config(recipe: str | Path | None = None, overrides: Overrides = (), com
     config = _load(recipe, assignments)
     if command:
         warn_of_unread_keys(command, [key.strip() for key, _ in assignments], config)
+        check_installed(command, config)
     return config
 
 
@@ -59,6 +60,7 @@ def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, P
         assignments.insert(0, ("run.dir", str(path.parent)))
     config = _load(recipe, assignments)
     warn_of_unread_keys("train", [key.strip() for key, _ in assignments], config)
+    check_installed("train", config)
     folder = config.run.dir or str(Path("checkpoints", path.stem))
     return config.changed("run", dir=folder), Path(folder)
 

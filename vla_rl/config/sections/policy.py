@@ -1,5 +1,6 @@
 """Which policy is loaded, and which of its parts train."""
 
+from importlib.util import find_spec
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -8,8 +9,10 @@ from vla_rl.config.extensions import FAMILIES, ExtensionPoint
 from vla_rl.config.fields import Location, Names, one_or_several
 from vla_rl.config.options import OpenSection
 from vla_rl.config.parsing import Section
+from vla_rl.errors import UserError
 
 RobotField = Literal["control_hz", "action_bounds", "gripper_columns", "camera_sizes"]
+Quantization = Literal["int8", "nf4"]
 
 
 class Policy(OpenSection):
@@ -22,6 +25,9 @@ class Policy(OpenSection):
         None, description="Needed only where the checkpoint's files cannot tell. Your own: `file.py:name`."
     )
     dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of frozen weights and matrix products.")
+    quantization: Quantization | None = Field(
+        None, description="Holds the frozen linear layers in 8 or 4 bits. It needs the `quantize` extra."
+    )
     action_units: Literal["robot", "unit_range"] | None = Field(
         None, description="Whether -1 and 1 stand for the robot's bounds. Default: what the checkpoint records."
     )
@@ -31,6 +37,14 @@ class Policy(OpenSection):
 
     def names_user_code(self) -> bool:
         return ":" in (self.family or "")
+
+    def check_installed(self) -> None:
+        """Refuse a key whose library is missing. This is no validator, since a run's config is read without it too."""
+        if self.quantization and not find_spec("bitsandbytes"):
+            raise UserError(
+                f"policy.quantization={self.quantization} needs bitsandbytes. Install vla-rl with its `quantize` "
+                "extra: pip install '.[quantize]'."
+            )
 
 
 class Compact(Section):

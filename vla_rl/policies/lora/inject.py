@@ -4,11 +4,13 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import torch
 from torch import nn
 
 from vla_rl.policies.base import Policy, set_parameter
+from vla_rl.policies.quantized_linear import QuantizedLinear, import_bitsandbytes
 
 DEFAULT_ADAPTER = "default"  # the policy's own adapter, under peft's default name
 
@@ -22,6 +24,8 @@ def add_lora(policy: Policy, targets: list[str], rank: int, scale: float, second
     # swapped meanwhile for a placeholder on the CPU, which takes no memory.
     meta_weights = {}
     for target in targets:
+        if isinstance(policy.get_submodule(target), QuantizedLinear):  # which was read before it gets an adapter
+            continue
         weight = policy.get_parameter(f"{target}.weight")
         if weight.is_meta:
             meta_weights[target] = weight
@@ -65,6 +69,9 @@ def _inject_adapter(policy: Policy, adapter: str, targets: list[str], rank: int,
     from peft import LoraConfig, inject_adapter_in_model
 
     from vla_rl.policies.lora import layers
+
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes()  # else peft does, and lets it contact the hub
 
     # peft matches a list's entries against the ends of names, which can catch other modules. A pattern is exact.
     pattern = "|".join(re.escape(target) for target in targets)

@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import linear
 
+from vla_rl.policies.quantized_linear import QuantizedLinear
+
 
 class Linear(lora.Linear):
     """Sums the adapter's product straight into the base layer's output, and never copies its input to float32."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if isinstance(self.base_layer.weight, DTensor):  # tensor parallelism works by hooks on lora_A and lora_B
+        is_split = not isinstance(self.base_layer, QuantizedLinear) and isinstance(self.base_layer.weight, DTensor)
+        if is_split:  # tensor parallelism works by hooks on lora_A and lora_B
             return lora.Linear.forward(self, x)
         rows = x.reshape(-1, x.shape[-1])
         output = self.base_layer(rows)
