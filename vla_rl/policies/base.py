@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vla_rl.config.sections.policy import Quantization
 from vla_rl.errors import UserError
 from vla_rl.model_files.tensor_files import Box
 from vla_rl.model_files.weights import Weights
@@ -17,6 +18,7 @@ from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.distributions import Distribution, Truncation
 from vla_rl.policies.frames import preprocess_frame, warn_of_other_aspect
 from vla_rl.policies.observations import Images, check_instruction, read_images, read_state
+from vla_rl.policies.quantization import read_quantized_layers
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.robot_checks import NamedRobot, check_same_observations, check_same_robot
@@ -101,6 +103,7 @@ class Policy(nn.Module, ABC):
     action_units: ActionUnits = "unit_range"
     robot: RobotSpec | None = None  # the one that it was trained for, if its card says
     allowed_mismatches: tuple[str, ...] = ()  # `policy.allow_mismatch`
+    quantization: Quantization | None = None  # `policy.quantization`
     optional_cameras: tuple[str, ...] = ()  # those that `predict` can do without; the network then gets fewer images
     clients: ClientConventions = ClientConventions()  # for the server
 
@@ -228,6 +231,7 @@ class Policy(nn.Module, ABC):
             if parameter.is_meta:
                 values = self.read_weight(name).to(device, parameter.dtype)
                 set_parameter(self, name, values, parameter.requires_grad)
+        read_quantized_layers(self, device)
         self.to(device)
 
     # Inference on raw observations.
