@@ -128,8 +128,13 @@ class Checkpoint:
         return validate(schema.Policy, recorded | chosen, str(self.folder))
 
     def source(self, given: schema.Policy, suite: str | None, device: torch.device = _META) -> Source:
-        adapter_folder = self.adapter.home if self.adapter else None
-        return Source(self.folder, open_weights(self.folder), self.options(given, suite), suite, device, adapter_folder)
+        weights = open_weights(self.folder)
+        source = Source(self.folder, weights, self.options(given, suite), suite, device)
+        if self.adapter is None:
+            return source
+        changes = self.adapter.changes(weights)
+        changed_tensors = frozenset(name for name, change in changes.items() if not change.is_only_plain_lora)
+        return replace(source, adapter_folder=self.adapter.home, changed_tensors=changed_tensors)
 
     def family(self, given: schema.Policy, suite: str | None) -> Family:
         return find_family(self.source(given, suite))
@@ -192,6 +197,7 @@ def load_policy(
     eval_transform: bool | None = None,
     device: str | torch.device = "cpu",
     dtype: str = "float32",
+    quantization: str | None = None,
     **options: Any,
 ) -> Policy:
     """Load a published model, a merged one, or an adapter that knows its base, from a folder or by hub name.
@@ -207,6 +213,8 @@ def load_policy(
         "eval_transform": eval_transform,
         "tokenizer": tokenizer and str(tokenizer),
         "dtype": str(dtype).removeprefix("torch."),
+        "quantization": quantization,
     }
     given = validate(schema.Policy, {key: value for key, value in keys.items() if value is not None}, "load_policy")
+    given.check_installed()  # before a download
     return Checkpoint.find(path, adapter).load(given, None, choose_device(str(device)))

@@ -75,8 +75,10 @@ def published_model(options: schema.Policy, depths: tuple[int, int] | None = Non
     name = str(options.family)
     if name not in published:
         raise UserError(f"Without policy.path, policy.family is '{name}'. {suggest(name, published)}")
+    options.check_installed()
     family = published[name]
     policy = family.published_model(options.parse_options(family.options, "policy.*"), options.dtype, depths)
+    policy.quantization = options.quantization
     return policy.requires_grad_(False).eval()
 
 

@@ -20,6 +20,7 @@ from vla_rl.model_files.tensor_files import SafetensorsFile, is_present
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.base import Policy, set_parameter
 from vla_rl.policies.options import StatisticsOptions
+from vla_rl.policies.quantization import quantize_frozen_layers
 
 CONFIG_FILE = "config.json"
 # The names under which an adapter and its merged model keep files that the base lacked and the user supplied.
@@ -80,6 +81,7 @@ class Source:
     suite: str | None  # where the policy will run, if that is known
     device: torch.device
     adapter_folder: Path | None = None
+    changed_tensors: frozenset[str] = frozenset()  # those that the adapter overwrites, which cannot be quantised
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -132,12 +134,16 @@ class Source:
         """Load the weights into a policy whose parameters are on the meta device.
 
         The files must match the policy exactly, apart from tensors whose names start with one of `ignored`. If this
-        source's device is the meta device, the weights are checked but not read.
+        source's device is the meta device, the weights are checked but not read, and quantising waits until it is known
+        what trains.
         """
+        self.options.check_installed()
         self._check_tensors(policy, ignored_prefixes=tuple(ignored))
         policy.weights = self.weights
+        policy.quantization = self.options.quantization
         leave_unread(policy, self.options.dtype)
         if self.device.type != "meta":
+            quantize_frozen_layers(policy, self.changed_tensors)
             policy.read_weights(self.device)
 
     def explore_with(self, policy: Policy, module: nn.Module) -> None:
