@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from vla_rl.config import schema
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora.inject import add_lora
+from vla_rl.policies.quantization import quantize_frozen_layers
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def make_trainable(
     for parameter in trained_in_full:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
+    quantize_frozen_layers(policy)
 
     if settings.activation_checkpointing:
         for block in policy.blocks():
