@@ -193,7 +193,8 @@ class Adapter:
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer_by_weight[_name_in_base(policy, f"{name}.weight")] = name
         lora_changes = {name: change for name, change in changes.items() if change.has_plain_lora}
-        unknown = (changes.keys() - parameters.keys()) | (lora_changes.keys() - layer_by_weight.keys())
+        overwritten = {name for name, change in changes.items() if not change.is_only_plain_lora}
+        unknown = (overwritten - parameters.keys()) | (lora_changes.keys() - layer_by_weight.keys())
         if unknown:
             raise UserError(
                 f"{self.folder} changes {name_some(unknown)}, which {policy.family} cannot adapt. Merge it first."
