@@ -16,6 +16,7 @@ from vla_rl.learner.sharded_tensors import full_tensor, local_slices, local_tens
 from vla_rl.learner.tensor_parallel import apply_tensor_parallel, check_tensor_parallel
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import set_parameter
+from vla_rl.policies.quantization import read_quantized_layers
 
 
 class ParallelModel:
@@ -97,9 +98,16 @@ class ParallelModel:
             shard = in_memory[name][slices] if name in in_memory else agent.read_weight(name, slices)
             local_tensor(parameter).copy_(shard)
         for name, buffer in buffers.items():  # `to_empty` leaves garbage in them, the rotary frequencies included
-            module_name, _, attribute = name.rpartition(".")
-            for root in (agent, self.actor):
-                setattr(root.get_submodule(module_name), attribute, buffer.to(device))
+            _set_buffer(agent, name, buffer if buffer.is_meta else buffer.to(device))
+        for network in agent.networks():
+            read_quantized_layers(network, device)  # each rank holds them whole, and its actor shares them
+        for name, buffer in agent.named_buffers():
+            _set_buffer(self.actor, name, buffer)
+
+
+def _set_buffer(agent: Agent, name: str, buffer: Tensor) -> None:
+    module_name, _, attribute = name.rpartition(".")
+    setattr(agent.get_submodule(module_name), attribute, buffer)
 
 
 def _build_meshes(settings: schema.Learner, dp_size: int, device: torch.device) -> tuple[DeviceMesh, DeviceMesh | None]:

@@ -15,6 +15,11 @@ def check_tensor_parallel(policy: Policy, tp_size: int) -> None:
     """Refuse a policy whose layers cannot be split evenly among `tp_size` ranks."""
     if tp_size == 1:
         return
+    if policy.quantization:
+        raise UserError(
+            f"Tensor parallelism cannot split the layers of policy.quantization={policy.quantization}. "
+            "Set learner.tensor_parallel=1, or do without quantisation."
+        )
     if policy.split_layers is None:
         raise UserError(f"{policy.family} does not support tensor parallelism. Set learner.tensor_parallel=1.")
     colwise_pattern, _ = policy.split_layers
