@@ -46,7 +46,8 @@ class Exporter:
         self._lora = lora
         self.fingerprint = base.fingerprint()
 
-        local_keys = {"path", "dtype", *options.keys_with(Trait.LOCAL)}  # these describe this machine, not the model
+        # These describe this machine, not the model.
+        local_keys = {"path", "dtype", "quantization", *options.keys_with(Trait.LOCAL)}
         local_keys |= {"action_units", "allow_mismatch"}  # the card has a field for one, and the other is not inherited
         recorded = base.options(options, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
         if not recorded.get("family"):
