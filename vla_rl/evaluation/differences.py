@@ -61,7 +61,8 @@ def _describe_policy_keys(first: Settings, second: Settings) -> list[str]:
     for key in changed_policy_keys(first, second):
         first_value = first["policy"].get(key)
         second_value = second["policy"].get(key)
-        if both_resolved or None not in (first_value, second_value):
+        # Older formats left null what the checkpoint decided. No checkpoint decides the quantisation.
+        if both_resolved or key == "quantization" or None not in (first_value, second_value):
             differences.append(f"The sides differ in policy.{key}: {first_value} and {second_value}.")
     return differences
 
