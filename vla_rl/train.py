@@ -88,8 +88,10 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         if config.run.remote:  # here a failure is an error: no later save will make up for it
             upload(run, Remote(config.run.remote, config.faults.timeout_s))
 
-        merged = Checkpoint.find(merged_model(run, base.name))
-        after = _evaluate(config, suite, merged, run / "eval/after", display, cluster.run)
+        trained = Checkpoint.find(merged_model(run, base.name))
+        if config.policy.quantization:  # quantising the merged weights anew would round away what was learned
+            trained = Checkpoint.find(base.name, run / "latest/adapter")
+        after = _evaluate(config, suite, trained, run / "eval/after", display, cluster.run)
         write_run_report(run, "before", "after")
     for difference in describe_differences(before, after):
         warnings.warn(f"Comparing before and after RL: {difference}", stacklevel=1)
