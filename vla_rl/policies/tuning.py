@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from vla_rl.config import schema
 from vla_rl.policies.base import Policy
 from vla_rl.policies.lora.inject import add_lora
+from vla_rl.policies.quantization import quantize_frozen_layers
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def make_trainable(
     for parameter in trained_in_full:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
+    quantize_frozen_layers(policy)
 
     recompute_blocks(policy, settings.activation_checkpointing)
 
