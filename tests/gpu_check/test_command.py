@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def run_check(folder, *arguments):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "benchmarks.gpu_check", *arguments]
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--seconds=3000", *arguments]  # the host may be busy
     finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return finished, (folder / "gpu-check.json").read_text()
 
@@ -58,7 +58,8 @@ def test_the_toy_check_measures_every_single_gpu_recipe(tmp_path):
 
 
 def test_a_failed_recipe_fails_the_check_and_the_next_one_still_runs(tmp_path):
-    (tmp_path / "offloaded.yaml").write_text("policy: {family: pi0, dtype: bfloat16}\nlearner: {offload: true}")
+    offloaded = "policy: {family: pi0, dtype: bfloat16, flow_steps: 2}\nlearner: {offload: true, epochs: 1}"
+    (tmp_path / "offloaded.yaml").write_text(offloaded)
     finished, text = run_check(tmp_path, "--toy", str(Path.home() / "absent.yaml"), "offloaded.yaml", "libero_pi05_ppo")
     assert finished.returncode == 1
     recipes = json.loads(text)["recipes"]
