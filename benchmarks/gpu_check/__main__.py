@@ -67,6 +67,7 @@ def main() -> int:
         run_parts(report, arguments.recipes, arguments.seconds, arguments.toy)
         report.finish()
     except KeyboardInterrupt:
+        report.write()
         print("Interrupted.", file=sys.stderr)
     print(format_report(report.content))
     print(f"\nWrote {arguments.out}.")

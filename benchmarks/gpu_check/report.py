@@ -24,7 +24,7 @@ class Report:
         self._path = path
         self._started = time.monotonic()
         self.content: dict[str, Any] = {"format": FORMAT, "status": "incomplete", "toy": toy, "wall_seconds": 0}
-        self._write()
+        self.write()
 
     def add(self, name: str, result: dict[str, Any]) -> None:
         self.content[name] = result
@@ -37,13 +37,13 @@ class Report:
     def finish(self) -> None:
         failed = any(result["status"] == "failed" for result in list_parts(self.content).values())
         self.content["status"] = "failed" if failed else "passed"
-        self._write()
+        self.write()
 
     def _announce(self, name: str, result: dict[str, Any]) -> None:
-        self._write()
+        self.write()
         print(f"{name}: {result['status']} after {result['wall_seconds']:.0f} s", file=sys.stderr, flush=True)
 
-    def _write(self) -> None:
+    def write(self) -> None:
         self.content["wall_seconds"] = time.monotonic() - self._started
         write_json(self._path, _publishable(self.content))
 

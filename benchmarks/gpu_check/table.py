@@ -16,6 +16,9 @@ def format_report(content: dict[str, Any]) -> str:
     counts = content.get("tests", {}).get("counts")
     if counts:
         lines.append("Tests: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) + ".")
+    for skip in content.get("tests", {}).get("skipped", []):
+        if skip["test"].endswith(".py"):  # it counts once, however many tests it has
+            lines.append(f"All of {skip['test']} was skipped: {skip['message']}")
     renderer = content.get("renderer", {})
     if "ms_per_frame" in renderer:
         lines.append(f"Renderer: {renderer['name']}, {renderer['ms_per_frame']:.1f} ms a frame.")

@@ -121,3 +121,5 @@ def test_test_files_that_cannot_be_imported_do_not_stop_the_others(tmp_path):
     assert result["skipped"] == [{"test": "tests/test_absent.py", "message": "No module named 'absent_simulator'"}]
     (failure,) = result["failed"]
     assert "assert 1 == 2" in failure["message"]
+    console = format_report({"status": "failed", "wall_seconds": 1, "tests": result})
+    assert "All of tests/test_absent.py was skipped" in console
