@@ -40,7 +40,7 @@ SUCCESS_RATES = {
     "libero_pi0_ppo": 0.5,
     "libero_pi05_ppo": 0.5,
 }
-SEEDS = (0, 1)
+SEEDS = (10, 11, 12, 13, 14)
 CARD_GIB = 79
 # Assumed, to give the collector's clock its costs.
 FLOPS_PER_SECOND = 450e12

@@ -17,8 +17,9 @@ from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Silent
-from vla_rl.doctor.footprint import estimate_memory, published_agent
+from vla_rl.doctor.published import published_agent
 from vla_rl.learner.algorithm import UpdateResult
+from vla_rl.learner.memory_estimate import MemoryModel, device_memory
 from vla_rl.learner.sharded_tensors import local_tensor
 from vla_rl.rollout.collector import no_progress
 from vla_rl.rollout.rollouts import Rollouts
@@ -38,7 +39,7 @@ def measure(record: Record, recipe: str, toy: bool, peak_tflops: PeakTflops) -> 
     depth = toy_size.DEPTH if toy else None
 
     with toy_size.narrow_networks() if toy else nullcontext(), _recorded_warnings(record):
-        estimates = _estimate_gib(config, depth)
+        config, estimates = _estimate_gib(config, depth)
         record.update(memory_gib={phase: {"estimate": gib} for phase, gib in estimates.items()})
         if not toy:
             require_room(max(estimates.values()), torch.cuda.mem_get_info()[1] / GIB)
@@ -46,6 +47,8 @@ def measure(record: Record, recipe: str, toy: bool, peak_tflops: PeakTflops) -> 
         size = short_size(config)
         whole = whole_size(config, shallow_policy(config).chunk)
         record.update(size=_describe_sizes(config, size, whole))
+        # As large a share of the rows as in the whole iteration must compute their frozen prefix again.
+        config = config.changed("learner", reuse_gib=config.learner.reuse_gib * size.rows / whole.rows)
         spec = SyntheticRunSpec.of(shorten(config, size), size.chunks, depth)
         job = _Measurement(record, spec, estimates, whole.rows / size.rows, peak_tflops)
         with Cluster(ClusterSettings.from_config(spec.config)) as cluster:  # offloading needs its process group
@@ -153,17 +156,23 @@ def run_iteration(trainer: Trainer, rollouts: Rollouts, iteration: int, phase: P
         return trainer.algorithm.update(experience, trainer.buffer, no_progress)
 
 
-def _estimate_gib(config: Config, depth: int | None) -> dict[str, float]:
-    """Return the doctor's estimate for each phase."""
-    agent = published_agent(config, (depth, depth) if depth else None)
-    estimate = estimate_memory(agent, config, PROMPT_TOKENS)
-    return {"collect": estimate.acting / GIB, "update": estimate.updating / GIB}
+def _estimate_gib(config: Config, depth: int | None) -> tuple[Config, dict[str, float]]:
+    """Return the config with `auto` resolved, which saves tracing twice, and the doctor's estimate for each phase."""
+    model = MemoryModel(published_agent(config, (depth, depth) if depth else None), PROMPT_TOKENS)
+    memory = device_memory(config, torch.device(config.run.device))
+    share = model.recomputed_share(config.learner, memory)
+    estimates = {
+        "collect": model.acting(config.learner, config.rollout) / GIB,
+        "update": model.updating(config.learner, share) / GIB,
+    }
+    return config.changed("learner", activation_checkpointing=share), estimates
 
 
 def _describe_sizes(config: Config, size: Size, whole: Size) -> dict[str, Any]:
     return {
         "batch_size": config.rollout.batch_size,
         "micro_batch": config.learner.micro_batch,
+        "recomputed_share": config.learner.activation_checkpointing,
         "epochs": config.learner.epochs,
         "prompt_tokens": PROMPT_TOKENS,
         "measured": size._asdict() | {"rows": size.rows},

@@ -325,6 +325,7 @@ def test_the_cpu_recipe_runs_from_demonstrations_to_videos(renderer, cli, tmp_pa
     assert len(list((tmp_path / "run/eval/after/videos").iterdir())) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_the_cpu_recipe_runs_on_the_gpu_backend(renderer, tmp_path):
     """In a process of its own, because PhysX cannot move to the GPU once it has run on the CPU."""

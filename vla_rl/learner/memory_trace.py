@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs, set_parameter
+from vla_rl.policies.base import IMAGE_FEATURES, Inputs, set_parameter
 from vla_rl.policies.prefix_cache import row_bytes
 from vla_rl.policies.tuning import recompute_blocks
 
@@ -92,9 +92,9 @@ class MemoryTracer:
         with self._mode:
             use_fake_weights(agent)
             observation = example_inputs(agent, 1, prompt_tokens)
-            prefix_output = agent.run_frozen_prefix(observation) if agent.frozen_prefix else {}
-            _, self._choice = act(agent, observation)
-            self.prefix_row_bytes = row_bytes(prefix_output)
+            stored, self._choice = act(agent, observation)
+            prefix_output = stored.backbone_output or {IMAGE_FEATURES: stored.images}
+            self.prefix_row_bytes = row_bytes(prefix_output) if agent.frozen_prefix else 0
             self.row_bytes = sum(column[0].nbytes for column in (*observation, self._choice))
 
     def acting_peak(self, batch_size: int) -> int:
@@ -107,7 +107,14 @@ class MemoryTracer:
         return self._acting_peaks[batch_size]
 
     def training_peak(self, micro_batch: int, recomputed_share: float) -> int:
-        """Trace a forward and a backward pass from images, as for the rows whose frozen prefix was not stored."""
+        """Trace a forward and a backward pass from images, as for the rows whose frozen prefix was not stored.
+
+        A trace takes seconds, so a share between none and all is interpolated.
+        """
+        if 0 < recomputed_share < 1:
+            kept_all = self.training_peak(micro_batch, 0)
+            kept_none = self.training_peak(micro_batch, 1)
+            return round(kept_all + recomputed_share * (kept_none - kept_all))
         key = (micro_batch, recomputed_share)
         if key not in self._training_peaks:
             for network in self._agent.networks():
