@@ -2,8 +2,8 @@
 
 python -m benchmarks.frozen_update [FOLDER]
 
-Both sides train the same rank-32 adapters on the same rows, in float32, at the real widths and token counts. Ours is the
-learner's whole update. The plain side is only its forward and backward passes.
+Both sides train the same rank-32 adapters on the same rows, in float32, at the real widths and token counts. Ours is
+the learner's whole update. The plain side is only its forward and backward passes.
 """
 
 from functools import partial

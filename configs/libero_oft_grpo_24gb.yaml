@@ -18,7 +18,7 @@ env:
 rollout:
   episodes: 80
   temperature: 1.6
-  batch_size: 4
+  batch_size: 8
 algo:
   name: grpo
   dual_clip: null
@@ -27,7 +27,7 @@ learner:
   lr: 5e-5
   epochs: 1
   minibatches: 4
-  micro_batch: 4  # as rollout.batch_size, so that training rounds as acting did and no row is scored again
+  micro_batch: 8  # as rollout.batch_size, so that training rounds as acting did and no row is scored again
   activation_checkpointing: auto
 eval:
   protocol: simplevla
