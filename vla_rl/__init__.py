@@ -1,5 +1,6 @@
 """Reinforcement learning for vision-language-action robot policies."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
+
+# By default torch's idle OpenMP threads spin. Beside other jobs, that takes the cores from the threads that have work.
+# OpenMP reads this once, when torch loads it. Every command and every Ray actor imports this package before that.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # These are imported on first use, because simulator workers and `--help` import this package and must not load torch.
 _LAZY_IMPORTS = {
