@@ -10,9 +10,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from packaging.specifiers import SpecifierSet
 
 from vla_rl.errors import UserError
 
@@ -24,11 +27,15 @@ _COMMON_ENV = {
 _LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this binds to loopback on Linux too
 SETTINGS = _COMMON_ENV | _LOOPBACK_ENV | {"RAY_AUTH_MODE": "token"}
 _TEMP_DIR_LIMIT = 43  # a socket's path has 107 bytes, and Ray adds up to 64
+# The releases in which the settings above and the patch below are known to hold. Before adding one, read in its source
+# that `Node.start_api_server` alone starts the dashboard, and that these variables are still read.
+CONFINABLE_RAY = SpecifierSet(">=2.55,<2.62")
 
 
 @contextmanager
 def confine_to_loopback() -> Iterator[str]:
     """Keep the Ray nodes that start inside this block on loopback, and yield a folder for their files."""
+    _require_confinable_ray()
     if "ray" in sys.modules and any(os.environ.get(key) != value for key, value in SETTINGS.items()):
         raise UserError("Ray was imported before vla-rl could confine it to loopback. Train before importing ray.")
     os.environ.update(SETTINGS)
@@ -44,6 +51,15 @@ def confine_to_loopback() -> Iterator[str]:
         mock.patch.object(Node, "start_api_server", lambda *args, **kwargs: None),
     ):
         yield folder
+
+
+def _require_confinable_ray() -> None:
+    installed = version("ray")
+    if not CONFINABLE_RAY.contains(installed, prereleases=False):
+        raise UserError(
+            f"vla-rl does not start Ray {installed} by itself, since it is not known to stay on loopback and to "
+            f"contact nothing. Run: pip install 'ray{CONFINABLE_RAY}'. Or start a cluster, and set cluster.address."
+        )
 
 
 def _make_temp_dir() -> str:
