@@ -3,8 +3,6 @@ import numpy as np
 import pytest
 
 from vla_rl import UserError, make_env, make_vector_env
-from vla_rl.sim.rendering import egl
-from vla_rl.sim.rendering import opengl as rendering
 
 
 def test_a_registered_environment_runs_with_scaled_actions():
@@ -40,16 +38,3 @@ def test_the_example_ends_in_success_or_in_loss():
 def test_environments_that_cannot_be_used(name, message):
     with pytest.raises(UserError, match=message):
         make_env(name)
-
-
-@pytest.mark.parametrize(("ordinals", "expected"), [([None, None, 0, None], 2), ([1, 0], 1), ([None], None)])
-def test_egl_takes_the_first_gpu_that_cuda_shows(monkeypatch, ordinals, expected):
-    monkeypatch.setattr(egl, "cuda_ordinals", lambda: ordinals)
-    assert egl.own_device() == expected
-
-
-@pytest.mark.gpu
-def test_egl_knows_this_gpu():
-    assert rendering.choose_backend() == "egl"
-    rendering.load_backend()
-    assert egl.own_device() is not None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.errors import UserError
+from vla_rl.sim.rendering.info import RendererInfo, RendererProbe, probe_opengl
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 from vla_rl.sim.units import ActionUnits
 
@@ -218,6 +220,14 @@ class Suite(ABC):
     def asset_folder(self) -> Path | None:
         """Return where its meshes and textures are, if it needs any from outside its package."""
         return None
+
+    def renderer_probe(self) -> RendererProbe:
+        """Return a function that says what draws the frames on the machine where it is called."""
+        if not self.robot.cameras:
+            return partial(RendererInfo, "none, since the robot has no cameras")
+        if not self.uses_opengl:
+            return partial(RendererInfo, f"{self.name} itself, by means that vla-rl cannot inspect")
+        return probe_opengl
 
     def _no_expert(self) -> UserError:
         return UserError(f"{self.name} has no scripted expert. Start from a checkpoint by setting policy.path.")

@@ -41,6 +41,7 @@ from vla_rl.sim.gymnasium.seeds import takes_large_seeds
 from vla_rl.sim.gymnasium.simulator import GymEnv, GymSimulator, GymWorld
 from vla_rl.sim.gymnasium.wrappers import all_layers
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
+from vla_rl.sim.rendering.info import RendererProbe, probe_imported_env
 from vla_rl.sim.rendering.opengl import import_triton_first
 from vla_rl.sim.robot import RobotSpec
 
@@ -77,6 +78,9 @@ class GymSuite(Suite):
             return _create_task_env(self.name, self.options, self.robot, self.tasks[task])
 
         return GymSimulator(self.name, create_env, self.reader, SuccessReader(self.options), self.large_seeds)
+
+    def renderer_probe(self) -> RendererProbe:
+        return probe_imported_env if self.robot.cameras else super().renderer_probe()
 
     def expert(self) -> Expert:
         self.require_expert()

@@ -15,6 +15,7 @@ import yaml
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
+from vla_rl.sim.rendering.egl import device_variable
 from vla_rl.sim.rendering.opengl import load_backend
 
 # How every stock environment is built. Rendering and the step limit are ours, and a reset keeps the compiled model.
@@ -25,7 +26,9 @@ def import_robosuite() -> ModuleType:
     load_backend()  # robosuite would otherwise insist on EGL
     os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
     logging.getLogger("robosuite_logs").disabled = True  # it warns of a private macro file that nothing needs
-    return _import("robosuite")
+    # robosuite takes EGL's device numbers for CUDA's, and refuses one that is not in CUDA_VISIBLE_DEVICES.
+    with device_variable(None):
+        return _import("robosuite")
 
 
 @cache

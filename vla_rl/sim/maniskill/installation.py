@@ -44,7 +44,7 @@ def load_maniskill() -> Renderer:
     import_triton_first()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN brings its own
-        renderer = _start_vulkan(import_module("sapien"))
+        renderer = start_vulkan(import_module("sapien"))
         mani_skill = import_module("mani_skill")
     mani_skill.logger.addFilter(_is_worth_logging)
     return renderer
@@ -54,7 +54,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith(_ROUTINE_WARNINGS)
 
 
-def _start_vulkan(sapien: Any) -> Renderer:
+def start_vulkan(sapien: Any) -> Renderer:
     causes = []
     for backend in ("cuda", "cpu"):
         try:

@@ -10,11 +10,13 @@ from vla_rl.sim.maniskill.installation import bridge_asset_folder, require_gpu_p
 from vla_rl.sim.maniskill.scene import Scene
 from vla_rl.sim.maniskill.simulator import ManiSkillSimulator
 from vla_rl.sim.maniskill.tasks import PANDA_SUITE, Setup
+from vla_rl.sim.maniskill.vulkan import probe_vulkan
 from vla_rl.sim.pool.base import ArgumentT, PoolSettings, ResultT
 from vla_rl.sim.pool.batch import Batch
 from vla_rl.sim.pool.batched_pool import BatchedPool, BatchedSuite
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, View
+from vla_rl.sim.rendering.info import RendererProbe
 
 
 class CpuSuite(Suite):
@@ -47,6 +49,9 @@ class CpuSuite(Suite):
     def asset_folder(self) -> Path | None:
         return bridge_asset_folder() if self.setup.is_bridge else None
 
+    def renderer_probe(self) -> RendererProbe:
+        return probe_vulkan
+
 
 class GpuSuite(BatchedSuite):
     def __init__(self, name: str, setup: Setup) -> None:
@@ -76,6 +81,9 @@ class GpuSuite(BatchedSuite):
 
     def asset_folder(self) -> Path | None:
         return self.on_cpu.asset_folder()
+
+    def renderer_probe(self) -> RendererProbe:
+        return probe_vulkan
 
 
 class _GpuPool(BatchedPool):

@@ -1,5 +1,7 @@
 """The suite `remote`, whose robot and tasks are those of the first client to connect."""
 
+from functools import partial
+
 from vla_rl.errors import UserError
 from vla_rl.sim.pool.base import EnvPool, PooledSuite, PoolSettings
 from vla_rl.sim.protocol import Capabilities, View
@@ -8,6 +10,7 @@ from vla_rl.sim.remote.listener import Listener, shared_listener
 from vla_rl.sim.remote.messages import Hello, read_message
 from vla_rl.sim.remote.options import RemoteOptions
 from vla_rl.sim.remote.pool import RemotePool
+from vla_rl.sim.rendering.info import RendererInfo, RendererProbe
 
 
 class RemoteSuite(PooledSuite):
@@ -54,3 +57,6 @@ def _read_hellos(listener: Listener) -> list[Hello]:
         except UserError as error:
             link.turn_away(str(error))
     return hellos
+
+    def renderer_probe(self) -> RendererProbe:
+        return partial(RendererInfo, "none here, since the robot sends its own frames")

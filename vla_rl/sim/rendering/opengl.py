@@ -1,27 +1,28 @@
 """Choosing an OpenGL backend that works on this machine, and loading it."""
 
+import json
 import os
 import subprocess
 import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
-from vla_rl.sim.rendering.egl import own_device
+from vla_rl.runtime import nvidia
+from vla_rl.sim.rendering import egl
 
 _CHOICE_VARIABLE = "VLA_RL_RENDERER"  # hands the choice down to worker processes, which then need not probe
-_EGL_DEVICE_VARIABLE = "MUJOCO_EGL_DEVICE_ID"
-_PROBE_SCRIPT = """
-import mujoco
-context = mujoco.GLContext(8, 8)
-context.make_current()
-mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
-context.free()
-"""
+_PROBE_SCRIPT = "from vla_rl.sim.rendering.opengl import run_probe; run_probe()"
+_PROBE_PREFIX = "vla-rl probe: "  # tells the probe's answer from whatever a driver prints
+
+
+class ProbeResult(NamedTuple):
+    gl_renderer: str | None  # OpenGL's name for what draws. None if the backend does not work
+    warning: str | None = None  # of the choice of an EGL device
+    error: str | None = None
 
 
 @cache
@@ -35,9 +36,10 @@ def choose_backend() -> str:
     requested = os.environ.get("MUJOCO_GL", "").strip().lower()
     candidates = [requested] if requested else _platform_backends()
     for backend in candidates:
-        if _backend_works(backend):
+        if try_backend(backend).gl_renderer is not None:
             return backend
 
+    try_backend.cache_clear()  # a notebook's user may install Mesa and try again
     cause = "No renderer was found. Install"
     if requested:
         cause = f"MUJOCO_GL={requested} does not work here. Unset it, or install"
@@ -51,16 +53,42 @@ def _platform_backends() -> list[str]:
     """Return the backends that may work on this machine, the fastest first."""
     if sys.platform == "darwin":
         return ["cgl"]
-    has_nvidia_gpu = Path("/dev/nvidiactl").exists()
-    return ["egl", "osmesa"] if has_nvidia_gpu else ["osmesa", "egl"]
+    return ["egl", "osmesa"] if nvidia.has_nvidia_gpu() else ["osmesa", "egl"]
 
 
-def _backend_works(backend: str) -> bool:
+@cache
+def try_backend(backend: str) -> ProbeResult:
     """Try a backend in a process of its own, because PyOpenGL binds to one platform for good when it is imported."""
-    environment = os.environ | {"MUJOCO_GL": backend}
+    environment = os.environ | {"MUJOCO_GL": backend, _CHOICE_VARIABLE: backend}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     environment.pop("PYOPENGL_PLATFORM", None)
-    probe = subprocess.run([sys.executable, "-c", _PROBE_SCRIPT], env=environment, capture_output=True)
-    return probe.returncode == 0
+    command = [sys.executable, "-P", "-c", _PROBE_SCRIPT]
+    probe = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    _, prefix, answer = probe.stdout.partition(_PROBE_PREFIX)
+    if probe.returncode == 0 and prefix:
+        return ProbeResult(*json.loads(answer.splitlines()[0]))
+    error_lines = probe.stderr.strip().splitlines() or [f"status {probe.returncode}"]
+    return ProbeResult(None, error=error_lines[-1])
+
+
+def run_probe() -> None:
+    """Make a context as a worker would, and print a `ProbeResult`. This is the process that `try_backend` starts."""
+    import mujoco
+
+    backend = choose_backend()
+    warning = None
+    if backend == "egl":
+        context = create_gl_context(8)
+        warning = egl.choose_device().warning
+    else:
+        context = mujoco.GLContext(8, 8)
+    context.make_current()
+    mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
+    gl = import_module("OpenGL.GL")
+    name = gl.glGetString(gl.GL_RENDERER) or b"unnamed"
+    context.free()
+    result = ProbeResult(name.decode(errors="replace"), warning)
+    sys.stdout.write(f"{_PROBE_PREFIX}{json.dumps(result)}\n")
 
 
 def worker_environment() -> dict[str, str]:
@@ -90,15 +118,7 @@ def import_triton_first() -> None:
 def create_gl_context(size: int) -> Any:
     """Return an OpenGL context for square images. With EGL it is on this process's GPU, unless the user names one."""
     backend = load_backend()
-    device = None
-    if choose_backend() == "egl" and _EGL_DEVICE_VARIABLE not in os.environ:
-        device = own_device()
-    if device is None:
+    if choose_backend() != "egl":
         return backend.GLContext(size, size)
-
-    os.environ[_EGL_DEVICE_VARIABLE] = str(device)
-    try:
+    with egl.device_variable(egl.choose_device().device):
         return backend.GLContext(size, size)
-    finally:
-        # When robosuite is imported, it refuses a device number that is not in CUDA_VISIBLE_DEVICES.
-        del os.environ[_EGL_DEVICE_VARIABLE]
