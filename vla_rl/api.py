@@ -62,6 +62,7 @@ def evaluate(
     from vla_rl.evaluation.multi_suite import evaluate_suites
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
+    from vla_rl.reporting.hardware import reporting_launch
     from vla_rl.reporting.html import check_report, write_evaluation_report
     from vla_rl.runtime.devices import torch_threads
     from vla_rl.sim.registry import find_suite
@@ -79,7 +80,8 @@ def evaluate(
         check_report(folder)
         config = fit_ranks_to_machine(config)
         with Cluster.without_actors(config, folder) as cluster:
-            results = evaluate_suites(evaluations, folder, display or Terminal(), cluster.run)
+            launch = reporting_launch(cluster, [evaluation.suite for evaluation in evaluations], model)
+            results = evaluate_suites(evaluations, folder, display or Terminal(), launch)
         write_evaluation_report(folder)
     return results
 

@@ -38,6 +38,7 @@ from vla_rl.folders import has_content, lock_folder
 from vla_rl.learner.memory import halve_micro_batch
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall
+from vla_rl.reporting.hardware import count_parameters, report_hardware
 from vla_rl.reporting.html import check_report, write_evaluation_report, write_run_report
 from vla_rl.reporting.logger import RunLogger
 from vla_rl.reporting.metrics import episode_metrics
@@ -66,6 +67,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
+        report_hardware(cluster, [suite], count_parameters(given_base), display)
         record_inputs(run, first_checksums(inputs), saved_iteration(run))
         base = given_base
         if base is None:

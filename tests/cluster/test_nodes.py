@@ -1,5 +1,6 @@
 """A cluster by address: a head node with a pretended GPU, and a node with only CPUs."""
 
+import sys
 import time
 from functools import partial
 
@@ -14,9 +15,11 @@ from tests.support.training import graded_reward, open_cluster, quiz_config, run
 from vla_rl import UserError
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
+from vla_rl.reporting.hardware import describe_devices
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode, View
+from vla_rl.sim.rendering.info import probe_opengl
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +87,30 @@ def test_a_lost_node_restarts_the_ranks_from_the_last_save(nodes, checkpoints, t
         with pytest.warns(UserWarning, match="Restarting the ranks"):
             cluster.run(partial(run_quizzes, [(config, tmp_path / "harmed")]), NodeKiller())
     torch.testing.assert_close(saved_state(tmp_path / "harmed"), saved_state(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_the_ranks_nodes_report_their_hardware_and_do_not_spin(monkeypatch, tmp_path):
+    def node_cpus():
+        import ray
+
+        node_id = ray.get_runtime_context().get_node_id()
+        (node,) = [node for node in ray.nodes() if node["NodeID"] == node_id]
+        return node["Resources"]["CPU"]
+
+    def job(ranks, display):
+        loaded = list(sys.modules)
+        assert loaded.index("vla_rl") < loaded.index("torch._C")  # so OpenMP sees the wait policy that vla_rl sets
+
+    monkeypatch.setenv("VLA_RL_RENDERER", "osmesa")  # the nodes inherit it, so that they differ from this process
+    with loopback_cluster({"num_cpus": 2, "num_gpus": 1}, {"num_cpus": 3}) as nodes:
+        monkeypatch.delenv("VLA_RL_RENDERER")
+        with open_cluster(cluster_config(nodes, "learner.ranks=2"), tmp_path) as cluster:
+            assert describe_devices(cluster.devices()).startswith("CPU, 2 processes of 2 threads, on ")
+            assert [renderer.description[:6] for renderer in cluster.renderers(probe_opengl)] == ["osmesa"] * 2
+            cluster.run(job, Silent())
+        with open_cluster(cluster_config(nodes, "cluster.simulators=cpu_nodes")) as cluster:
+            assert cluster.renderers(node_cpus) == [3]
+        if not torch.cuda.is_available():
+            config = cluster_config(nodes, "run.device=auto")
+            with open_cluster(config) as cluster, pytest.raises(UserError, match="that torch cannot use"):
+                cluster.devices()

@@ -136,7 +136,7 @@ def test_a_simulator_that_draws_without_opengl_needs_none(installed, cli, tmp_pa
     def no_renderer():
         raise vla_rl.UserError("No renderer was found.")
 
-    for module in ("sim.rendering.opengl", "doctor.preflight", "doctor.checks"):
+    for module in ("sim.rendering.opengl", "doctor.preflight"):
         monkeypatch.setattr(f"vla_rl.{module}.choose_backend", no_renderer)
     assert "rendered by two_arms" in cli("doctor", installed, run__dir=tmp_path, **SHORT)
     assert "No renderer" in cli("train", "quickstart", run__dir=tmp_path, status=2)

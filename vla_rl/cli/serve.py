@@ -27,8 +27,10 @@ def run(arguments: Namespace) -> None:
 
     import asyncio
 
+    from vla_rl.cluster.hardware import Devices
     from vla_rl.display import Terminal
     from vla_rl.network.admission import API_KEY_VARIABLE
+    from vla_rl.reporting.hardware import report_devices
     from vla_rl.serving.model import ServedPolicy
     from vla_rl.serving.server import Server, ServerSettings
 
@@ -48,5 +50,8 @@ def run(arguments: Namespace) -> None:
     model = ServedPolicy(arguments.checkpoint, config.policy, suite, config.run.device)
     if settings.simulator_actions:
         model.find_action_bounds(config.env)
-    server = Server(model, settings, Terminal())
+    display = Terminal()
+    parameters = sum(parameter.numel() for parameter in model.policy.parameters())
+    report_devices(Devices.of_this_machine(config.run.device, config.run.threads), parameters, display)
+    server = Server(model, settings, display)
     asyncio.run(server.run_until_stopped())

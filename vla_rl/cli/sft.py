@@ -23,9 +23,11 @@ def run(arguments: Namespace) -> None:
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.display import Terminal
+    from vla_rl.reporting.hardware import reporting_launch
     from vla_rl.sft import fine_tune
 
     config = fit_ranks_to_machine(config)
     set_torch_threads(config.run.threads)
     with Cluster.without_actors(config, arguments.out) as cluster:
-        fine_tune(config, arguments.demos, arguments.out, Terminal(), cluster.run)
+        launch = reporting_launch(cluster, suites=[], model=config.policy.path)
+        fine_tune(config, arguments.demos, arguments.out, Terminal(), launch)

@@ -23,9 +23,11 @@ def run(arguments: Namespace) -> None:
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.display import Terminal
+    from vla_rl.reporting.hardware import reporting_launch
     from vla_rl.train_reward import train_reward
 
     config = fit_ranks_to_machine(config)
     set_torch_threads(config.run.threads)
     with Cluster.without_actors(config, arguments.out) as cluster:
-        train_reward(config, arguments.rollouts, arguments.out, Terminal(), cluster.run)
+        launch = reporting_launch(cluster, suites=[], model=config.policy.path)
+        train_reward(config, arguments.rollouts, arguments.out, Terminal(), launch)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 import torch.distributed as dist
 
 from vla_rl.cluster.embedded import embedded_ray, existing_ray
+from vla_rl.cluster.hardware import Devices
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
@@ -22,8 +23,10 @@ from vla_rl.errors import WorkerError
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.rollouts import LocalRollouts, Rollouts, RolloutSpec
+from vla_rl.runtime.cuda_support import probe_cuda
 from vla_rl.runtime.devices import choose_device, default_threads, release_memory
 from vla_rl.runtime.ranks import Job, Ranks, init_process_group, use_network_interface
+from vla_rl.sim.rendering.info import RendererInfo, RendererProbe
 
 if TYPE_CHECKING:
     from vla_rl.cluster.actor_group import ActorGroup
@@ -88,6 +91,28 @@ class Cluster:
         self._placement.check()
         self._placement.reserve()
         cleanup.callback(self._placement.release)
+
+    def devices(self) -> Devices:
+        """Return what the ranks and rollout actors compute on. Ask before the first job, which takes their places."""
+        settings = self._settings
+        if not settings.cluster.address:
+            return Devices.of_this_machine(settings.device, settings.threads, self._num_processes)
+        from vla_rl.cluster.survey import survey
+
+        places = self._placement.actor_options()
+        found = survey(probe_cuda, places, settings.faults.timeout_s)
+        threads = settings.threads or int(places[0]["num_cpus"])
+        return Devices.of_cluster(settings, found, uses_gpus=self._device == "cuda", threads=threads)
+
+    def renderers(self, probe: RendererProbe) -> list[RendererInfo]:
+        """Return what draws the frames, wherever simulators run. Ask before the first job."""
+        settings = self._settings
+        # Ranks with GPUs may differ even on this machine, since each is shown only its own.
+        if not self._uses_ray or (not settings.cluster.address and self._device == "cpu"):
+            return [probe()]
+        from vla_rl.cluster.survey import survey
+
+        return survey(probe, self._placement.rendering_options(), settings.faults.timeout_s)
 
     def run(self, job: Job, display: Display) -> None:
         """Run the job on every rank, and show the main rank's output.

@@ -87,6 +87,15 @@ class Placement:
         indices = range(first, first + self._remote_workers)
         return [_bundle_options(self._groups["simulators"], index, {"CPU": 1}) for index in indices]
 
+    def rendering_options(self) -> list[dict[str, Any]]:
+        """Return Ray's options for the places where simulators run. Of remote ones, one on each node is enough."""
+        if not self._simulator_cpus:
+            return self.actor_options()
+        group = self._groups["simulators"]
+        node_of_bundle = placement_group_table(group)["bundles_to_node_id"]
+        bundle_of_node = {node: index for index, node in node_of_bundle.items()}
+        return [_bundle_options(group, index, {"CPU": 1}) for index in bundle_of_node.values()]
+
     def release(self) -> None:
         while self._groups:
             _, group = self._groups.popitem()

@@ -1,11 +1,11 @@
 """The checks that a run can start: its packages, devices, folder, suite, settings, checkpoint and renderer."""
 
 import platform
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, metadata, requires, version
 
 import numpy as np
 import psutil
-import torch
 from packaging.requirements import Requirement
 from PIL import Image
 
@@ -13,9 +13,11 @@ from vla_rl.checkpoint.inputs import check_inputs
 from vla_rl.checkpoint.lease import require_free
 from vla_rl.checkpoint.run_folder import check_folder
 from vla_rl.checkpoint.saves import find_damaged_saves, saved_iteration
+from vla_rl.cluster.hardware import Devices
 from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
+from vla_rl.config.schema import Config
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_outputs, check_policy, check_recipe, check_robot_processes
 from vla_rl.doctor.units import format_bytes
@@ -27,15 +29,21 @@ from vla_rl.folders import has_content, require_unlocked
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.registry import from_scratch_family
+from vla_rl.policies.registry import from_scratch_family, published_model
+from vla_rl.reporting.hardware import (
+    count_parameters,
+    describe_devices,
+    describe_renderers,
+    warn_of_cpu,
+    warn_of_renderers,
+)
 from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec
-from vla_rl.runtime.devices import choose_device
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, View
 from vla_rl.sim.registry import configured_suite, select_tasks
-from vla_rl.sim.rendering.opengl import choose_backend
+from vla_rl.sim.rendering.info import RendererInfo
 
 _REPORTED_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "mujoco")
 _DEFAULT_IMAGE_SIZE = 256  # of the test frame, when there is no policy to ask
@@ -67,14 +75,27 @@ def check_devices(context: CheckContext) -> str:
     settings = ClusterSettings.from_config(context.config)
     check_resources(settings)
     if settings.cluster.address:
-        with Cluster(settings):
-            return f"the cluster at {settings.cluster.address} has room"
-
-    if choose_device(settings.device).type == "cuda":
-        gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        with Cluster(settings) as cluster:
+            devices = cluster.devices()
+        capacity = f"the cluster at {settings.cluster.address} has room"
     else:
-        gpus = "no GPU in use"
-    return f"{gpus}; {psutil.cpu_count()} cores, {format_bytes(psutil.virtual_memory().total)}"
+        devices = Devices.of_this_machine(settings.device, settings.threads, settings.ranks + settings.actors)
+        capacity = f"{psutil.cpu_count()} cores, {format_bytes(psutil.virtual_memory().total)}"
+    if devices.fallback_cause:
+        warn_of_cpu(devices, _model_parameters(context.config))
+    return f"{describe_devices(devices)}; {capacity}"
+
+
+def _model_parameters(config: Config) -> int:
+    """Return the size of the checkpoint or else its family's published one. It is 0 if neither is known."""
+    if config.run.gpu_memory_gib:  # the plan is for another machine, and must download no weights
+        return 0
+    with suppress(UserError, OSError):  # the `checkpoint` check reports these
+        if config.policy.path:
+            return count_parameters(Checkpoint.trainable(config.policy.path))
+    with suppress(UserError):
+        return sum(parameter.numel() for parameter in published_model(config.policy).parameters())
+    return 0
 
 
 def check_run_folder(context: CheckContext) -> str:
@@ -160,15 +181,32 @@ def check_frame(context: CheckContext) -> str:
     episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=suite.settle_steps)
     with open_pool(suite, view, PoolSettings(faults=context.config.faults)) as pool:
         images = pool.first_images(episode)
-    renderer = choose_backend() if suite.uses_opengl else suite.name
+    own_renderer = suite.renderer_probe()()
     if any(_is_blank(image) for image in images):
         advice = "Set MUJOCO_GL to osmesa or egl." if suite.uses_opengl else "Check the simulator's cameras."
-        raise UserError(f"A camera's image is blank under {renderer}. {advice}")
+        raise UserError(f"A camera's image is blank under {own_renderer.description}. {advice}")
 
     path = cache_dir() / "doctor.png"
     side_by_side = np.hstack(list(images))
     Image.fromarray(side_by_side).save(path)
-    return f"rendered by {renderer}. Check that it is upright: {path}"
+    finding = f"rendered by {own_renderer.description}. Check that it is upright: {path}"
+
+    renderers = [own_renderer]
+    if context.config.cluster.address:
+        renderers = _cluster_renderers(context)
+        on_cluster = describe_renderers(renderers) or "not known"
+        finding += f"\nThat was on this machine. The cluster's renderer: {on_cluster}"
+    cpu_was_chosen = context.config.run.device == "cpu"
+    warn_of_renderers(renderers, _model_parameters(context.config), cpu_was_chosen)
+    return finding
+
+
+def _cluster_renderers(context: CheckContext) -> list[RendererInfo]:
+    try:
+        with Cluster(ClusterSettings.from_config(context.config)) as cluster:
+            return cluster.renderers(context.suite.renderer_probe())
+    except UserError:  # the `devices` check has said why the cluster cannot be used
+        return []
 
 
 def _is_blank(image: np.ndarray) -> bool:

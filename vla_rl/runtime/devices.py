@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from vla_rl.errors import UserError
+from vla_rl.runtime.cuda_support import explain_missing_gpu
 
 # The numbers of glibc's `mallopt` parameters.
 _M_TRIM_THRESHOLD = -1
@@ -20,7 +21,9 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise UserError("CUDA was asked for, but torch finds no GPU. Use the device `cpu` or `auto`.")
+        raise UserError(
+            f"CUDA was asked for, but torch finds no GPU. {explain_missing_gpu()} Or use the device `cpu` or `auto`."
+        )
     return device
 
 
