@@ -3,8 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Processes that run tests side by side. Each needs a core and about 4 GiB.
 TEST_WORKERS ?= 2
+# A second environment, with the oldest torch and Ray that pyproject.toml allows.
+FLOOR := .venv-floor
+FLOOR_PINS := torch==2.11.0 torchvision==0.26.0 ray==2.55.0
+FLOOR_TESTS := tests/learner tests/checkpoint tests/doctor tests/policies tests/release tests/cluster/test_ranks.py
 
-.PHONY: install demo test test-full gpu-check lint assets docs pins
+.PHONY: install demo test test-full test-floor gpu-check lint assets docs pins
 
 install: $(INSTALLED)
 
@@ -33,6 +37,20 @@ test-full: assets
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[maniskill]'
 	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --ignore tests/sim/test_maniskill.py
 	$(BIN)/pytest tests/sim/test_maniskill.py
+	$(MAKE) test-floor
+
+$(FLOOR)/.installed: pyproject.toml constraints.txt Makefile | $(INSTALLED)
+	$(BIN)/python -m venv $(FLOOR)
+	grep -vE '^(torch|torchvision|ray)==' constraints.txt > $(FLOOR)/constraints.txt
+	$(FLOOR)/bin/python -m pip install --quiet --constraint $(FLOOR)/constraints.txt \
+	    --editable '.[quantize]' $(FLOOR_PINS) hypothesis pytest pytest-xdist
+	touch $@
+
+# The quick tests that depend most on torch, then runs that resume on other ranks and under .venv's torch.
+test-floor: $(FLOOR)/.installed
+	$(FLOOR)/bin/pytest --numprocesses $(TEST_WORKERS) -m 'not slow' $(FLOOR_TESTS)
+	OTHER_TORCH_PYTHON=$(abspath $(BIN))/python $(FLOOR)/bin/pytest --numprocesses $(TEST_WORKERS) -m slow \
+	    -k 'resume' tests/cluster/test_ranks.py tests/checkpoint/test_torch_versions.py
 
 # Needs no network, so it installs nothing. `make gpu-check BIN=DIR` uses the Python in another folder.
 gpu-check:

@@ -23,6 +23,7 @@ from vla_rl.errors import UserError
 _COMMON_ENV = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, do not copy the working directory and rebuild its venv
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the default of newer releases. Older ones warn unless it is set
 }
 _LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this binds to loopback on Linux too
 SETTINGS = _COMMON_ENV | _LOOPBACK_ENV | {"RAY_AUTH_MODE": "token"}

@@ -16,7 +16,8 @@ def _call(probe: Callable[[], T]) -> T:
 
 def survey(probe: Callable[[], T], places: list[dict[str, Any]], timeout_s: float) -> list[T]:
     """Call `probe` once with each set of Ray's options. It sees the node and the GPU that an actor there would."""
-    task = ray.remote(max_calls=1)(_call)  # its process ends, so that no actor inherits what the probe loaded
+    # Its process ends afterwards, so that no actor inherits what the probe loaded.
+    task: Any = ray.remote(max_calls=1)(_call)
     calls = [task.options(**options).remote(probe) for options in places]
     try:
         return ray.get(calls, timeout=timeout_s)
