@@ -43,7 +43,7 @@ $(FLOOR)/.installed: pyproject.toml constraints.txt Makefile | $(INSTALLED)
 	$(BIN)/python -m venv $(FLOOR)
 	grep -vE '^(torch|torchvision|ray)==' constraints.txt > $(FLOOR)/constraints.txt
 	$(FLOOR)/bin/python -m pip install --quiet --constraint $(FLOOR)/constraints.txt \
-	    --editable '.[quantize]' $(FLOOR_PINS) hypothesis pytest pytest-xdist
+	    --editable '.[libero,quantize]' $(FLOOR_PINS) hypothesis pytest pytest-xdist
 	touch $@
 
 # The quick tests that depend most on torch, then runs that resume on other ranks and under .venv's torch.

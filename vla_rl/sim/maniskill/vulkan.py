@@ -29,7 +29,7 @@ def probe_vulkan() -> RendererInfo:
             "Vulkan does not use the NVIDIA GPU. Install its Vulkan driver, and unset VK_ICD_FILENAMES. "
             "In a container, set NVIDIA_DRIVER_CAPABILITIES=all."
         )
-    return RendererInfo(f"Vulkan, {name} (software, on the CPU)", cause, has_gpu)
+    return RendererInfo("Vulkan (software, on the CPU)", cause, has_gpu)
 
 
 @cache
