@@ -21,6 +21,7 @@ print(torch.__version__)
 
 
 def train_to(iterations, checkpoints, folder):
+    folder.mkdir(exist_ok=True)
     for kind in KINDS:
         config = quiz_config(
             checkpoints, kind, run__iterations=iterations, rollout__keep_iterations=2, learner__lr=1e-4
