@@ -1,6 +1,7 @@
 """What a run trains, and on what. This is where a recipe is dealt out, so that each part gets only its own settings."""
 
 import math
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,6 +80,11 @@ class RunSpec:
         return Exporter(
             self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env, base_files
         )
+
+
+def spill_folder(config: Config) -> Path:
+    """It is not the run's folder, which on a cluster is a network disk."""
+    return Path(config.rollout.spill_dir or tempfile.gettempdir())
 
 
 def episodes_per_rank(config: Config) -> int:

@@ -35,16 +35,17 @@ from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
 from vla_rl.folders import has_content, lock_folder
-from vla_rl.learner.memory import halve_micro_batch
+from vla_rl.learner.memory import with_less_memory
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.reporting.console import describe_outcome, describe_run, explain_stall
+from vla_rl.reporting.hardware import count_parameters, report_hardware
 from vla_rl.reporting.html import check_report, write_evaluation_report, write_run_report
 from vla_rl.reporting.logger import RunLogger
 from vla_rl.reporting.metrics import episode_metrics
 from vla_rl.reporting.trackers import open_trackers
 from vla_rl.rewards import SuccessReward, success_reward
 from vla_rl.run_inputs import find_inputs, first_checksums
-from vla_rl.run_spec import RunSpec
+from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
 from vla_rl.sim.protocol import Suite
@@ -66,6 +67,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
+        report_hardware(cluster, [suite], count_parameters(given_base), display)
         record_inputs(run, first_checksums(inputs), saved_iteration(run))
         base = given_base
         if base is None:
@@ -83,12 +85,12 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
             try:
                 cluster.run(partial(train_loop, spec, run.resolve()), display)
             except OutOfMemory:
-                config = config.changed("learner", micro_batch=halve_micro_batch(config.learner.micro_batch))
+                config = with_less_memory(config)
         guard.check(saved_iteration(run))
         if config.run.remote:  # here a failure is an error: no later save will make up for it
             upload(run, Remote(config.run.remote, config.faults.timeout_s))
 
-        trained = Checkpoint.find(merged_model(run, base.name))
+        trained = Checkpoint.find(merged_model(run, base.name, display, guard.inputs["policy.path"]))
         if config.policy.quantization:  # quantising the merged weights anew would round away what was learned
             trained = Checkpoint.find(base.name, run / "latest/adapter")
         after = _evaluate(config, suite, trained, run / "eval/after", display, cluster.run)
@@ -102,7 +104,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
 def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None:
     """Sync, collect, reward, update, log and save, from the last save on. Every rank runs this."""
     config = spec.config
-    trainer = Trainer(spec, run, ranks)
+    trainer = Trainer(spec, spill_folder(config), ranks)
     algorithm = trainer.algorithm
     schedule = trainer.schedule
     profiler = trainer.profiler

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from vla_rl.cluster.launch import open_rollouts
+from vla_rl.folders import make_folder
 from vla_rl.learner.memory_estimate import MemoryModel, device_memory, reserved_while_updating, scenes_gpu_bytes
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.tuning import recompute_blocks
@@ -47,6 +48,7 @@ class Trainer:
         self.reward_manager = RewardManager(config.reward, spec.suite, spec.success, reward_model)
 
         self.schedule = make_schedule(config, spec.suite, spec.tasks, self.algorithm.group_size)
+        make_folder(spill_dir)
         self.buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * GIB, spill_dir)
         self.profiler = Profiler(device, ranks)
 

@@ -6,6 +6,7 @@ from tests.support.training import Collected, assert_same_gradient, quiz_config,
 from vla_rl import UserError
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
+from vla_rl.learner.memory import with_less_memory
 from vla_rl.learner.memory_estimate import MemoryModel
 from vla_rl.policies.compact.policy import CompactPolicy
 
@@ -100,3 +101,11 @@ def test_auto_recomputes_more_before_it_halves_the_micro_batch(checkpoints, tmp_
 def test_a_wrong_share_of_recomputation_is_refused(value):
     with pytest.raises(UserError, match=r"^[^\n]*true, false, auto or a share from 0 to 1[^\n]*$"):
         load_config(None, [f"learner.activation_checkpointing={value}"])
+
+
+def test_sharded_ranks_recompute_everything_before_they_halve():
+    config = load_config(None, ["learner.activation_checkpointing=auto", "learner.micro_batch=8"])
+    with pytest.warns(UserWarning, match="Out of memory"):
+        first = with_less_memory(config).learner
+        second = with_less_memory(with_less_memory(config)).learner
+    assert (first.activation_checkpointing, first.micro_batch, second.micro_batch) == (True, 8, 4)

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from tests.support.inline_pool import InlineQuizSuite
-from vla_rl import load_policy, make_env
+from tests.support.training import quiz_config, run_quiz
+from vla_rl import load_policy
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.spill_file import SpillFile, make_env
 from vla_rl.run_spec import make_schedule
 from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import PoolSettings
@@ -147,3 +149,15 @@ def test_the_papers_way_trains_on_evaluation_states():
     config = load_config(None, ["rollout.starts=evaluation", "eval.episodes=5", "rollout.max_steps=9"])
     episodes = make_schedule(config, SUITE, [0]).episodes(1)
     assert {(episode.init_state, episode.max_steps) for episode in episodes} == {(index, 9) for index in range(5)}
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_buffer_spills_outside_the_run(checkpoints, tmp_path, monkeypatch, is_named):
+    folders = []
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(
+        "vla_rl.rollout.storage.SpillFile", lambda folder, *sizes: folders.append(folder) or SpillFile(folder, *sizes)
+    )
+    named = {"rollout__spill_dir": tmp_path / "new"} if is_named else {}
+    run_quiz(quiz_config(checkpoints, "compact", run__iterations=1, rollout__spill_gib=0, **named), tmp_path / "run")
+    assert set(folders) == {tmp_path / "new" if is_named else tmp_path}

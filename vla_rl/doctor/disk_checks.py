@@ -5,8 +5,9 @@ from pathlib import Path
 
 from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.disk_space import peak_save_bytes
-from vla_rl.doctor.preflight import SAVES_FIX, check_disk, check_spill_folder, existing_parent, spill_folder
+from vla_rl.doctor.preflight import SAVES_FIX, check_disk, check_spill_folder, existing_parent
 from vla_rl.doctor.units import format_bytes
+from vla_rl.run_spec import spill_folder
 from vla_rl.runtime.profiling import GIB
 
 _SPILL_FIX = "or set rollout.spill_dir to a folder on another disk"

@@ -28,7 +28,7 @@ from vla_rl.reporting.html import check_report
 from vla_rl.reporting.trackers import check_trackers
 from vla_rl.rewards.function import RewardFunction
 from vla_rl.rewards.model import read_reward_model_config
-from vla_rl.run_spec import RunSpec
+from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import is_real_robot
@@ -146,10 +146,6 @@ def check_disk(run: Path, needed_bytes: int, fix: str = SAVES_FIX) -> None:
             f"The run needs {needed_bytes / GIB:.3g} GiB in {parent}, and {free_bytes / GIB:.3g} are free. "
             f"Make room, {fix}."
         )
-
-
-def spill_folder(config: Config) -> Path:
-    return Path(config.rollout.spill_dir or tempfile.gettempdir())
 
 
 def check_spill_folder(config: Config) -> None:

@@ -7,7 +7,7 @@ from vla_rl.display import Display
 from vla_rl.files import write_json
 from vla_rl.rewards.experience import Experience
 from vla_rl.rollout.collector import no_progress
-from vla_rl.run_spec import RunSpec
+from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Ranks
 from vla_rl.trainer import Trainer
 
@@ -18,7 +18,7 @@ _CHUNKS = 3  # of each episode
 def run_trial(spec: RunSpec, folder: Path, ranks: Ranks, display: Display) -> None:
     """Run two short iterations. The first builds scenes and warms kernels up, and the second is timed."""
     config = spec.config.changed("learner", epochs=1, minibatches=1).changed("algo", critic_warmup=0, kl_weight=0)
-    trainer = Trainer(replace(spec, config=config), folder, ranks)
+    trainer = Trainer(replace(spec, config=config), spill_folder(config), ranks)
     profiler = trainer.profiler
     workers = (config.rollout.actors or ranks.world_size) * config.env.workers
     short_episode = replace(trainer.schedule.episodes(1)[0], max_steps=_CHUNKS * trainer.policy.chunk)

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 
 
@@ -14,6 +15,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def warn_of_recomputing() -> None:
     warnings.warn("Out of memory. Going on with learner.activation_checkpointing=true.", stacklevel=1)
+
+
+def with_less_memory(config: Config) -> Config:
+    """Return the settings with which sharded ranks start afresh."""
+    if config.learner.activation_checkpointing == "auto":
+        warn_of_recomputing()
+        return config.changed("learner", activation_checkpointing=True)
+    return config.changed("learner", micro_batch=halve_micro_batch(config.learner.micro_batch))
 
 
 def halve_micro_batch(size: int) -> int:

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from pydantic import BaseModel, Field
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from vla_rl.config import schema
 from vla_rl.config.options import Options
+from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.policies.base import Inputs, Part
 from vla_rl.policies.family import FromScratchFamily, TrainingData
 from vla_rl.policies.flow import FlowPolicy
@@ -121,4 +121,4 @@ class FlowMlpFamily(FromScratchFamily):
 
     def save(self, policy: FlowMlp, folder: Path) -> None:
         (folder / "config.json").write_text(policy.config.model_dump_json())
-        save_file(policy.state_dict(), folder / "model.safetensors")
+        save_tensors(policy.state_dict(), folder / "model.safetensors")

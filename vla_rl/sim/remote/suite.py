@@ -1,5 +1,7 @@
 """The suite `remote`, whose robot and tasks are those of the first client to connect."""
 
+from functools import partial
+
 from vla_rl.errors import UserError
 from vla_rl.sim.pool.base import EnvPool, PooledSuite, PoolSettings
 from vla_rl.sim.protocol import Capabilities, View
@@ -8,6 +10,7 @@ from vla_rl.sim.remote.listener import Listener, shared_listener
 from vla_rl.sim.remote.messages import Hello, read_message
 from vla_rl.sim.remote.options import RemoteOptions
 from vla_rl.sim.remote.pool import RemotePool
+from vla_rl.sim.rendering.info import RendererInfo, RendererProbe
 
 
 class RemoteSuite(PooledSuite):
@@ -44,6 +47,9 @@ def wait_for_suite(name: str, options: RemoteOptions) -> RemoteSuite:
     listener.wait_until(find_hello, options.connect_timeout_s)
     # An error here is one of the `env.*` keys. So it stops this command, and the robot waits for the next.
     return RemoteSuite(name, Description.from_hello(hellos[0], options), options)
+
+    def renderer_probe(self) -> RendererProbe:
+        return partial(RendererInfo, "none here, since the robot sends its own frames")
 
 
 def _read_hellos(listener: Listener) -> list[Hello]:
