@@ -57,6 +57,7 @@ def test_two_robots_train_the_weights_that_gym_does(dial_policy, remote, start_r
     settings = SHORT | {"policy__path": dial_policy, "reward__env": 0.5, "reward__function": f"{reward}:reward"}
     cli("train", *LOCAL_DIAL, run__dir=tmp_path / "local", **settings)
     printed = cli("train", *remote, run__dir=tmp_path / "remote", **settings)
+    assert "Renderer: none here, since the robot sends its own frames" in printed
 
     assert "Waiting for a robot to connect to ws://127.0.0.1:" in printed
     torch.testing.assert_close(saved_state(tmp_path / "remote"), saved_state(tmp_path / "local"), rtol=0, atol=0)

@@ -34,6 +34,9 @@ class RemoteSuite(PooledSuite):
     def open_pool(self, view: View, settings: PoolSettings) -> EnvPool:
         return RemotePool(self, view, settings, self._description, self._options)
 
+    def renderer_probe(self) -> RendererProbe:
+        return partial(RendererInfo, "none here, since the robot sends its own frames")
+
 
 def wait_for_suite(name: str, options: RemoteOptions) -> RemoteSuite:
     """Wait until a robot has described itself. It is sent no request."""
@@ -47,9 +50,6 @@ def wait_for_suite(name: str, options: RemoteOptions) -> RemoteSuite:
     listener.wait_until(find_hello, options.connect_timeout_s)
     # An error here is one of the `env.*` keys. So it stops this command, and the robot waits for the next.
     return RemoteSuite(name, Description.from_hello(hellos[0], options), options)
-
-    def renderer_probe(self) -> RendererProbe:
-        return partial(RendererInfo, "none here, since the robot sends its own frames")
 
 
 def _read_hellos(listener: Listener) -> list[Hello]:
