@@ -65,10 +65,10 @@ class Side(NamedTuple):
         stored_chunks = prefix_bytes_per_episode(self.config) / prefix_bytes if prefix_bytes else 0
         return index_rows(self.config, lengths, self.network["chunk"], stored_chunks)
 
-    def rows_run(self, buffer_rows: int, minibatches: list[np.ndarray]) -> Rows:
+    def rows_run(self, index: np.ndarray, minibatches: list[np.ndarray]) -> Rows:
         if self.is_release:
             return released_rows_run(self.config, minibatches)
-        return rows_run(self.config, buffer_rows, minibatches)
+        return rows_run(self.config, index, minibatches)
 
 
 def load_released_recipe(recipe: str, folder: Path) -> Config:
@@ -138,12 +138,12 @@ def count_iteration(side: Side, suite: Suite, success_rate: float, seed: int) ->
     index = side.index(lengths)
     (shuffled,) = split_epoch(index, 1, seed)
     minibatches = split_epoch(index, config.learner.minibatches, seed)
-    sample = side.rows_run(len(index), [shuffled[:MIN_SAMPLE_ROWS]])
+    sample = side.rows_run(index, [shuffled[:MIN_SAMPLE_ROWS]])
     return {
         "act": inference_rows * cost.act,
         "sample": 0 if side.is_release else flops(sample, cost.score),
-        "rescore": flops(side.rows_run(len(index), [shuffled]), cost.score),
-        "train": config.learner.epochs * flops(side.rows_run(len(index), minibatches), cost.train),
+        "rescore": flops(side.rows_run(index, [shuffled]), cost.score),
+        "train": config.learner.epochs * flops(side.rows_run(index, minibatches), cost.train),
         "useful_rows": sum(collection.rows for collection in collections),
         "inference_rows": inference_rows,
         "collect_seconds": max(collection.seconds for collection in collections),
@@ -162,7 +162,7 @@ def rows_per_useful_row(side: Side, suite: Suite, ranks: int, success_rate: floa
     for seed in SEEDS:
         index = side.index(draw_lengths(side.config, suite, success_rate, seed))
         useful += len(index)
-        computed += side.rows_run(len(index), split_epoch(index, side.config.learner.minibatches, seed)).total
+        computed += side.rows_run(index, split_epoch(index, side.config.learner.minibatches, seed)).total
     return computed / useful
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from vla_rl.config.schema import Config
 from vla_rl.learner.on_policy.targets import count_executed, select_episodes
-from vla_rl.learner.row_plan import fixed_pass_size, plan_minibatch
+from vla_rl.learner.row_plan import fixed_pass_sizes, plan_minibatch
 from vla_rl.rollout.buffer import ROW
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.run_spec import make_schedule
@@ -65,15 +65,15 @@ def split_epoch(rows: np.ndarray, minibatches: int, seed: int) -> list[np.ndarra
     return np.array_split(np.random.default_rng(seed).permutation(rows), minibatches)
 
 
-def rows_run(config: Config, buffer_rows: int, minibatches: list[np.ndarray]) -> Rows:
+def rows_run(config: Config, index: np.ndarray, minibatches: list[np.ndarray]) -> Rows:
     """Count what all ranks run for some minibatches, by the learner's own plan."""
     learner = config.learner
-    size = fixed_pass_size(math.ceil(buffer_rows / learner.minibatches), learner.ranks, learner.micro_batch)
+    sizes = fixed_pass_sizes(index["has_prefix"], learner.minibatches, learner.ranks, learner.micro_batch)
     counts = {True: 0, False: 0}
     for rows in minibatches:
-        for this_pass in plan_minibatch(rows, learner.ranks, size):
+        for this_pass in plan_minibatch(rows, learner.ranks, sizes):
             is_stored = bool(rows["has_prefix"][this_pass.positions[0][0]])
-            counts[is_stored] += size * learner.ranks
+            counts[is_stored] += this_pass.size * learner.ranks
     return Rows(stored=counts[True], not_stored=counts[False])
 
 

@@ -54,3 +54,15 @@ def test_actors_keep_the_result_and_the_bound_on_staleness(checkpoints, tmp_path
     assert 1 <= max(line["staleness"] for line in lagging) <= 2
     assert max(line["acting_ratio_error"] for line in lagging) > 0.01
     assert max(line["first_ratio_error"] for line in lagging) < 1e-3
+
+
+@pytest.mark.slow
+def test_actors_send_their_stored_prefixes(checkpoints, tmp_path):
+    settings = {"tune__vision": "frozen", "tune__language": "frozen", "learner__reuse_vision": True}
+    config = quiz_config(checkpoints, "pi0", env__max_steps=5, rollout__actors=2, run__threads=1, **settings)
+    with open_cluster(config) as cluster:
+        cluster.run(partial(run_quizzes, [(config, tmp_path / "actors")], suite=QuizSuite()), Silent())
+        cluster.run(partial(without_actors, [(config, tmp_path / "own")]), Silent())
+    torch.testing.assert_close(saved_state(tmp_path / "actors"), saved_state(tmp_path / "own"), atol=0, rtol=0)
+    with_actors, alone = (read_metrics(tmp_path / name)[-1]["buffer_gib"] for name in ("actors", "own"))
+    assert with_actors == pytest.approx(alone, rel=0.01)

@@ -57,9 +57,9 @@ def test_the_plan_has_the_largest_batches_that_fit(checkpoints):
     config = quiz_config(checkpoints, "compact", learner__micro_batch=4096, rollout__batch_size=64)
     model = MemoryModel(quiz_spec(config).build_agent(), prompt_tokens=4)
     room = model.updating(config.learner.model_copy(update={"micro_batch": 1500}), recomputed_share=1)
-    fitted = Planner(model, room + CUDA_OVERHEAD + GIB, scenes_bytes=GIB).fit(config)
+    fitted = Planner(model, (room + CUDA_OVERHEAD + GIB) / 0.95, scenes_bytes=GIB).fit(config)
     assert (fitted.learner.micro_batch, fitted.rollout.batch_size, fitted.learner.offload) == (1024, 64, False)
-    assert Planner(model, CUDA_OVERHEAD + GIB, scenes_bytes=GIB).fit(config) is None
+    assert Planner(model, room + CUDA_OVERHEAD + GIB, scenes_bytes=GIB).fit(config) is None
 
 
 def test_scenes_and_host_memory_are_summed():

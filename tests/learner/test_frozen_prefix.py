@@ -1,9 +1,12 @@
 """What is frozen is computed once, and the gradient is that of computing it every time."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import tiny
 from tests.support.training import (
     Collected,
     assert_same_gradient,
@@ -12,11 +15,14 @@ from tests.support.training import (
     run_quiz,
     saved_state,
 )
-from vla_rl.config.schema import Demos
+from vla_rl.config.schema import Demos, Learner
 from vla_rl.data.dataset import Dataset
+from vla_rl.learner.supervised.inputs import InputBuilder
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Inputs
+from vla_rl.policies.openvla.base import OpenVlaPolicy
 from vla_rl.policies.prefix_cache import PrefixCache, split_rows
+from vla_rl.runtime.ranks import Ranks
 
 TOWERS = {"tune__vision": "frozen"}
 BACKBONE = {"tune__vision": "frozen", "tune__language": "frozen", "tune__head": "full"}
@@ -135,3 +141,15 @@ def test_sft_runs_the_prefix_once_for_a_step(quickstart, cli, tmp_path, monkeypa
         torch.testing.assert_close(large, plain, atol=2e-5, rtol=0)
         steps = sum(episode.steps for episode in Dataset.open(quickstart / "demos", ("scene",), Demos()).episodes)
         assert 0 < large_rows <= steps < small_rows
+
+
+def test_a_family_with_only_perceive_still_gets_frames_in_sft(checkpoints, monkeypatch):
+    def reused_prefix():
+        agent = Agent(tiny.load(checkpoints, "oft-l1"))
+        dataset = SimpleNamespace(episodes=[SimpleNamespace(instructions=["go left"])])
+        InputBuilder(agent, dataset, Learner(reuse_vision=True), Ranks())
+        return agent.frozen_prefix
+
+    assert reused_prefix() == "backbone"
+    monkeypatch.delattr(OpenVlaPolicy, "run_frozen_prefix")
+    assert reused_prefix() is None

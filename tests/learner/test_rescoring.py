@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.support.training import Collected, assert_same_gradient, quiz_config
-from vla_rl.learner.on_policy.objective import Objective
 
 
 @pytest.fixture
@@ -51,8 +50,8 @@ def test_one_step_takes_its_ratios_from_its_own_pass(collected):
     own, metrics = run.gradient()
     assert metrics["ratio_error"] == 0
 
-    run.algorithm.updater._objective = Objective(run.algorithm.settings.algo, stale=False)
-    run.data["old_logp"] = run.algorithm.runner.log_probs(run.buffer)
+    run.algorithm.add_old_logp(run.buffer, may_use_own=False)
+    assert torch.equal(run.data["old_logp"], run.algorithm.runner.log_probs(run.buffer))
     assert_same_gradient(own, run.gradient()[0])
 
 

@@ -1,5 +1,6 @@
 """A rollout actor, which collects episodes with its own copy of the policy while the ranks update."""
 
+import itertools
 import math
 import tempfile
 from collections.abc import Callable
@@ -13,12 +14,15 @@ import torch
 from vla_rl.cluster.actor import CONTROL_GROUP, ClusterActor
 from vla_rl.cluster.weight_sync import SENDER_RANK, WeightReceiver, join_broadcast_group
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.prefix_cache import PrefixOutput
 from vla_rl.rollout.rollouts import RolloutSpec
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import release_memory
 from vla_rl.sim.pool.base import Usage
 from vla_rl.sim.protocol import Episode
+
+_PIECE_BYTES = 64 * 2**20
 
 
 class PackedTensor(NamedTuple):
@@ -45,7 +49,7 @@ class RolloutBatch(NamedTuple):
     trajectories: list[Trajectory]
     positions: list[tuple[int, int]]  # of each row: the index of its episode in this batch, and of its chunk
     columns: dict[str, PackedTensor]  # each [rows, ...]
-    prefixes: dict[Any, dict[str, PackedTensor]]  # the frozen prefix's output, by position
+    number: int  # for `pop_prefixes`
     usage: Usage
 
 
@@ -63,6 +67,8 @@ class RolloutActor(ClusterActor):
         self._collector, self._pool = spec.open_collector(agent, self.ranks)
         self._temperature = spec.settings.temperature
         self._chunk_size = agent.policy.chunk
+        self._batch_numbers = itertools.count()
+        self._prefixes: dict[int, dict[Any, PrefixOutput]] = {}  # by batch, until its rank has fetched them
 
     def join_broadcast(self, rendezvous_file: str, timeout_s: float) -> None:
         group_rank = 1 + self.ranks.rank  # the sender comes first
@@ -99,13 +105,29 @@ class RolloutActor(ClusterActor):
         episode_indices, chunk_indices = torch.tensor(positions).T
         rows = storage.data[episode_indices, chunk_indices]
         columns = {key: PackedTensor.pack(column) for key, column in rows.items()}
-        prefixes = {}
-        for position, output in storage.prefixes.rows.items():
-            prefixes[position] = {name: PackedTensor.pack(tensor) for name, tensor in output.items()}
-        return RolloutBatch(trajectories, positions, columns, prefixes, self._collector.pop_usage())
+        number = next(self._batch_numbers)
+        self._prefixes[number] = storage.prefixes.rows
+        return RolloutBatch(trajectories, positions, columns, number, self._collector.pop_usage())
+
+    @ray.method(concurrency_group=CONTROL_GROUP)
+    def pop_prefixes(self, number: int) -> dict[Any, dict[str, PackedTensor]]:
+        """Hand over some of a batch's stored prefixes by position, or none once all are gone.
+
+        Together they can be many times the size of Ray's object store.
+        """
+        remaining = self._prefixes[number]
+        piece = {}
+        piece_bytes = 0
+        while remaining and piece_bytes < _PIECE_BYTES:
+            position, output = remaining.popitem()
+            piece[position] = {name: PackedTensor.pack(tensor) for name, tensor in output.items()}
+            piece_bytes += sum(tensor.nbytes for tensor in output.values())
+        if not piece:
+            del self._prefixes[number]
+        return piece
 
     def close(self) -> None:
         """Stop the simulators and free the agent. The actor can be opened again for the next job."""
         self._pool.close()
-        del self._collector, self._receiver
+        del self._collector, self._receiver, self._prefixes
         release_memory()

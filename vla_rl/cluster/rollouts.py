@@ -35,7 +35,7 @@ class ActorRollouts:
         self._timeout_s = spec.pool.faults.timeout_s
         self._bucket_size = int(spec.settings.bucket_mib * _FLOATS_PER_MIB)
         self._broadcast_group: Any = None
-        self._pending: dict[tuple[Episode, ...], list[Any]] = {}  # the remote calls that collect this rank's shard
+        self._pending: dict[tuple[Episode, ...], list[Any]] = {}  # the actors and calls for this rank's shard
         self._seconds = Seconds(float)
         self._actor_usages: list[Usage] = []
         if ranks.is_main:
@@ -84,25 +84,32 @@ class ActorRollouts:
         calls = []
         for actor, indices in groupby(shard_indices, actor_index):
             actor_episodes = [episodes[index] for index in indices]
-            calls.append(self._actors[actor].collect.remote(actor_episodes))
+            calls.append((self._actors[actor], self._actors[actor].collect.remote(actor_episodes)))
         self._pending[key] = calls
 
     def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
         self.prefetch(episodes)
         total = len(self._ranks.shard(episodes))
         trajectories: list[Trajectory] = []
-        for call in self._pending.pop(tuple(episodes)):
+        for actor, call in self._pending.pop(tuple(episodes)):
             progress(len(trajectories), total)
             with timing(self._seconds, "idle"):
                 (batch,) = get_results([call], self._timeout_s)
             self._actor_usages.append(batch.usage)
             _write_rows(batch, storage, first_episode=len(trajectories))
+            self._fetch_prefixes(actor, batch, storage, first_episode=len(trajectories))
             for trajectory in batch.trajectories:
                 # The arrays that arrive are read-only, and would pin the batch's frames in the object store.
                 trajectory.chunks = [chunk.copy() for chunk in trajectory.chunks]
                 trajectories.append(trajectory)
         progress(total, total)
         return trajectories
+
+    def _fetch_prefixes(self, actor: Any, batch: RolloutBatch, storage: RolloutStorage, first_episode: int) -> None:
+        while piece := ray.get(actor.pop_prefixes.remote(batch.number), timeout=self._timeout_s):
+            for (episode, chunk), packed in piece.items():
+                output = {name: tensor.unpack() for name, tensor in packed.items()}
+                storage.write_prefix((first_episode + episode, chunk), output)
 
     def finish_iteration(self) -> Usage:
         """Return the actors' mean times, except that `idle` is how long this rank waited for them."""
@@ -128,6 +135,3 @@ def _write_rows(batch: RolloutBatch, storage: RolloutStorage, first_episode: int
     positions = [(first_episode + episode, chunk) for episode, chunk in batch.positions]
     columns = {key: column.unpack() for key, column in batch.columns.items()}
     storage.write(positions, columns)
-    for (episode, chunk), output in batch.prefixes.items():
-        unpacked = {name: tensor.unpack() for name, tensor in output.items()}
-        storage.write_prefix((first_episode + episode, chunk), unpacked)

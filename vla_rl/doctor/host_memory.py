@@ -28,7 +28,8 @@ def host_memory(config: Config, suite: Suite, tasks: list[int], model: MemoryMod
         "processes": (learner.ranks + rollout.actors) * _PROCESS_BYTES,
         "simulators": scenes * suite.scene_host_gib * GIB,
         "buffer": 0 if spills else learner.ranks * rank_buffer,
-        "stored prefixes": learner.ranks * episodes * episode_prefixes,
+        # Actors hold those of the iterations that they are ahead by.
+        "stored prefixes": (1 + rollout.staleness) * learner.ranks * episodes * episode_prefixes,
         "offloading": learner.replicas * training_state if learner.offload else 0,
         "saving": model.trainable,  # the main rank gathers what trains
     }

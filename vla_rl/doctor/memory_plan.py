@@ -7,6 +7,8 @@ from typing import NamedTuple
 from vla_rl.config.schema import Config
 from vla_rl.learner.memory_estimate import CUDA_OVERHEAD, MemoryModel, reserved_while_updating
 
+_FILLED_SHARE = 0.95  # of a card, at most: the allocator's spare blocks are not in the estimate
+
 
 class Need(NamedTuple):
     """Bytes on one device, with all that is on it."""
@@ -32,7 +34,7 @@ class Planner:
 
     def fit(self, config: Config) -> Config | None:
         """Change as little as will make a recipe fit. Nothing that is changed here changes what it learns."""
-        if self.need(config).peak <= self.memory:
+        if self._fits(self.need(config).peak):
             return config
         config = config.changed("learner", activation_checkpointing="auto")
         for offload in sorted({config.learner.offload, True}):
@@ -47,12 +49,15 @@ class Planner:
         variants = [smallest.changed("learner", offload=offload) for offload in (False, True)]
         return min(max(self._updating(variant, 1.0), self._acting(variant)) for variant in variants)
 
+    def _fits(self, size: float) -> bool:
+        return size <= _FILLED_SHARE * self.memory
+
     def _fit_batches(self, config: Config) -> Config | None:
         def updating_fits(size: int) -> bool:
-            return self._updating(config.changed("learner", micro_batch=size), 1.0) <= self.memory
+            return self._fits(self._updating(config.changed("learner", micro_batch=size), 1.0))
 
         def acting_fits(size: int) -> bool:
-            return self._acting(config.changed("rollout", batch_size=size)) <= self.memory
+            return self._fits(self._acting(config.changed("rollout", batch_size=size)))
 
         if not (updating_fits(1) and acting_fits(1)):
             return None

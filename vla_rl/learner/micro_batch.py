@@ -1,6 +1,5 @@
 """Running the agent over rows of the buffer, in micro-batches that every rank has equally many of."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from vla_rl.config import schema
 from vla_rl.errors import OutOfMemory
 from vla_rl.learner.memory import halve_micro_batch, is_out_of_memory, warn_of_recomputing
-from vla_rl.learner.row_plan import Pass, fixed_pass_size, plan_minibatch
+from vla_rl.learner.row_plan import Pass, fixed_pass_sizes, plan_minibatch
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.base import Decision, Inputs
 from vla_rl.policies.lora.inject import DEFAULT_ADAPTER, use_adapter
@@ -44,8 +43,7 @@ class MicroBatchRunner:
         The batch has what `score` reads, `executed`, and the buffer's further `columns`. `extra` holds columns from
         elsewhere for all ranks' rows of the minibatch. Padding has zeros in those, and in `executed`.
         """
-        size = self.pass_size(minibatch)
-        passes = plan_minibatch(minibatch.all_rows, self._ranks.world_size, size)
+        passes = plan_minibatch(minibatch.all_rows, self._ranks.world_size, self.pass_sizes(minibatch))
         wanted = ["state", "prompt", "choice", "executed", *columns]
 
         for this_pass in self._model.accumulate_gradients(passes):
@@ -55,7 +53,7 @@ class MicroBatchRunner:
             if extra is not None:
                 batch.update(extra[torch.from_numpy(positions)].to(self._agent.policy.device))
 
-            padded_size = size if self._needs_fixed_shape else len(positions)
+            padded_size = this_pass.size if self._needs_fixed_shape else len(positions)
             if count < padded_size:
                 batch = _pad(batch, count, padded_size, zeroed=["executed", *(() if extra is None else extra.keys())])
             yield minibatch.all_rows[positions[:count]], self._model.all_gather_batch(batch)
@@ -64,13 +62,15 @@ class MicroBatchRunner:
     def _needs_fixed_shape(self) -> bool:
         return self.low_precision or self._model.tp_size > 1
 
-    def pass_size(self, minibatch: Minibatch) -> int:
-        """Return the most rows that a rank brings to a pass. Scoring and training get the same, and so round alike."""
+    def pass_sizes(self, minibatch: Minibatch) -> dict[bool, int]:
+        """Return the most rows that a rank brings to a pass, by whether their frozen prefix is stored.
+
+        Scoring and training get the same, and so round alike.
+        """
         limit = max(1, self.micro_batch // self._model.tp_size)
         if not self._needs_fixed_shape:
-            return limit
-        step_rows = math.ceil(minibatch.buffer_rows / self._minibatches)
-        return fixed_pass_size(step_rows, self._ranks.world_size, limit)
+            return {True: limit, False: limit}
+        return fixed_pass_sizes(minibatch.epoch_has_prefix, self._minibatches, self._ranks.world_size, limit)
 
     def _fetch(self, buffer: ReplayBuffer, all_rows: np.ndarray, this_pass: Pass, columns: list[str]) -> TensorDict:
         """Read the pass's rows that this rank holds, and trade them for those that it runs."""

@@ -177,7 +177,10 @@ class Policy(nn.Module, ABC):
         return "towers" if self.perceives and not self.trains("vision") else None
 
     def run_frozen_prefix(self, inputs: Inputs, prefix: FrozenPrefix) -> dict[str, Tensor]:
-        """Return its output, for `Inputs.with_prefix`. Zeros appended along a row's first axis must change nothing."""
+        """Return its output, for `Inputs.with_prefix`. Zeros appended along a row's first axis must change nothing.
+
+        A family that overrides this is given the output in `imitation_loss` and `features` too.
+        """
         return {IMAGE_FEATURES: self.perceive(inputs.images)}
 
     def trains(self, *parts: Part) -> bool:

@@ -22,14 +22,14 @@ ROW = np.dtype([*((name, np.int64) for name in _ROW_NUMBERS), ("has_prefix", boo
 class Minibatch(NamedTuple):
     all_rows: np.ndarray  # of `ROW`, over all ranks
     positions: np.ndarray  # where those that this rank holds are among them
-    buffer_rows: int  # how many rows a pass over the whole buffer has
+    epoch_has_prefix: np.ndarray  # `has_prefix` of all the rows in the buffer
 
     @property
     def rows(self) -> np.ndarray:
         return self.all_rows[self.positions]
 
     def first(self, count: int) -> "Minibatch":
-        return Minibatch(self.all_rows[:count], self.positions[self.positions < count], self.buffer_rows)
+        return Minibatch(self.all_rows[:count], self.positions[self.positions < count], self.epoch_has_prefix)
 
 
 class ReplayBuffer:
@@ -71,7 +71,7 @@ class ReplayBuffer:
         The minibatches are the same for any number of ranks.
         """
         rows = np.concatenate(ranks.all_gather(self._index(ranks.rank)))
-        buffer_rows = len(rows)
+        epoch_has_prefix = rows["has_prefix"]
         self._match_shapes(ranks)
         rows = rows[rows["iteration"] >= since]
         if episodes is not None:
@@ -81,7 +81,7 @@ class ReplayBuffer:
         for part in np.array_split(rows, max(1, min(minibatches, len(rows)))):
             if len(part):
                 in_read_order = part[np.argsort(part["iteration"], kind="stable")]
-                yield Minibatch(in_read_order, np.flatnonzero(in_read_order["rank"] == ranks.rank), buffer_rows)
+                yield Minibatch(in_read_order, np.flatnonzero(in_read_order["rank"] == ranks.rank), epoch_has_prefix)
 
     def read(self, rows: np.ndarray, columns: Sequence[str]) -> TensorDict:
         """Return some of this rank's rows, in their order."""

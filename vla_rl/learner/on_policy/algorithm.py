@@ -122,10 +122,9 @@ class OnPolicy(Algorithm):
     def setup(self, model: ParallelModel, ranks: Ranks) -> None:
         super().setup(model, ranks)
         settings = self.settings
-        own_old_logp = self.runner.low_precision and self._trains_before_any_step
-        objective = Objective(settings.algo, self._stale, own_old_logp)
+        self._objective = Objective(settings.algo, self._stale)
         self.updater = PolicyUpdater(
-            model, self.runner, objective, self.optimizers, settings.learner, settings.algo.target_kl, ranks
+            model, self.runner, self._objective, self.optimizers, settings.learner, settings.algo.target_kl, ranks
         )
         self._prime = None
         if settings.prime.weight:
@@ -174,7 +173,7 @@ class OnPolicy(Algorithm):
         made_up = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         targets = {"executed": played * self.model.agent.policy.chunk, "advantage": made_up, "return": made_up}
         storage.add_columns(TensorDict(targets, played.shape))
-        metrics = self.add_old_logp(buffer)
+        metrics = self.add_old_logp(buffer, may_use_own=False)  # the trial has one step, and the run has more
         metrics |= self.train(buffer, experience.iteration, progress)
         return UpdateResult(metrics, learned=metrics["optimizer_steps"] > 0)
 
@@ -232,12 +231,13 @@ class OnPolicy(Algorithm):
             metrics |= prime_metrics
         return rewards, metrics
 
-    def add_old_logp(self, buffer: ReplayBuffer) -> dict[str, float]:
+    def add_old_logp(self, buffer: ReplayBuffer, may_use_own: bool = True) -> dict[str, float]:
         """Add the log-probabilities that ratios are taken against.
 
         They are acting's, unless acting had older weights or rounded otherwise. Then the learner scores its own.
         """
         data = buffer.newest.data
+        self._objective.uses_own_logp = False
         if not (self._stale or self.runner.low_precision):
             data["old_logp"] = data["behaviour_logp"]
             return {}
@@ -245,7 +245,9 @@ class OnPolicy(Algorithm):
         rows = newest_rows(buffer, self.ranks)
         if rows is not None and not self._stale and len(rows.all_rows) > self._sample_size(rows):
             _, sample_error = self._rescore(buffer, rows.first(self._sample_size(rows)))
-            if sample_error <= _FLOAT32_RATIO_ERROR or self._trains_before_any_step:
+            agrees = sample_error <= _FLOAT32_RATIO_ERROR
+            self._objective.uses_own_logp = not agrees and may_use_own and self._trains_before_any_step
+            if agrees or self._objective.uses_own_logp:
                 data["old_logp"] = data["behaviour_logp"]
                 return {"acting_ratio_error": sample_error}
         data["old_logp"], error = self._rescore(buffer, rows)
@@ -253,7 +255,7 @@ class OnPolicy(Algorithm):
 
     def _sample_size(self, rows: Minibatch) -> int:
         """Return how many rows tell whether scoring rounds as acting did. They fill whole passes."""
-        pass_rows = self.runner.pass_size(rows) * self.ranks.world_size
+        pass_rows = max(self.runner.pass_sizes(rows).values()) * self.ranks.world_size
         return math.ceil(MIN_SAMPLE_ROWS / pass_rows) * pass_rows
 
     def _rescore(self, buffer: ReplayBuffer, rows: Minibatch | None) -> tuple[Tensor, float]:

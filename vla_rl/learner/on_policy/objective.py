@@ -71,12 +71,9 @@ COVARIANCE_LOSSES = ("clip_cov", "kl_cov")
 
 
 class Objective:
-    def __init__(self, algo: Algo, stale: bool, own_old_logp: bool = False) -> None:
-        """With `stale`, older weights may have acted, and importance weights make up for that.
-
-        With `own_old_logp`, no step precedes any pass, so ratios are taken against that pass's own log-probabilities.
-        """
-        self._own_old_logp = own_old_logp
+    def __init__(self, algo: Algo, stale: bool) -> None:
+        """With `stale`, older weights may have acted, and importance weights make up for that."""
+        self.uses_own_logp = False  # in place of `old_logp`, for an update in which no step precedes any pass
         self._algo = algo
         self._stale = stale
         self._policy_loss = LOSSES.get(algo.loss) or load_plugin(algo.loss, "algo.loss")
@@ -133,7 +130,7 @@ class Objective:
         token_weight = batch["token_weight"]
         ratio_weight = batch["ratio_weight"]
 
-        old_logp = decision.logp.detach() if self._own_old_logp else batch["old_logp"]
+        old_logp = decision.logp.detach() if self.uses_own_logp else batch["old_logp"]
         log_ratio, _ = pool_log_ratio(decision.logp - old_logp, executed, algo.ratio)
         advantages = batch["advantage"].view(len(batch), -1, 1).expand_as(log_ratio)
         logp, _ = pool_log_ratio(decision.logp, executed, algo.ratio)

@@ -11,7 +11,7 @@ from vla_rl.data.dataset import Dataset, Window
 from vla_rl.data.episodes import instruction_at
 from vla_rl.learner.supervised.task import Example
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs
+from vla_rl.policies.base import Inputs, Policy
 from vla_rl.policies.prefix_cache import PrefixCache, PrefixOutput, split_rows
 from vla_rl.policies.prompts import PromptCache
 from vla_rl.runtime.profiling import GIB
@@ -26,7 +26,9 @@ class InputBuilder:
 
     def __init__(self, agent: Agent, dataset: Dataset, settings: schema.Learner, ranks: Ranks) -> None:
         instructions = sorted({instruction for episode in dataset.episodes for instruction in episode.instructions})
-        if settings.reuse_vision:
+        # A family that has only `perceive` was promised its features in `act` and `score`, and nowhere else.
+        takes_prefix_everywhere = type(agent.policy).run_frozen_prefix is not Policy.run_frozen_prefix
+        if settings.reuse_vision and takes_prefix_everywhere:
             agent.frozen_prefix = agent.policy.find_frozen_prefix()
         self._agent = agent
         self._policy = agent.policy
