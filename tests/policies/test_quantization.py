@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from vla_rl.doctor.footprint import act, backward, example_inputs, published_agent
 
 from benchmarks.networks import RandomWeights
 from tests.support import tiny
@@ -17,6 +16,8 @@ from tests.support.training import predictions, quiz_config, quiz_spec
 from vla_rl import UserError, load_policy
 from vla_rl.config import schema
 from vla_rl.config.recipes import load_config
+from vla_rl.doctor.published import published_agent
+from vla_rl.learner.memory_trace import act, backward, example_inputs
 from vla_rl.model_files.weights import Weights
 from vla_rl.policies.base import set_parameter
 from vla_rl.policies.loading import Checkpoint

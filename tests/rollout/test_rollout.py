@@ -9,12 +9,12 @@ import torch
 
 from tests.support.inline_pool import InlineQuizSuite
 from tests.support.training import quiz_config, run_quiz
-from vla_rl import load_policy
+from vla_rl import load_policy, make_env
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Collector
-from vla_rl.rollout.spill_file import SpillFile, make_env
+from vla_rl.rollout.spill_file import SpillFile
 from vla_rl.run_spec import make_schedule
 from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import PoolSettings
