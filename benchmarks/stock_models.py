@@ -80,7 +80,7 @@ def _flow_logp(policy: Pi0Policy, inputs: Inputs, choice: Tensor) -> Tensor:
     time = 1 - step / policy.steps
 
     image_tokens = OPENPI_CAMERAS * TOKENS_PER_CAMERA
-    prompt = pad(inputs.prompt, (0, policy.prompt_tokenizer.max_tokens - inputs.prompt.shape[1]))
+    prompt = pad(inputs.prompt.clamp(min=0), (0, policy.prompt_tokenizer.max_tokens - inputs.prompt.shape[1]))
     input_ids = pad(prompt, (image_tokens, 0), value=policy.network.config.vlm_config.image_token_id)
     mask = input_ids > 0
     mask[:, image_tokens - TOKENS_PER_CAMERA : image_tokens] = False
