@@ -25,8 +25,8 @@ from vla_rl.trainer import Trainer
 
 DEPTH = 3  # of each part of the network
 EPOCHS = 4
-ROWS = 4
-ROUNDS = 3
+ROWS = 2
+ROUNDS = 2
 SETTINGS = {
     "policy.family": "pi05",
     "tune.vision": "frozen",
