@@ -59,6 +59,8 @@ def test_the_plan_has_the_largest_batches_that_fit(checkpoints):
     room = model.updating(config.learner.model_copy(update={"micro_batch": 1500}), recomputed_share=1)
     fitted = Planner(model, (room + CUDA_OVERHEAD + GIB) / 0.95, scenes_bytes=GIB).fit(config)
     assert (fitted.learner.micro_batch, fitted.rollout.batch_size, fitted.learner.offload) == (1024, 64, False)
+    equal = Planner(model, room / 0.95, scenes_bytes=None).fit(config.changed("rollout", batch_size=4096))
+    assert equal.learner.micro_batch == equal.rollout.batch_size == 1024
     assert Planner(model, room + CUDA_OVERHEAD + GIB, scenes_bytes=GIB).fit(config) is None
 
 

@@ -63,6 +63,8 @@ class Planner:
             return None
         micro_batch = next(filter(updating_fits, _halvings(config.learner.micro_batch)))
         batch_size = next(filter(acting_fits, _halvings(config.rollout.batch_size)))
+        if config.learner.micro_batch == config.rollout.batch_size:  # kept equal, they may spare the rescoring
+            micro_batch = batch_size = min(micro_batch, batch_size)
         return config.changed("learner", micro_batch=micro_batch).changed("rollout", batch_size=batch_size)
 
     def _reserved(self, config: Config) -> float:
