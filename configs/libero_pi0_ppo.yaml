@@ -1,5 +1,5 @@
 # pi0's action expert by PPO with flow-SDE, after RLinf's published settings. Meant for 8 GPUs; not yet run on one.
-# It takes up to 420 GiB of host memory in all. With less, lower learner.reuse_gib: `vla-rl doctor` gives the sum.
+# Its estimate is up to 410 GiB of host memory. With less, lower learner.reuse_gib: `vla-rl doctor` gives the sum.
 #   train-vla libero_pi0_ppo policy.path=RLinf/RLinf-Pi0-LIBERO-Long-SFT
 run:
   merge: end

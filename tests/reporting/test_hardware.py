@@ -134,11 +134,13 @@ def test_every_command_names_its_hardware_and_warns(old_driver, cli, tmp_path, m
 
     monkeypatch.setattr(hardware, "LARGE_MODEL_PARAMETERS", 1000)
     base = f"policy.path={run / 'base'}"
+    from_policy = words(demos__source="policy", demos__keep="all", demos__episodes=1, env__tasks="[0]")
     commands = [
         (True, "train", *SHORT, base, f"run.dir={tmp_path / 'again'}"),
         (True, "doctor", *SHORT, base, f"run.dir={tmp_path / 'planned'}"),
         (True, "eval", run / "base", "env.tasks=[0]", "eval.episodes=1", "eval.videos=0", "--out", tmp_path / "eval"),
         (False, "sft", run / "demos", base, "sft.steps=1", "--out", tmp_path / "sft"),
+        (False, "collect", base, *from_policy, "--out", tmp_path / "collected"),
         (False, "serve", run / "base"),
     ]
     for renders, *command in commands:
