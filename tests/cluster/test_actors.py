@@ -58,11 +58,22 @@ def test_actors_keep_the_result_and_the_bound_on_staleness(checkpoints, tmp_path
 
 @pytest.mark.slow
 def test_actors_send_their_stored_prefixes(checkpoints, tmp_path):
-    settings = {"tune__vision": "frozen", "tune__language": "frozen", "learner__reuse_vision": True}
-    config = quiz_config(checkpoints, "pi0", env__max_steps=5, rollout__actors=2, run__threads=1, **settings)
-    with open_cluster(config) as cluster:
-        cluster.run(partial(run_quizzes, [(config, tmp_path / "actors")], suite=QuizSuite()), Silent())
-        cluster.run(partial(without_actors, [(config, tmp_path / "own")]), Silent())
+    settings = {"tune__vision": "frozen", "tune__language": "frozen", "env__max_steps": 5, "run__threads": 1}
+    storing, plain = (
+        quiz_config(checkpoints, "pi0", rollout__actors=2, learner__reuse_vision=reuse, **settings)
+        for reuse in (True, False)
+    )
+
+    def runs(name):
+        return [(storing, tmp_path / name), (plain, tmp_path / f"{name}-plain")]
+
+    def prefix_gib(name):
+        """The rows' own size differs between the layouts: actors send every column of a final observation."""
+        with_prefixes, without = (read_metrics(folder)[0]["buffer_gib"] for _, folder in runs(name))
+        return with_prefixes - without
+
+    with open_cluster(storing) as cluster:
+        cluster.run(partial(run_quizzes, runs("actors"), suite=QuizSuite()), Silent())
+        cluster.run(partial(without_actors, runs("own")), Silent())
     torch.testing.assert_close(saved_state(tmp_path / "actors"), saved_state(tmp_path / "own"), atol=0, rtol=0)
-    with_actors, alone = (read_metrics(tmp_path / name)[-1]["buffer_gib"] for name in ("actors", "own"))
-    assert with_actors == pytest.approx(alone, rel=0.01)
+    assert prefix_gib("actors") == prefix_gib("own") > 0
