@@ -107,9 +107,9 @@ def partial_path(path: Path, attempt: str | None = None) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path, attempt: str | None = None) -> Iterator[Path]:
     """Yield a scratch path for a file or a link, which replaces `path` only if the block succeeds."""
-    scratch = partial_path(path)
+    scratch = partial_path(path, attempt)
     try:
         yield scratch
         flush(scratch)

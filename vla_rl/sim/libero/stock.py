@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from vla_rl.errors import UserError
-from vla_rl.files import cache_dir, partial_path
+from vla_rl.files import atomic_write, cache_dir
 from vla_rl.sim.rendering.egl import device_variable
 from vla_rl.sim.rendering.opengl import load_backend
 
@@ -74,8 +74,6 @@ def _write_config() -> Path:
     paths = {"benchmark_root": root, "bddl_files": root / "bddl_files", "init_states": root / "init_files"}
 
     # Workers write the file at the same time, so each writes its own and moves it into place.
-    config = folder / "config.yaml"
-    scratch = partial_path(config, attempt=secrets.token_hex(4))
-    scratch.write_text(yaml.safe_dump({key: str(path) for key, path in paths.items()}))
-    scratch.replace(config)
+    with atomic_write(folder / "config.yaml", attempt=secrets.token_hex(4)) as scratch:
+        scratch.write_text(yaml.safe_dump({key: str(path) for key, path in paths.items()}))
     return folder

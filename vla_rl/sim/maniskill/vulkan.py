@@ -1,8 +1,6 @@
 """Finding out which Vulkan device ManiSkill renders on."""
 
 import os
-import subprocess
-import sys
 from functools import cache
 from importlib import import_module
 
@@ -10,13 +8,11 @@ from vla_rl.files import cache_dir
 from vla_rl.runtime import nvidia
 from vla_rl.sim.maniskill.installation import start_vulkan
 from vla_rl.sim.rendering.info import RendererInfo
-
-_PROBE_SCRIPT = "from vla_rl.sim.maniskill.vulkan import run_probe; run_probe()"
-_PROBE_PREFIX = "vla-rl probe: "  # tells the probe's answer from whatever a driver prints
+from vla_rl.sim.rendering.probe import ask_new_process, print_answer
 
 
 def probe_vulkan() -> RendererInfo:
-    backend, _, name = _ask_new_process().partition(" ")
+    backend, _, name = _find_device().partition(" ")
     if not backend:
         return RendererInfo("Vulkan, for which no driver works here")
     if backend == "cuda":
@@ -33,18 +29,14 @@ def probe_vulkan() -> RendererInfo:
 
 
 @cache
-def _ask_new_process() -> str:
+def _find_device() -> str:
     """Return ManiSkill's backend and the device's name, or nothing. The driver must not stay loaded in this process."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ.copy()
     environment.setdefault("MESA_SHADER_CACHE_DIR", str(cache_dir()))
-    command = [sys.executable, "-P", "-c", _PROBE_SCRIPT]
-    probe = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-    _, _, answer = probe.stdout.partition(_PROBE_PREFIX)
-    return answer.partition("\n")[0]
+    return ask_new_process(__name__, environment).answer
 
 
 def run_probe() -> None:
     sapien = import_module("sapien")
     backend = start_vulkan(sapien).backend
-    sys.stdout.write(f"{_PROBE_PREFIX}{backend} {sapien.Device(backend).name}\n")
-    sys.stdout.flush()
+    print_answer(f"{backend} {sapien.Device(backend).name}")

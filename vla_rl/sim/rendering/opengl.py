@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from functools import cache
 from importlib import import_module
@@ -13,10 +12,9 @@ from vla_rl.errors import UserError
 from vla_rl.files import cache_dir
 from vla_rl.runtime import nvidia
 from vla_rl.sim.rendering import egl
+from vla_rl.sim.rendering.probe import ask_new_process, print_answer
 
 _CHOICE_VARIABLE = "VLA_RL_RENDERER"  # hands the choice down to worker processes, which then need not probe
-_PROBE_SCRIPT = "from vla_rl.sim.rendering.opengl import run_probe; run_probe()"
-_PROBE_PREFIX = "vla-rl probe: "  # tells the probe's answer from whatever a driver prints
 
 
 class ProbeResult(NamedTuple):
@@ -60,14 +58,11 @@ def _platform_backends() -> list[str]:
 def try_backend(backend: str) -> ProbeResult:
     """Try a backend in a process of its own, because PyOpenGL binds to one platform for good when it is imported."""
     environment = os.environ | {"MUJOCO_GL": backend, _CHOICE_VARIABLE: backend}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     environment.pop("PYOPENGL_PLATFORM", None)
-    command = [sys.executable, "-P", "-c", _PROBE_SCRIPT]
-    probe = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-    _, prefix, answer = probe.stdout.partition(_PROBE_PREFIX)
-    if probe.returncode == 0 and prefix:
-        return ProbeResult(*json.loads(answer.splitlines()[0]))
-    error_lines = probe.stderr.strip().splitlines() or [f"status {probe.returncode}"]
+    probe = ask_new_process(__name__, environment)
+    if probe.status == 0 and probe.answer:
+        return ProbeResult(*json.loads(probe.answer))
+    error_lines = probe.stderr.strip().splitlines() or [f"status {probe.status}"]
     return ProbeResult(None, error=error_lines[-1])
 
 
@@ -88,7 +83,7 @@ def run_probe() -> None:
     name = gl.glGetString(gl.GL_RENDERER) or b"unnamed"
     context.free()
     result = ProbeResult(name.decode(errors="replace"), warning)
-    sys.stdout.write(f"{_PROBE_PREFIX}{json.dumps(result)}\n")
+    print_answer(json.dumps(result))
 
 
 def worker_environment() -> dict[str, str]:
