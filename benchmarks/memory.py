@@ -47,7 +47,8 @@ def measure(recipe: str) -> Measurement:
     del agent.policy.weights  # it would keep the bfloat16 copies of what trains in float32
 
     reset_peak(device)
-    inputs, choice = act(agent, example_inputs(agent, config.rollout.batch_size, PROMPT_TOKENS).to(device))
+    inputs = example_inputs(agent, config.rollout.batch_size, PROMPT_TOKENS).to(device)
+    choice = act(agent, inputs)[1]  # the update starts from images, as the estimate's does
     acting_bytes = peak_bytes(device) - baseline_bytes
 
     rows = torch.zeros(config.learner.micro_batch, dtype=torch.long)
