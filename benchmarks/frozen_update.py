@@ -17,7 +17,7 @@ from benchmarks.gpu_check.iteration import run_iteration
 from benchmarks.networks import RandomNetworks
 from benchmarks.stock_models import LORA_RANK, make_stock_twin, stock_logp
 from benchmarks.synthetic import SyntheticRunSpec
-from benchmarks.update import DEVICE, flat_gradient, read_clock
+from benchmarks.update import DEVICE, flat_gradient, least_seconds
 from vla_rl.config.recipes import load_config
 from vla_rl.policies.base import Inputs, Policy
 from vla_rl.runtime.ranks import Ranks
@@ -78,13 +78,7 @@ def measure(folder: Path) -> Measurement:
         "prefix": partial(agent.run_frozen_prefix, inputs),
         "plain": plain_update,
     }
-    seconds: dict[str, list[float]] = {name: [] for name in workloads}
-    for _ in range(ROUNDS):
-        for name, workload in workloads.items():
-            started = read_clock()
-            workload()
-            seconds[name].append(read_clock() - started)
-    return {"gradient error": gradient_error.item()} | {name: min(times) for name, times in seconds.items()}
+    return {"gradient error": gradient_error.item()} | least_seconds(workloads, ROUNDS)
 
 
 def main(folder: Path) -> None:

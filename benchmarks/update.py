@@ -55,10 +55,10 @@ def read_clock() -> float:
     return time.process_time()
 
 
-def least_seconds(workloads: dict[str, Callable[[], object]]) -> dict[str, float]:
+def least_seconds(workloads: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
     """Run the workloads in turn for some rounds, and return the least time of each."""
     seconds: dict[str, list[float]] = {name: [] for name in workloads}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, workload in workloads.items():
             started = read_clock()
             workload()

@@ -71,7 +71,7 @@ def shorten(config: Config, size: Size) -> Config:
 
 
 def _step_limit(config: Config) -> float:
-    """Return the tasks' mean step limit. LIBERO's suites cannot be loaded without their assets, so they are not."""
+    """Return the tasks' mean step limit. LIBERO's is looked up, so that its package need not be installed."""
     known = config.rollout.max_steps or config.env.max_steps or STEP_LIMITS.get(config.env.suite)
     if known:
         return known
