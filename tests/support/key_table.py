@@ -44,7 +44,8 @@ def _meaning(field):
     for annotation in (field.annotation, *get_args(field.annotation)):
         if get_origin(annotation) is Literal:
             choices += [f"`{choice}`" for choice in get_args(annotation)]
-    if not choices:
+    takes_other_values = bool in get_args(field.annotation)
+    if not choices or takes_other_values:
         return field.description
     return f"{field.description} One of {', '.join(choices)}."
 
