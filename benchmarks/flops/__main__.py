@@ -24,7 +24,7 @@ from vla_rl.config.schema import Config
 from vla_rl.doctor.memory_plan import Planner
 from vla_rl.doctor.published import published_agent
 from vla_rl.learner.memory_estimate import MemoryModel, scenes_gpu_bytes
-from vla_rl.learner.on_policy.algorithm import MIN_SAMPLE_ROWS
+from vla_rl.learner.on_policy.rescoring import MIN_SAMPLE_ROWS
 from vla_rl.run_spec import prefix_bytes_per_episode
 from vla_rl.runtime.profiling import GIB
 from vla_rl.runtime.ranks import Ranks
@@ -139,12 +139,14 @@ def count_iteration(side: Side, suite: Suite, success_rate: float, seed: int) ->
     (shuffled,) = split_epoch(index, 1, seed)
     minibatches = split_epoch(index, config.learner.minibatches, seed)
     sample = side.rows_run(index, [shuffled[:MIN_SAMPLE_ROWS]])
+    useful_rows = sum(collection.rows for collection in collections)
     return {
         "act": inference_rows * cost.act,
         "sample": 0 if side.is_release else flops(sample, cost.score),
         "rescore": flops(side.rows_run(index, [shuffled]), cost.score),
         "train": config.learner.epochs * flops(side.rows_run(index, minibatches), cost.train),
-        "useful_rows": sum(collection.rows for collection in collections),
+        "unpadded": useful_rows * cost.act + config.learner.epochs * len(index) * cost.train,
+        "useful_rows": useful_rows,
         "inference_rows": inference_rows,
         "collect_seconds": max(collection.seconds for collection in collections),
     }
@@ -177,6 +179,7 @@ def print_flops(recipe: str, today: Side, before: Measurement, after: Measuremen
         f"{released / 1e15:.0f}",
         "" if decodes_with_a_cache else f"{released / agreeing:.2f}x",
         f"{released / differing:.2f}x",
+        f"{released / after['unpadded']:.2f}x",
         f"{today.network['recomputed_share']:.0%}",
         f"{before['useful_rows'] / before['inference_rows']:.0%}",
         f"{after['useful_rows'] / after['inference_rows']:.0%}",
@@ -189,8 +192,8 @@ def main(folder: Path) -> None:
     suite = suite_for_planning(load_config("libero_oft_grpo").env)
     sides = {}
     print_header(
-        "Recipe", "Success", "PFLOP in 0.1.0", "Fewer, if no rescoring is needed", "If it is", "Blocks recomputed",
-        "Fill in 0.1.0", "Fill", "Collecting, faster by",
+        "Recipe", "Success", "PFLOP in 0.1.0", "Fewer, if no rescoring is needed", "If it is", "Limit",
+        "Blocks recomputed", "Fill in 0.1.0", "Fill", "Collecting, faster by",
     )  # fmt: skip
     for recipe, success_rate in SUCCESS_RATES.items():
         counts = []

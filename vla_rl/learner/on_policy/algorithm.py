@@ -16,6 +16,7 @@ from vla_rl.learner.on_policy.action_scorer import ActionScorer
 from vla_rl.learner.on_policy.objective import COVARIANCE_LOSSES, Objective
 from vla_rl.learner.on_policy.options import OnPolicyOptions
 from vla_rl.learner.on_policy.prime import PRIME_ADAPTER, Prime
+from vla_rl.learner.on_policy.rescoring import FLOAT32_RATIO_ERROR, draw_sample, rescore
 from vla_rl.learner.on_policy.targets import compute_targets, count_executed, find_group_estimator, select_episodes
 from vla_rl.learner.on_policy.update import PolicyUpdater
 from vla_rl.learner.optimizer import Optimizer, cosine
@@ -25,13 +26,10 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.lora.inject import adapter_of
 from vla_rl.policies.tuning import make_trainable
 from vla_rl.rewards.experience import Experience
-from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
+from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.rollout.collector import Progress, no_progress
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
-
-MIN_SAMPLE_ROWS = 32
-_FLOAT32_RATIO_ERROR = 1e-5  # what float32 alone can differ by; one other rounding in bfloat16 gives far more
 
 
 class OnPolicy(Algorithm):
@@ -243,31 +241,16 @@ class OnPolicy(Algorithm):
             return {}
 
         rows = newest_rows(buffer, self.ranks)
-        if rows is not None and not self._stale and len(rows.all_rows) > self._sample_size(rows):
-            _, sample_error = self._rescore(buffer, rows.first(self._sample_size(rows)))
-            agrees = sample_error <= _FLOAT32_RATIO_ERROR
+        sample = None if rows is None or self._stale else draw_sample(self.runner, rows, self.ranks)
+        if sample is not None:
+            _, sample_error = rescore(self.runner, buffer, sample, self.ranks)
+            agrees = sample_error <= FLOAT32_RATIO_ERROR
             self._objective.uses_own_logp = not agrees and may_use_own and self._trains_before_any_step
             if agrees or self._objective.uses_own_logp:
                 data["old_logp"] = data["behaviour_logp"]
                 return {"acting_ratio_error": sample_error}
-        data["old_logp"], error = self._rescore(buffer, rows)
+        data["old_logp"], error = rescore(self.runner, buffer, rows, self.ranks)
         return {"acting_ratio_error": error}
-
-    def _sample_size(self, rows: Minibatch) -> int:
-        """Return how many rows tell whether scoring rounds as acting did. They fill whole passes."""
-        pass_rows = max(self.runner.pass_sizes(rows).values()) * self.ranks.world_size
-        return math.ceil(MIN_SAMPLE_ROWS / pass_rows) * pass_rows
-
-    def _rescore(self, buffer: ReplayBuffer, rows: Minibatch | None) -> tuple[Tensor, float]:
-        """Return a column of the rows' log-probabilities, and how far from 1 a ratio to acting's is at most."""
-        logp = self.runner.score_rows(buffer, rows)
-        if rows is None:
-            return logp, 0.0
-        storage = buffer.newest
-        scored = storage.index(rows.rows["episode"], rows.rows["chunk"])
-        errors = (logp[scored] - storage.data["behaviour_logp"][scored]).expm1().abs()
-        largest = errors.max().item() if len(errors) else 0.0
-        return logp, max(self.ranks.all_gather(largest))
 
     @property
     def _trains_before_any_step(self) -> bool:
