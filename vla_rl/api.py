@@ -73,7 +73,7 @@ def evaluate(
     evaluations = []
     for name in _suite_names(config.env.suite):
         check_robot_processes(config, name)
-        suite = find_suite(name, config.env)
+        suite = find_suite(name, eval_settings.env)
         evaluations.append(Evaluation(eval_settings, suite, model))
 
     with torch_threads(config.run.threads), lock_folder(folder):

@@ -49,7 +49,7 @@ from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
+from vla_rl.sim.registry import configured_suite, evaluation_suite, is_real_robot, select_tasks
 from vla_rl.trainer import Trainer
 
 
@@ -57,6 +57,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     """Run every stage. Each leaves its result in the folder `run`, and is skipped when that is already there."""
     check_robot_processes(config, config.env.suite)
     suite = configured_suite(config.env)
+    eval_suite = evaluation_suite(config, suite)
     tasks = select_tasks(suite, config.env.tasks)
     resumed_config = keep_saved_keys(config, run)
     check_run(resumed_config, suite, tasks, run)
@@ -67,7 +68,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        report_hardware(cluster, [suite], count_parameters(given_base), display)
+        report_hardware(cluster, [suite, eval_suite], count_parameters(given_base), display)
         record_inputs(run, first_checksums(inputs), saved_iteration(run))
         base = given_base
         if base is None:
@@ -77,7 +78,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         guard = RunGuard(run, inputs)
         config = keep_saved_keys(config, run)  # its latest save may now be one from the remote copy
         config = keep_saved_units(config, suite, base, run)
-        before = _evaluate(config, suite, base, run / "eval/before", display, cluster.run)
+        before = _evaluate(config, eval_suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
         while saved_iteration(run) < config.run.iterations:
@@ -93,7 +94,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         trained = Checkpoint.find(merged_model(run, base.name, display, guard.inputs["policy.path"]))
         if config.policy.quantization:  # quantising the merged weights anew would round away what was learned
             trained = Checkpoint.find(base.name, run / "latest/adapter")
-        after = _evaluate(config, suite, trained, run / "eval/after", display, cluster.run)
+        after = _evaluate(config, eval_suite, trained, run / "eval/after", display, cluster.run)
         write_run_report(run, "before", "after")
     for difference in describe_differences(before, after):
         warnings.warn(f"Comparing before and after RL: {difference}", stacklevel=1)

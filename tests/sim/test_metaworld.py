@@ -18,7 +18,6 @@ from vla_rl.sim.metaworld.tasks import TASKS
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, View
 from vla_rl.sim.registry import find_suite, select_tasks
-from vla_rl.sim.rendering.renderer import Renderer
 
 metaworld = pytest.importorskip("metaworld")
 
@@ -141,7 +140,7 @@ def test_make_env_gives_the_stock_frames(camera, stock_camera, size, options):
 def test_episodes_share_one_renderer_and_each_sees_its_own_goal():
     def renderers():
         gc.collect()
-        return sum(type(item) is Renderer for item in gc.get_objects())
+        return sum(type(item) is OpenGlRenderer for item in gc.get_objects())
 
     _, task, opened = open_task("push-v3", ("wrist",), render_quality="fast")
     renderers_before = renderers()

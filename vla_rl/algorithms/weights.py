@@ -14,7 +14,7 @@ from vla_rl.algorithms.losses import probability_ratio
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
-def _broadcast_rows(values: Tensor, like: Tensor) -> Tensor:
+def broadcast_rows(values: Tensor, like: Tensor) -> Tensor:
     """View `values` [B] as [B, 1, ...], so that it broadcasts against `like`."""
     trailing_ones = (1,) * (like.ndim - 1)
     return values.view(-1, *trailing_ones)
@@ -26,7 +26,7 @@ def aggregation_weights(mask: Tensor, episode_sizes: Tensor, mode: Aggregation, 
     `episode_sizes` [B] counts the elements of each row's whole episode, and `max_episode_size` those of the longest
     possible one. A row that is part of an episode counts as that fraction of an episode.
     """
-    episode_fractions = mask / _broadcast_rows(episode_sizes.clamp(min=1), like=mask)
+    episode_fractions = mask / broadcast_rows(episode_sizes.clamp(min=1), like=mask)
     episode_count = episode_fractions.sum().clamp(min=1e-12)
     match mode:
         case "token-mean":
@@ -41,7 +41,7 @@ def aggregation_weights(mask: Tensor, episode_sizes: Tensor, mode: Aggregation, 
 
 def length_normalized(weights: Tensor, episode_lengths: Tensor, max_length: int) -> Tensor:
     """Rescale weights so that every episode weighs as much as one of `max_length`. `episode_lengths` is [B]."""
-    return weights * max_length / _broadcast_rows(episode_lengths, like=weights)
+    return weights * max_length / broadcast_rows(episode_lengths, like=weights)
 
 
 def importance_weights(log_ratio: Tensor, mask: Tensor, cap: float, normalise: bool) -> Tensor:

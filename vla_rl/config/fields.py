@@ -1,7 +1,7 @@
 """Types and validators that several sections share."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -31,3 +31,6 @@ def one_or_several(given: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(one_or_several)]
+
+
+RendererName = Literal["opengl", "cpu"]

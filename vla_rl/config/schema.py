@@ -46,6 +46,11 @@ class Config(Section):
             return self.prime.weight
         return 1.0 if self.algo.name == "prime" else 0.0
 
+    @property
+    def evaluation_env(self) -> Env:
+        """`env`, with `eval.renderer` in force."""
+        return self.env.model_copy(update={"renderer": self.eval.renderer}) if self.eval.renderer else self.env
+
     def changed(self, section: str, **keys: Any) -> Self:
         """Return a copy with other values in one section. They are not checked."""
         changed_section = getattr(self, section).model_copy(update=keys)

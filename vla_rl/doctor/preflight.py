@@ -31,7 +31,7 @@ from vla_rl.rewards.model import read_reward_model_config
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.registry import is_real_robot
+from vla_rl.sim.registry import evaluation_suite, is_real_robot
 from vla_rl.sim.rendering.opengl import choose_backend
 
 SAVES_FIX = "lower run.keep_saves, or set run.dir to a folder on another disk"
@@ -75,7 +75,7 @@ def check_outputs(run: Path) -> None:
 
 def check_recipe(config: Config, suite: Suite) -> None:
     """Check what does not depend on the checkpoint. This imports the user's own code."""
-    if suite.uses_opengl:
+    if suite.uses_opengl or evaluation_suite(config, suite).uses_opengl:
         choose_backend()
     check_settings(config.eval, suite)
     check_job_size(config, suite)

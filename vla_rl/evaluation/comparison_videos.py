@@ -15,7 +15,7 @@ from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_v
 from vla_rl.model_files.checksums import checksum_files, name_files
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite, Task
-from vla_rl.sim.registry import episode_options, find_suite, imports_code, is_real_robot, suite_name
+from vla_rl.sim.registry import episode_options, find_suite, imports_code, is_real_robot, suite_name, without_renderer
 from vla_rl.sim.robot_record import robot_from_json
 
 _NO_FRAMES = "No videos: {} cannot replay episodes, and their frames were not kept, as with eval.videos=0."
@@ -106,8 +106,8 @@ def _may_replay(name: str, results: Results, env: schema.Env, display: Display) 
     if imports_code(name) and suite_name(env.suite) != name:
         display.say(f"No videos: replaying imports {name}. To allow that, add env.suite={name}.")
         return False
-    recorded_options = settings_by_suite(results)[name].get("env", {})
-    if episode_options(name, env) != recorded_options:
+    recorded_options = without_renderer(settings_by_suite(results)[name].get("env", {}))
+    if without_renderer(episode_options(name, env)) != recorded_options:
         keys = " ".join(f"env.{key}={value}" for key, value in recorded_options.items())
         display.say(f"No videos: {name} was evaluated with {keys or 'its default options'}. Give the same settings.")
         return False

@@ -6,6 +6,7 @@ from vla_rl.errors import UserError, name_some
 from vla_rl.evaluation.identity import Settings, changed_policy_keys, env_files, knows_files
 from vla_rl.evaluation.results import Results, settings_by_suite, tasks_by_name
 from vla_rl.model_files.checksums import changed_names
+from vla_rl.sim.registry import without_renderer
 
 
 def require_same_rules(first: Results, second: Results) -> None:
@@ -25,6 +26,7 @@ def describe_differences(first: Results, second: Results) -> list[str]:
         if suite in second_settings:
             differences += _describe_env_files(suite, settings, second_settings[suite])
             differences += _describe_policy_keys(settings, second_settings[suite])
+            differences += _describe_renderers(settings, second_settings[suite])
             if settings.get("settle_opens_gripper") != second_settings[suite].get("settle_opens_gripper"):
                 differences.append("The sides differ in their starts: only one opens the gripper as the scene settles.")
     differences += _describe_tasks(first, second)
@@ -38,9 +40,10 @@ def describe_differences(first: Results, second: Results) -> list[str]:
 def _rules(results: Results) -> dict[str, Any]:
     """Return the settings that two evaluations must share, under the names that an error message gives them."""
     rules = {"protocol": results["protocol"]}
-    for key in ("temperature", "top_k", "top_p", "env"):
-        for suite, settings in settings_by_suite(results).items():
+    for suite, settings in settings_by_suite(results).items():
+        for key in ("temperature", "top_k", "top_p"):
             rules[f"the {key} on {suite}"] = settings.get(key)
+        rules[f"the env on {suite}"] = without_renderer(settings.get("env", {})) or None
     for (suite, name), task in tasks_by_name(results).items():
         rules[f"the step limit of {suite} task {name}"] = task["max_steps"]
     return rules
@@ -53,6 +56,12 @@ def _describe_env_files(suite: str, first: Settings, second: Settings) -> list[s
     if not (knows_files(first) and knows_files(second)):
         return [f"One side recorded no checksums, so it is not known whether it ran the same {name_some(names)}."]
     return [f"The sides differ in their environment: {name_some(names)}, of {suite}, changed between them."]
+
+
+def _describe_renderers(first: Settings, second: Settings) -> list[str]:
+    first_name = first.get("env", {}).get("renderer", "opengl")
+    second_name = second.get("env", {}).get("renderer", "opengl")
+    return [f"The sides differ in env.renderer: {first_name} and {second_name}."] if first_name != second_name else []
 
 
 def _describe_policy_keys(first: Settings, second: Settings) -> list[str]:

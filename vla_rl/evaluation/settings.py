@@ -21,7 +21,7 @@ class EvalSettings:
         return cls(
             eval=config.eval,
             policy=config.policy,
-            env=config.env,
+            env=config.evaluation_env,
             pool=PoolSettings.from_config(config),
             batch_size=config.rollout.batch_size,
             device=config.run.device,

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from vla_rl.config import schema
 from vla_rl.model_files.card import ModelCard
-from vla_rl.sim.registry import episode_options, imports_code
+from vla_rl.sim.registry import episode_options, imports_code, without_renderer
 
 
 def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> None:
     if card.env is None or not _is_comparable(card.suite or "", suite):
         return
-    trained = dict(card.env.options)
-    current = episode_options(suite, env)
+    trained = without_renderer(card.env.options)
+    current = without_renderer(episode_options(suite, env))
     if card.tasks is not None:  # one that only imitated has met no step limit
         trained["max_steps"] = card.env.max_steps
         current["max_steps"] = env.max_steps

@@ -31,6 +31,11 @@ class Minibatch(NamedTuple):
     def first(self, count: int) -> "Minibatch":
         return Minibatch(self.all_rows[:count], self.positions[self.positions < count], self.epoch_has_prefix)
 
+    def select(self, indices: np.ndarray) -> "Minibatch":
+        """Keep the rows at ascending `indices` of `all_rows`."""
+        positions = np.flatnonzero(np.isin(indices, self.positions))
+        return Minibatch(self.all_rows[indices], positions, self.epoch_has_prefix)
+
 
 class ReplayBuffer:
     """Keeps the last `keep` iterations.

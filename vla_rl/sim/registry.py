@@ -12,6 +12,7 @@ from vla_rl.config.options import Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import expand_home
 from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.mujoco_suite import MujocoSuite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import RobotSpec
 
@@ -71,6 +72,16 @@ def configured_suite(env: schema.Env) -> Suite:
     return find_suite(env.suite, env)
 
 
+def evaluation_suite(config: schema.Config, training_suite: Suite) -> Suite:
+    """Return the suite that a run is evaluated on, which `eval.renderer` may have drawn otherwise."""
+    if config.evaluation_env == config.env:
+        return training_suite
+    if not isinstance(training_suite, MujocoSuite):
+        warnings.warn(f"eval.renderer has no effect on {training_suite.name}.", stacklevel=1)
+        return training_suite
+    return configured_suite(config.evaluation_env)
+
+
 def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
     """Return the keys of a suite's simulator that are off their defaults, and that can change how an episode goes."""
     keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE)
@@ -79,6 +90,11 @@ def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
     backend, _ = _resolve(name)
     options = env.parse_options(backend.options, f"env.* for {name}")
     return options.model_dump(mode="json", include=keys, exclude_defaults=True)
+
+
+def without_renderer(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the one option that changes only the frames, and those hardly. Actions replay alike under either."""
+    return {key: value for key, value in options.items() if key != "renderer"}
 
 
 def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:

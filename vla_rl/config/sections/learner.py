@@ -37,6 +37,9 @@ class Learner(Section):
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
     epochs: int = Field(2, ge=1, le=1000, description="Passes over the buffer per iteration.")
     minibatches: int = Field(4, ge=1, le=10**6, description="Optimizer steps per pass.")
+    chunk_share: float = Field(
+        1.0, gt=0, le=1, description="Train on this share of each minibatch, drawn by the size of the advantage."
+    )
     micro_batch: int = Field(
         64, ge=1, le=MAX_TRAINING_BATCH, description="Chunks per forward pass on a rank. Sets memory, not the gradient."
     )

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vla_rl.config.fields import Location, switched_off
+from vla_rl.config.fields import Location, RendererName, switched_off
 from vla_rl.config.limits import MAX_EPISODES, check_product
 from vla_rl.config.parsing import Section
 
@@ -49,6 +49,7 @@ class Eval(Section):
     temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
     top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
     top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
+    renderer: RendererName | None = Field(None, description="Takes the place of `env.renderer` in evaluations.")
     videos: int = Field(4, ge=0, description="Episodes to film, failures first.")
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@
 over any split of it.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from vla_rl.algorithms import losses, weights
+from vla_rl.algorithms import losses, subsampling, weights
 from vla_rl.algorithms.losses import pool_log_ratio
 from vla_rl.config.schema import Algo
 from vla_rl.errors import UserError
@@ -194,3 +195,19 @@ class Objective:
         within_bounds = (algo.cov_low < covariances) & (covariances < algo.cov_high)
         random_scores = torch.from_numpy(rng.random(mask.shape))
         return weights.largest(random_scores, within_bounds, mask, algo.cov_fraction)
+
+
+def draw_by_advantage(
+    advantages: Tensor, loss_weights: TensorDict, share: float, rng: np.random.Generator
+) -> tuple[np.ndarray, TensorDict]:
+    """Draw a share of a minibatch's rows. Return their indices, and loss weights that make up for the other rows."""
+    row_count = len(advantages)
+    priorities = advantages.view(row_count, -1).norm(dim=1)
+    probabilities = subsampling.inclusion_probabilities(priorities.numpy(), math.ceil(share * row_count))
+    drawn = subsampling.systematic_sample(probabilities, rng)
+
+    drawn_weights = loss_weights[torch.from_numpy(drawn)]
+    drawn_probabilities = torch.from_numpy(probabilities[drawn]).float()
+    for key, column in drawn_weights.exclude("chosen").items():
+        drawn_weights[key] = column / weights.broadcast_rows(drawn_probabilities, like=column)
+    return drawn, drawn_weights

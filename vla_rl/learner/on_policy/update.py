@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from vla_rl.config import schema
 from vla_rl.learner.micro_batch import MicroBatchRunner
-from vla_rl.learner.on_policy.objective import Objective
+from vla_rl.learner.on_policy.objective import Objective, draw_by_advantage
 from vla_rl.learner.optimizer import Optimizer
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.rollout.buffer import Minibatch, ReplayBuffer
@@ -69,7 +69,19 @@ class PolicyUpdater:
     ) -> dict[str, float]:
         """Leave the minibatch's gradient in the parameters. Return its metrics, over all ranks."""
         self._model.agent.zero_grad()
-        loss_weights = self._loss_weights(buffer, minibatch, seed)
+        rng = np.random.default_rng(seed)
+        rows = self._gather_weight_columns(buffer, minibatch)
+        loss_weights = self._objective.loss_weights(
+            rows,
+            episode_actions=torch.tensor(minibatch.all_rows["episode_actions"]),
+            episode_chunks=torch.tensor(minibatch.all_rows["episode_chunks"]),
+            max_chunks=buffer.newest.max_chunks,
+            rng=rng,
+        )
+        if self._settings.chunk_share < 1:
+            drawn, loss_weights = draw_by_advantage(rows["advantage"], loss_weights, self._settings.chunk_share, rng)
+            minibatch = minibatch.select(drawn)
+
         totals: dict[str, float] = defaultdict(float)
         ratio_error = 0.0
         for _, batch in self._runner.batches(buffer, minibatch, self._objective.loss_columns, loss_weights):
@@ -85,21 +97,15 @@ class PolicyUpdater:
         metrics["ratio_error"] = max(all_ratio_errors)
         return metrics
 
-    def _loss_weights(self, buffer: ReplayBuffer, minibatch: Minibatch, seed: int) -> TensorDict:
-        """Gather the few columns that the weights depend on from all ranks, and weigh the whole minibatch."""
+    def _gather_weight_columns(self, buffer: ReplayBuffer, minibatch: Minibatch) -> TensorDict:
+        """Return the few columns that the loss weights depend on, for all ranks' rows of the minibatch."""
         own_columns = buffer.read(minibatch.rows, self._objective.weight_columns).to_dict()
         all_positions, all_columns = zip(*self._ranks.all_gather((minibatch.positions, own_columns)), strict=True)
         order = torch.from_numpy(np.concatenate(all_positions).argsort())
         rows = TensorDict(batch_size=len(order))
         for key in own_columns:
             rows[key] = torch.cat([columns[key] for columns in all_columns])[order]
-        return self._objective.loss_weights(
-            rows,
-            episode_actions=torch.tensor(minibatch.all_rows["episode_actions"]),
-            episode_chunks=torch.tensor(minibatch.all_rows["episode_chunks"]),
-            max_chunks=buffer.newest.max_chunks,
-            rng=np.random.default_rng(seed),
-        )
+        return rows
 
     def _summarize(self, steps: list[dict[str, float]]) -> dict[str, float]:
         summary = {}

@@ -21,4 +21,4 @@ class AlohaBackend(SimulatorBackend):
         for package in ("gym_aloha", "dm_control"):
             if find_spec(package) is None:
                 raise UserError(f"{package} is not installed. Install it with: pip install 'vla-rl[aloha]'.")
-        return AlohaSuite(fast_rendering=options.render_quality == "fast")
+        return AlohaSuite(options, renderer=options.renderer)

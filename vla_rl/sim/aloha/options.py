@@ -1,6 +1,6 @@
 """The `env.*` keys of the ALOHA suite."""
 
-from vla_rl.sim.rendering.quality import RenderQualityOptions
+from vla_rl.sim.rendering.options import RenderQualityOptions
 
 
 class AlohaOptions(RenderQualityOptions):

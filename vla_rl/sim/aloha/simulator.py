@@ -12,8 +12,10 @@ from gym_aloha.env import AlohaEnv
 from gym_aloha.tasks.sim import BOX_POSE
 from gym_aloha.utils import sample_box_pose, sample_insertion_pose
 
+from vla_rl.sim.aloha.options import AlohaOptions
 from vla_rl.sim.physics_state import get_physics_state, set_physics_state
 from vla_rl.sim.protocol import Ending, Episode, Feedback, Task, World
+from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.rendering.renderer import Renderer
 
 StartSeed = int | list[int]
@@ -30,7 +32,7 @@ class _Moment(NamedTuple):
 class Scene:
     """One task's stock environment and renderer. Each call loads the moment that it is about."""
 
-    def __init__(self, task_name: str, frame_size: tuple[int, int], fast_rendering: bool) -> None:
+    def __init__(self, task_name: str, frame_size: tuple[int, int], options: AlohaOptions) -> None:
         self._task_name = task_name
         self._env = AlohaEnv(task_name)._env  # dm_control's environment
         self._env.task.get_observation = self._env.task.get_qpos  # in place of the one that renders
@@ -39,7 +41,7 @@ class Scene:
         self.success_reward = self._env.task.max_reward
 
         self._frame_size = frame_size
-        self._fast_rendering = fast_rendering
+        self._options = options
         self._renderer: Renderer | None = None  # made for the first image
         self._capture: Any = None
 
@@ -60,7 +62,8 @@ class Scene:
 
     def render(self, moment: _Moment, camera: str) -> np.ndarray:
         if self._renderer is None:
-            self._renderer = Renderer(self._model, self._frame_size, self._fast_rendering)
+            fast = self._options.render_quality == "fast"
+            self._renderer = create_renderer(self._options.renderer, self._model, self._frame_size, fast)
             self._capture = self._renderer.new_capture()
         set_physics_state(self._model, self._data, moment.physics)
         self._renderer.capture(self._data, camera, self._capture)
@@ -103,15 +106,15 @@ class AlohaWorld(World):
 class AlohaSimulator:
     """Builds each task's scene when an episode first needs it."""
 
-    def __init__(self, tasks: Sequence[Task], frame_size: tuple[int, int], fast_rendering: bool) -> None:
+    def __init__(self, tasks: Sequence[Task], frame_size: tuple[int, int], options: AlohaOptions) -> None:
         self._tasks = tasks
         self._frame_size = frame_size
-        self._fast_rendering = fast_rendering
+        self._options = options
         self._scenes: dict[int, Scene] = {}  # by task
 
     def start(self, episode: Episode) -> AlohaWorld:
         if episode.task not in self._scenes:
-            self._scenes[episode.task] = Scene(self._tasks[episode.task].name, self._frame_size, self._fast_rendering)
+            self._scenes[episode.task] = Scene(self._tasks[episode.task].name, self._frame_size, self._options)
         return AlohaWorld(self._scenes[episode.task], episode)
 
     def close(self) -> None:

@@ -3,8 +3,11 @@
 import os
 from dataclasses import dataclass
 from importlib import import_module
+from unittest.mock import patch
 
-from vla_rl.sim.protocol import Simulator, Suite, Task
+from vla_rl.sim.aloha.options import AlohaOptions
+from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.protocol import Simulator, Task
 from vla_rl.sim.rendering.opengl import choose_backend, load_backend
 from vla_rl.sim.robot import RobotSpec
 
@@ -31,8 +34,8 @@ ALOHA_ROBOT = RobotSpec(
 
 
 @dataclass(frozen=True)
-class AlohaSuite(Suite):
-    fast_rendering: bool
+class AlohaSuite(MujocoSuite):
+    options: AlohaOptions
     name = "aloha"
     robot = ALOHA_ROBOT
     tasks = (
@@ -41,18 +44,17 @@ class AlohaSuite(Suite):
     )
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        _import_dm_control()
+        _import_dm_control(self.uses_opengl)
         from vla_rl.sim.aloha.simulator import AlohaSimulator
 
-        return AlohaSimulator(self.tasks, _FRAME_SIZE, self.fast_rendering)
+        return AlohaSimulator(self.tasks, _FRAME_SIZE, self.options)
 
 
-def _import_dm_control() -> None:
+def _import_dm_control(with_opengl: bool) -> None:
     """dm_control reads `MUJOCO_GL` when it is imported, and refuses the names that only MuJoCo knows."""
-    load_backend()
-    backend = choose_backend()
-    os.environ["MUJOCO_GL"] = backend if backend in ("egl", "osmesa") else "glfw"
-    try:
+    name = "off"
+    if with_opengl:
+        load_backend()
+        name = choose_backend() if choose_backend() in ("egl", "osmesa") else "glfw"
+    with patch.dict(os.environ, MUJOCO_GL=name):
         import_module("dm_control.mujoco")
-    finally:
-        os.environ["MUJOCO_GL"] = backend

@@ -35,10 +35,10 @@ class LiberoBackend(SimulatorBackend):
 
     def load_without_assets(self, name: str, options: LiberoOptions) -> Suite:
         if name == RobosuiteSuite.name:
-            return RobosuiteSuite(options.stepping)
+            return RobosuiteSuite(options.stepping, options.tasks_per_worker, renderer=options.renderer)
         if name in STEP_LIMITS:
-            return load_suite(name, options.stepping)
-        return load_bddl(name, _bddl_files(Path(name)), options.stepping)
+            return load_suite(name, options)
+        return load_bddl(name, _bddl_files(Path(name)), options)
 
 
 def _bddl_files(path: Path) -> list[Path]:

@@ -1,6 +1,6 @@
-"""A scripted expert for libero_object. It grasps the object from above and drops it into the basket.
+"""Scripted experts. One drops libero_object's items into the basket, and one sets libero_goal's bowl down somewhere.
 
-It reads the collision shapes and keeps no memory, so it recovers from whatever state it is given.
+They read the collision shapes and keep no memory, so they recover from whatever state they are given.
 """
 
 from typing import NamedTuple
@@ -22,6 +22,8 @@ _MAX_GRASP_WIDTH = 0.07  # across the fingers; a wider object is taken the other
 _FUNNEL_HEIGHT = 0.12  # the most that the hand stays above the grasp point while it approaches
 _RIM_CLEARANCE = 0.05  # between the basket's rim and the underside of the carried object
 _MAX_RISE_WHILE_MOVING = 0.1  # an object that has further to rise goes straight up
+_INTO_RIM = np.array([0, 0.01, 0.025])  # from the top of the bowl's outer edge to where the fingers close
+_ABOVE_REGION = np.array([0, 0, 0.015])  # the stove's region lies below its burner
 
 _HAND_DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # the hand's rotation at rest
 _QUARTER_TURN = np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]])  # about the vertical
@@ -33,18 +35,18 @@ class _Box(NamedTuple):
     low: np.ndarray
     high: np.ndarray
 
+    @property
+    def centre(self) -> np.ndarray:
+        return (self.low + self.high) / 2
+
 
 class _Motion(NamedTuple):
     translation: np.ndarray  # of the hand, along x, y and z
     gripper: float
 
 
-def expert_action(world: LiberoWorld) -> np.ndarray:
-    scene = world.enter()
-    mujoco.mj_forward(scene.model, scene.data)  # another episode may have had the scene last
-    hand_position = scene.data.site_xpos[scene.robot.eef_site_id]
-    hand_rotation = scene.data.site_xmat[scene.robot.eef_site_id].reshape(3, 3)
-
+def basket_action(world: LiberoWorld) -> np.ndarray:
+    scene = _enter(world)
     item, basket = (scene.env.objects_dict[name] for name in scene.env.obj_of_interest)
     item_box = _bounding_box(scene, item.contact_geoms)
     basket_box = _bounding_box(scene, basket.contact_geoms)
@@ -55,24 +57,66 @@ def expert_action(world: LiberoWorld) -> np.ndarray:
     elif np.hypot(*to_basket) < 5 * _TOLERANCE:
         motion = _Motion(np.zeros(3), _OPEN)  # the object is falling in
     else:
-        motion = _pick(item_box, hand_position)
+        grasp_height = max(item_box.high[2] - _GRASP_DEPTH, item_box.centre[2])
+        motion = _pick(scene, np.append(item_box.centre[:2], grasp_height))
+    return _to_action(scene, motion, _grasp_rotation(item_box))
 
+
+def bowl_action(world: LiberoWorld) -> np.ndarray:
+    """The bowl is too wide for the fingers, so it is taken by its rim, on the side away from the cabinet."""
+    scene = _enter(world)
+    bowl_name, support_name = scene.env.obj_of_interest
+    bowl = scene.env.objects_dict[bowl_name]
+    bowl_box = _bounding_box(scene, bowl.contact_geoms)
+
+    if scene.env._check_grasp(scene.robot.gripper, bowl.contact_geoms):
+        motion = _set_down(bowl_box, _top_of(scene, support_name))
+    else:
+        rim = np.array([bowl_box.centre[0], bowl_box.high[1], bowl_box.high[2]])
+        motion = _pick(scene, rim - _INTO_RIM)
+    return _to_action(scene, motion, _HAND_DOWN)
+
+
+def _enter(world: LiberoWorld) -> CompiledScene:
+    scene = world.enter()
+    mujoco.mj_forward(scene.model, scene.data)  # another episode may have had the scene last
+    return scene
+
+
+def _to_action(scene: CompiledScene, motion: _Motion, rotation: np.ndarray) -> np.ndarray:
+    hand_rotation = scene.data.site_xmat[scene.robot.eef_site_id].reshape(3, 3)
     position_action = (_GAIN * motion.translation).clip(-1, 1)
-    rotation_action = _rotation_error(hand_rotation, _grasp_rotation(item_box)).clip(-0.5, 0.5)
+    rotation_action = _rotation_error(hand_rotation, rotation).clip(-0.5, 0.5)
     return np.array([*position_action, *rotation_action, motion.gripper])
 
 
-def _pick(item_box: _Box, hand_position: np.ndarray) -> _Motion:
-    """Approach the object from above, and close the fingers on it."""
-    centre = (item_box.low + item_box.high) / 2
-    grasp_height = max(item_box.high[2] - _GRASP_DEPTH, centre[2])
-    translation = np.append(centre[:2], grasp_height) - hand_position
+def _pick(scene: CompiledScene, grasp_point: np.ndarray) -> _Motion:
+    """Approach a point from above, and close the fingers there."""
+    translation = grasp_point - scene.data.site_xpos[scene.robot.eef_site_id]
     horizontal_distance = np.hypot(*translation[:2])
     arrived = horizontal_distance < _TOLERANCE and translation[2] > -_TOLERANCE
 
     # The hand comes down a funnel: the further it is to the side, the higher it stays.
     translation[2] += np.clip(4 * (horizontal_distance - _TOLERANCE), 0, _FUNNEL_HEIGHT)
     return _Motion(translation, _CLOSE if arrived else _OPEN)
+
+
+def _set_down(item_box: _Box, target: np.ndarray) -> _Motion:
+    """Lift the grasped object above a point, move it over, and lower it until it rests there."""
+    horizontal_move = target[:2] - item_box.centre[:2]
+    clearance = np.clip(2 * (np.hypot(*horizontal_move) - 2 * _TOLERANCE), -2 * _TOLERANCE, _RIM_CLEARANCE)
+    rise = target[2] + clearance - item_box.low[2]
+    if rise > _RIM_CLEARANCE + 2 * _TOLERANCE:  # it would run into the side of what it is to stand on
+        horizontal_move = np.zeros(2)
+    return _Motion(np.append(horizontal_move, rise), _CLOSE)
+
+
+def _top_of(scene: CompiledScene, name: str) -> np.ndarray:
+    """Return the middle of an object's top, or of a region."""
+    if name not in scene.env.objects_dict:
+        return scene.data.site(name).xpos + _ABOVE_REGION
+    box = _bounding_box(scene, scene.env.objects_dict[name].contact_geoms)
+    return np.append(box.centre[:2], box.high[2])
 
 
 def _carry(item_box: _Box, basket_box: _Box, to_basket: np.ndarray) -> _Motion:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import mujoco
 import numpy as np
 
+from vla_rl.config.fields import RendererName
 from vla_rl.errors import UserError
 from vla_rl.sim.libero.contacts import ContactCheck
 from vla_rl.sim.physics_state import INTEGRATION_STATE, get_physics_state
 from vla_rl.sim.protocol import Episode
+from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.rendering.renderer import Renderer
 from vla_rl.sim.shared_scene import SharedScene
 
@@ -27,6 +29,12 @@ class SceneSource(Protocol):
 
     @property
     def stepping(self) -> str: ...
+
+    @property
+    def renderer(self) -> RendererName: ...
+
+    @property
+    def tasks_per_worker(self) -> int: ...
 
     def build(self, task: int) -> Any:
         """Return a task's robosuite environment, with soft resets and no renderer of its own."""
@@ -79,12 +87,12 @@ class CompiledScene(SharedScene[SceneState]):
 
             self.compiled_controller = CompiledController(self.env)
             self.env.check_contact = ContactCheck(self.model, self.data)
-        self.renderer = self._create_renderer(image_size) if image_size else None
+        self.renderer = self._create_renderer(source.renderer, image_size) if image_size else None
 
-    def _create_renderer(self, image_size: int) -> Renderer:
+    def _create_renderer(self, name: RendererName, image_size: int) -> Renderer:
         # From 3.3.3 MuJoCo reads some textures as sRGB, which darkens the frames that policies were trained on.
         self.model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
-        renderer = Renderer(self.model, image_size)
+        renderer = create_renderer(name, self.model, image_size)
         renderer.options.geomgroup[_COLLISION_GEOM_GROUP] = 0  # hides them
         # Free it as soon as the scene is dropped, not whenever robosuite's reference cycles are collected.
         weakref.finalize(self, renderer.close)

@@ -138,27 +138,34 @@ class LiberoWorld(World):
 
 
 class LiberoSimulator:
-    """A scene takes over 1 GiB, so it is kept only while an episode runs on it, or while it is the last one used."""
+    """A scene takes over 1 GiB, so it is kept only while an episode runs on it, or while it is among the last used."""
 
     def __init__(self, source: SceneSource, cameras: tuple[str, ...], image_size: int) -> None:
         self._source = source
         self._cameras = cameras
         self._image_size = image_size if cameras else None
-        self._stages: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()  # by task
-        self._last_scene: CompiledScene | None = None
+        self._scenes: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()  # by task
+        self._recent_scenes: list[CompiledScene] = []  # the latest last
 
     def start(self, episode: Episode) -> LiberoWorld:
-        # This lets go of the last scene before another one is built.
-        self._last_scene = self._stages.get(episode.task)
-        if self._last_scene is None:
-            gc.collect()  # robosuite's objects form cycles, which would keep a dropped scene's memory
-            self._last_scene = CompiledScene(self._source, episode.task, self._image_size)
-            self._stages[episode.task] = self._last_scene
-        return LiberoWorld(self._last_scene, episode, self._cameras)
+        scene = self._scenes.get(episode.task)
+        if scene is None:
+            self._make_room()
+            scene = CompiledScene(self._source, episode.task, self._image_size)
+            self._scenes[episode.task] = scene
+        self._recent_scenes = [*(other for other in self._recent_scenes if other is not scene), scene]
+        return LiberoWorld(scene, episode, self._cameras)
+
+    def _make_room(self) -> None:
+        """Let go of the scenes that were used longest ago, until one more fits. An episode may hold on to its own."""
+        gc.collect()  # robosuite's objects form cycles, which would keep a dropped scene's memory
+        while self._recent_scenes and len(self._scenes) >= self._source.tasks_per_worker:
+            del self._recent_scenes[0]
+            gc.collect()
 
     def close(self) -> None:
-        for scene in self._stages.values():
+        for scene in self._scenes.values():
             if scene.renderer:
                 scene.renderer.close()
-        self._stages.clear()
-        self._last_scene = None
+        self._scenes.clear()
+        self._recent_scenes.clear()

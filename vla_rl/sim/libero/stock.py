@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import warnings
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,8 +14,10 @@ from typing import Any
 
 import yaml
 
+from vla_rl.config.fields import RendererName
 from vla_rl.errors import UserError
 from vla_rl.files import atomic_write, cache_dir
+from vla_rl.sim.libero.without_opengl import deferred_opengl
 from vla_rl.sim.rendering.egl import device_variable
 from vla_rl.sim.rendering.opengl import load_backend
 
@@ -22,19 +25,20 @@ from vla_rl.sim.rendering.opengl import load_backend
 ENV_OPTIONS = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_reset": False, "ignore_done": True}
 
 
-def import_robosuite() -> ModuleType:
-    load_backend()  # robosuite would otherwise insist on EGL
+def import_robosuite(renderer: RendererName = "opengl") -> ModuleType:
+    if renderer == "opengl":
+        load_backend()  # robosuite would otherwise insist on EGL
     os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
     logging.getLogger("robosuite_logs").disabled = True  # it warns of a private macro file that nothing needs
     # robosuite takes EGL's device numbers for CUDA's, and refuses one that is not in CUDA_VISIBLE_DEVICES.
-    with device_variable(None):
+    with device_variable(None), deferred_opengl() if renderer == "cpu" else nullcontext():
         return _import("robosuite")
 
 
 @cache
-def import_libero(assets: Path) -> ModuleType:
+def import_libero(assets: Path, renderer: RendererName = "opengl") -> ModuleType:
     """Import LIBERO so that it reads its assets from this folder, and return `libero.libero.envs.env_wrapper`."""
-    import_robosuite()
+    import_robosuite(renderer)
     os.environ.setdefault("MPLCONFIGDIR", str(cache_dir() / "matplotlib"))
     os.environ["LIBERO_CONFIG_PATH"] = str(_write_config())
     libero: Any = _import("libero.libero")

@@ -3,6 +3,7 @@
 import re
 import runpy
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,21 @@ import numpy as np
 from vla_rl.errors import UserError, name_some
 from vla_rl.sim.libero.bddl import Problem, read_problem
 from vla_rl.sim.libero.init_states import find_state_file, read_states, warn_of_drawn_starts
+from vla_rl.sim.libero.options import LiberoOptions
 from vla_rl.sim.libero.protocols import PROTOCOLS, suite_protocols
 from vla_rl.sim.libero.stock import ENV_OPTIONS, import_libero, package_root
-from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Suite, Task
+from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_BOWL_TASKS = (1, 4, 8)  # of libero_goal: onto the stove, the cabinet and the plate
 _NO_ASSETS = Path()  # until the backend has found them, which may take a download
 _SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
 
 
 @dataclass(frozen=True)
-class LiberoSuite(Suite):
+class LiberoSuite(MujocoSuite):
     name: str
     tasks: tuple[Task, ...]
     bddl_files: tuple[Path, ...]  # one for each task
@@ -32,21 +36,21 @@ class LiberoSuite(Suite):
     stepping: str
     init_states: int | None
     protocols: tuple[EvalProtocol, ...] = PROTOCOLS
+    tasks_per_worker: int = 2
     settle_steps = 10
-    tasks_per_worker = 2
     scene_gpu_gib = 0.45
     scene_host_gib = 1.1
     robot = LIBERO_ROBOT
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        import_libero(self.assets)
+        import_libero(self.assets, self.renderer)
         from vla_rl.sim.libero.simulator import LiberoSimulator
 
         return LiberoSimulator(self, cameras, image_size)
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(expert=self.name == "libero_object")
+        return Capabilities(expert=self.name in ("libero_object", "libero_goal"))
 
     @property
     def user_files(self) -> tuple[Path, ...]:
@@ -56,14 +60,23 @@ class LiberoSuite(Suite):
 
     def expert(self) -> Expert:
         self.require_expert()
-        return _object_expert
+        return _basket_expert if self.name == "libero_object" else _bowl_expert
+
+    def require_expert(self, tasks: Sequence[int] = ()) -> None:
+        super().require_expert()
+        unknown = [task for task in tasks if task not in _BOWL_TASKS]
+        if self.name == "libero_goal" and unknown:
+            raise UserError(
+                f"libero_goal's scripted expert cannot do task {unknown[0]}. It only moves the bowl: set "
+                f"env.tasks={','.join(map(str, _BOWL_TASKS))}, or start from a checkpoint by setting policy.path."
+            )
 
     def asset_folder(self) -> Path:
         return self.assets
 
     def build(self, task: int) -> Any:
         """Return a task's robosuite environment."""
-        env_wrapper = import_libero(self.assets)
+        env_wrapper = import_libero(self.assets, self.renderer)
         bddl_file = self.bddl_files[task]
         problem = read_problem(bddl_file)
         _check_installed(problem, bddl_file)
@@ -112,13 +125,19 @@ def _check_installed(problem: Problem, bddl_file: Path) -> None:
         )
 
 
-def _object_expert(world: Any) -> np.ndarray:
-    from vla_rl.sim.libero.expert import expert_action  # importable only where LIBERO has been imported
+def _basket_expert(world: Any) -> np.ndarray:
+    from vla_rl.sim.libero.expert import basket_action  # importable only where LIBERO has been imported
 
-    return expert_action(world)
+    return basket_action(world)
 
 
-def load_suite(name: str, stepping: str) -> LiberoSuite:
+def _bowl_expert(world: Any) -> np.ndarray:
+    from vla_rl.sim.libero.expert import bowl_action
+
+    return bowl_action(world)
+
+
+def load_suite(name: str, options: LiberoOptions) -> LiberoSuite:
     """Load one of the benchmark's suites."""
     root = package_root()
     # The file is run, because importing it would import its package, and torch with it.
@@ -130,7 +149,9 @@ def load_suite(name: str, stepping: str) -> LiberoSuite:
         bddl_files=tuple(root / "bddl_files" / name / f"{task}.bddl" for task in task_names),
         state_files=tuple(root / "init_files" / name / f"{task}.pruned_init" for task in task_names),
         assets=_NO_ASSETS,
-        stepping=stepping,
+        stepping=options.stepping,
+        renderer=options.renderer,
+        tasks_per_worker=options.tasks_per_worker,
         init_states=50,
         protocols=suite_protocols(name),
     )
@@ -141,7 +162,7 @@ def _benchmark_instruction(task_name: str) -> str:
     return _SCENE_PREFIX.sub("", task_name).replace("_", " ")
 
 
-def load_bddl(name: str, files: list[Path], stepping: str) -> LiberoSuite:
+def load_bddl(name: str, files: list[Path], options: LiberoOptions) -> LiberoSuite:
     """Load a user's tasks. Those with a state file are evaluated from its states."""
     package_root()  # raises if LIBERO is not installed
     max_steps = max(STEP_LIMITS.values())
@@ -156,6 +177,8 @@ def load_bddl(name: str, files: list[Path], stepping: str) -> LiberoSuite:
         bddl_files=tuple(files),
         state_files=state_files,
         assets=_NO_ASSETS,
-        stepping=stepping,
+        stepping=options.stepping,
+        renderer=options.renderer,
+        tasks_per_worker=options.tasks_per_worker,
         init_states=min(state_counts, default=None),
     )

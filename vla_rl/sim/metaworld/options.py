@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from vla_rl.sim.rendering.quality import RenderQualityOptions
+from vla_rl.sim.rendering.options import RenderQualityOptions
 
 
 class MetaWorldOptions(RenderQualityOptions):

@@ -9,6 +9,7 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
 from vla_rl.sim.metaworld.options import MetaWorldOptions
 from vla_rl.sim.physics_state import get_physics_state, set_physics_state
+from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.rendering.renderer import Renderer
 from vla_rl.sim.shared_scene import SharedScene
 
@@ -38,7 +39,7 @@ class Scene(SharedScene[SceneState]):
             self.env.model.camera(scene_camera).pos = _MOVED_CORNER2_POSITION
         self._stock_cameras = {"scene": scene_camera, "wrist": "gripperPOV"}
         self._image_size = image_size
-        self._fast_rendering = options.render_quality == "fast"
+        self._options = options
         self._renderer: Renderer | None = None  # made for the first image
         self._capture: Any = None
 
@@ -66,7 +67,8 @@ class Scene(SharedScene[SceneState]):
 
     def render(self, camera: str) -> np.ndarray:
         if self._renderer is None:
-            self._renderer = Renderer(self.env.model, self._image_size, self._fast_rendering)
+            fast = self._options.render_quality == "fast"
+            self._renderer = create_renderer(self._options.renderer, self.env.model, self._image_size, fast)
             self._capture = self._renderer.new_capture()
         stock_camera = self._stock_cameras[camera]
         self._renderer.capture(self.env.data, stock_camera, self._capture)

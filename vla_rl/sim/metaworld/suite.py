@@ -9,7 +9,8 @@ import numpy as np
 from vla_rl.errors import UserError
 from vla_rl.sim.metaworld.options import MetaWorldOptions
 from vla_rl.sim.metaworld.tasks import TASKS
-from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Suite, Task
+from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Task
 from vla_rl.sim.robot import RobotSpec
 
 STEP_LIMIT = 500
@@ -40,7 +41,7 @@ SAWYER_ROBOT = RobotSpec(
 
 
 @dataclass(frozen=True)
-class MetaWorldSuite(Suite):
+class MetaWorldSuite(MujocoSuite):
     name: str
     tasks: tuple[Task, ...]
     options: MetaWorldOptions
@@ -77,4 +78,4 @@ def load_suite(name: str, options: MetaWorldOptions) -> MetaWorldSuite:
         for task_name, difficulty, instruction in TASKS
         if difficulty in SUITE_DIFFICULTIES[name]
     )
-    return MetaWorldSuite(name, tasks, options)
+    return MetaWorldSuite(name, tasks, options, renderer=options.renderer)

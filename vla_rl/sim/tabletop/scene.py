@@ -6,7 +6,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.sim.rendering.renderer import Renderer
+from vla_rl.config.fields import RendererName
+from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Object, Region, Scene
 
@@ -14,7 +15,7 @@ from vla_rl.sim.tabletop.scene_file import Object, Region, Scene
 class CompiledScene:
     """The model and the renderer that the episodes of a scene share. Without an image size, there is no renderer."""
 
-    def __init__(self, scene: Scene, image_size: int | None) -> None:
+    def __init__(self, scene: Scene, image_size: int | None, renderer: RendererName = "opengl") -> None:
         self.model = _compile_model(scene)
         self.object_geoms = {name: self.model.geom(f"object {name}").id for name in scene.objects}
         self.finger_geoms = {self.model.geom(side).id for side in ("left", "right")}
@@ -24,7 +25,7 @@ class CompiledScene:
 
         self._renderer = None
         if image_size:
-            self._renderer = Renderer(self.model, image_size)
+            self._renderer = create_renderer(renderer, self.model, image_size)
             self._capture = self._renderer.new_capture()
 
     def render(self, data: Any, camera: str) -> np.ndarray:

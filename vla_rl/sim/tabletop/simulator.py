@@ -7,6 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from vla_rl.config.fields import RendererName
 from vla_rl.sim.protocol import Ending, Episode, Task, World
 from vla_rl.sim.stability import has_diverged
 from vla_rl.sim.tabletop.scene import CompiledScene
@@ -127,16 +128,19 @@ class TabletopWorld(World):
 class TabletopSimulator:
     """Compiles each scene when an episode first needs it. `scenes` holds the scene of each task."""
 
-    def __init__(self, tasks: Sequence[Task], scenes: Sequence[Scene], image_size: int | None) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], scenes: Sequence[Scene], image_size: int | None, renderer: RendererName
+    ) -> None:
         self._tasks = tasks
         self._scenes = scenes
         self._image_size = image_size
+        self._renderer = renderer
         self._compiled_scenes: dict[int, CompiledScene] = {}  # by the `id` of the scene, which is not hashable
 
     def start(self, episode: Episode) -> TabletopWorld:
         scene = self._scenes[episode.task]
         if id(scene) not in self._compiled_scenes:
-            self._compiled_scenes[id(scene)] = CompiledScene(scene, self._image_size)
+            self._compiled_scenes[id(scene)] = CompiledScene(scene, self._image_size, self._renderer)
         task = self._tasks[episode.task].name
         goal = scene.tasks[task].goal
         qpos = sample_initial_qpos(scene, task, _initial_state_rng(episode))

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from vla_rl.config.fields import RendererName
 from vla_rl.config.parsing import read_yaml, validate
 from vla_rl.errors import UserError
-from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Suite, Task
+from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Scene
 from vla_rl.sim.tabletop.starts import sample_initial_qpos
@@ -16,7 +18,7 @@ from vla_rl.sim.task_files import task_files
 
 
 @dataclass(frozen=True)
-class TabletopSuite(Suite):
+class TabletopSuite(MujocoSuite):
     name: str
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # one for each task; the tasks of one file share an instance
@@ -38,7 +40,7 @@ class TabletopSuite(Suite):
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         from vla_rl.sim.tabletop.simulator import TabletopSimulator
 
-        return TabletopSimulator(self.tasks, self.scenes, image_size if cameras else None)
+        return TabletopSimulator(self.tasks, self.scenes, image_size if cameras else None, self.renderer)
 
     def expert(self) -> Expert:
         from vla_rl.sim.tabletop.expert import expert_action
@@ -46,7 +48,7 @@ class TabletopSuite(Suite):
         return expert_action
 
 
-def load_suite(name: str, path: Path) -> TabletopSuite:
+def load_suite(name: str, path: Path, renderer: RendererName = "opengl") -> TabletopSuite:
     """Load one scene file, or a folder of them. Tasks are numbered in the order of file names, then as written."""
     tasks: dict[str, Task] = {}
     scenes = []
@@ -58,7 +60,7 @@ def load_suite(name: str, path: Path) -> TabletopSuite:
                 raise UserError(f"{file}: another file of this suite also has a task '{task_name}'. Rename one.")
             tasks[task_name] = Task(task_name, spec.instruction, spec.max_steps)
             scenes.append(scene)
-    return TabletopSuite(name, tuple(tasks.values()), tuple(scenes), tuple(files))
+    return TabletopSuite(name, tuple(tasks.values()), tuple(scenes), tuple(files), renderer=renderer)
 
 
 def _scene_files(path: Path) -> list[Path]:
