@@ -63,6 +63,7 @@ def test_two_ranks_give_one_ranks_gradient(checkpoints, tmp_path, two_ranks):
         ("openvla", {}, TENSOR_PARALLEL),
         ("compact", GRPO | FULL, TENSOR_PARALLEL),
         ("compact", {}, REPLICAS),
+        ("compact", {"learner__chunk_share": 0.4}, {}),
         ("compact", {}, {"learner__offload": True}),
     ]
     assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)

@@ -269,3 +269,38 @@ def test_the_expert_solves_most_of_libero_object():
                     play.step(suite.expert()(play.world))
                 solved.append(play.success)
     assert sum(solved) >= 27, solved
+
+
+@pytest.mark.slow
+def test_the_expert_moves_libero_goals_bowl():
+    suite = find_suite("libero_goal")
+    with closing(suite.open((), 64)) as simulator:
+        for task in (1, 4, 8):
+            for index in range(3):
+                play = EpisodeRunner(simulator, Episode(task, 0, 160, init_state=index, settle_steps=10), suite)
+                while not play.ending:
+                    play.step(suite.expert()(play.world))
+                assert play.success, (task, index)
+
+
+def test_the_expert_refuses_libero_goals_other_tasks():
+    find_suite("libero_goal").require_expert([1, 8])
+    with pytest.raises(UserError, match=r"cannot do task 7.*env\.tasks=1,4,8"):
+        find_suite("libero_goal").require_expert([1, 7])
+
+
+@pytest.mark.parametrize(("limit", "builds"), [(1, [0, 1, 0, 2, 0, 1]), (2, [0, 1, 2, 1]), (3, [0, 1, 2])])
+def test_a_worker_keeps_its_last_scenes_built(monkeypatch, limit, builds):
+    built = []
+
+    class Scene:
+        def __init__(self, source, task, image_size):
+            built.append(task)
+
+    simulator = find_suite("libero_goal", Env(tasks_per_worker=limit)).open((), 64)
+    monkeypatch.setattr("vla_rl.sim.libero.simulator.CompiledScene", Scene)
+    monkeypatch.setattr("vla_rl.sim.libero.simulator.LiberoWorld", lambda *arguments: None)
+    monkeypatch.setattr("vla_rl.sim.libero.simulator.gc.collect", lambda: None)  # these scenes form no cycles
+    for task in (0, 1, 0, 2, 0, 1):
+        simulator.start(Episode(task, 0, 10))
+    assert built == builds

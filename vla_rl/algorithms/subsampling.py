@@ -1,35 +1,35 @@
-"""Drawing the rows of a minibatch that are trained on, such that the expected gradient is the whole minibatch's."""
+"""Drawing some of a minibatch's rows. Weighted by 1 / their probability, they give its gradient in expectation."""
 
-import numpy as np
+import torch
+from torch import Tensor
 
-# So much of the draw is uniform. It bounds the importance weights, and the entropy and KL terms need every row.
+# So much of the draw is uniform. It bounds the weights, and the entropy and KL terms need every row.
 _UNIFORM_SHARE = 0.2
 
 
-def inclusion_probabilities(priorities: np.ndarray, count: int) -> np.ndarray:
-    """Return each row's chance of being among `count` rows. It grows in proportion with its priority, up to 1."""
-    priorities = priorities.astype(np.float64)
+def inclusion_probabilities(priorities: Tensor, count: int) -> Tensor:
+    """Return each row's chance of being among `count` rows. It grows with the row's priority, up to 1."""
+    priorities = priorities.double()
     mean_priority = priorities.mean()
-    relative = priorities / mean_priority if mean_priority > 0 else np.ones_like(priorities)
+    relative = priorities / mean_priority if mean_priority > 0 else torch.ones_like(priorities)
     scores = (1 - _UNIFORM_SHARE) * relative + _UNIFORM_SHARE
 
-    probabilities = np.ones_like(scores)
-    uncertain = np.ones(len(scores), bool)
-    while uncertain.any():
-        remaining_count = count - np.count_nonzero(~uncertain)
-        probabilities[uncertain] = remaining_count * scores[uncertain] / scores[uncertain].sum()
-        excessive = probabilities > 1
-        if not excessive.any():
-            break
-        probabilities[excessive] = 1
-        uncertain &= ~excessive
-    return probabilities
+    is_certain = torch.zeros_like(scores, dtype=torch.bool)
+    while True:
+        remaining_count = count - is_certain.sum()
+        probabilities = torch.where(is_certain, 1.0, remaining_count * scores / scores[~is_certain].sum())
+        if not (probabilities > 1).any():
+            return probabilities
+        is_certain |= probabilities > 1
 
 
-def systematic_sample(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return ascending indices, each drawn with its probability. Their number is the sum of the probabilities."""
-    interval_ends = probabilities.cumsum()
-    count = round(interval_ends[-1])
-    points = rng.random() + np.arange(count)
-    indices = np.searchsorted(interval_ends, points, side="right")
-    return np.unique(indices.clip(max=len(probabilities) - 1))  # the sums are rounded
+def systematic_sample(probabilities: Tensor, offset: float) -> Tensor:
+    """Return as many ascending indices as the probabilities add up to.
+
+    Each is among them with its own probability, if `offset` is uniform in [0, 1).
+    """
+    interval_ends = probabilities.cumsum(0)
+    count = round(interval_ends[-1].item())
+    points = offset + torch.arange(count, dtype=interval_ends.dtype)
+    indices = torch.searchsorted(interval_ends, points, right=True)
+    return indices.clamp(max=len(probabilities) - 1).unique()  # the sums are rounded

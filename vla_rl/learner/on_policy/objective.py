@@ -203,11 +203,11 @@ def draw_by_advantage(
     """Draw a share of a minibatch's rows. Return their indices, and loss weights that make up for the other rows."""
     row_count = len(advantages)
     priorities = advantages.view(row_count, -1).norm(dim=1)
-    probabilities = subsampling.inclusion_probabilities(priorities.numpy(), math.ceil(share * row_count))
-    drawn = subsampling.systematic_sample(probabilities, rng)
+    probabilities = subsampling.inclusion_probabilities(priorities, math.ceil(share * row_count))
+    drawn = subsampling.systematic_sample(probabilities, offset=rng.random())
 
-    drawn_weights = loss_weights[torch.from_numpy(drawn)]
-    drawn_probabilities = torch.from_numpy(probabilities[drawn]).float()
+    drawn_weights = loss_weights[drawn]
+    drawn_probabilities = probabilities[drawn].float()
     for key, column in drawn_weights.exclude("chosen").items():
         drawn_weights[key] = column / weights.broadcast_rows(drawn_probabilities, like=column)
-    return drawn, drawn_weights
+    return drawn.numpy(), drawn_weights

@@ -44,7 +44,7 @@ class Camera(NamedTuple):
         if not self.may_see(hull):
             return self._replace(window=Window(0, 0, 0, 0))
         projected = self.project(hull)
-        if projected[:, 2].min() < self.near:
+        if not np.isfinite(projected).all() or projected[:, 2].min() < self.near:
             return self
         pixels = projected[:, :2] / projected[:, 2:]
         low = np.maximum(np.floor(pixels.min(0)) - 1, self.window[:2])

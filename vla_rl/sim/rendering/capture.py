@@ -14,10 +14,8 @@ _OPAQUE_ALPHA = 0.995  # MuJoCo blends a geom with less
 # C's `mjvGeom`. Reading each field of each geom through Python's bindings would take longer than a small frame.
 GEOM = np.dtype(
     [
-        *(
-            (name, np.int32)
-            for name in ("type", "dataid", "objtype", "objid", "category", "matid", "texcoord", "segid")
-        ),
+        *((name, np.int32) for name in ("type", "dataid", "objtype", "objid", "category")),
+        *((name, np.int32) for name in ("matid", "texcoord", "segid")),
         ("size", np.float32, 3),
         ("pos", np.float32, 3),
         ("mat", np.float32, (3, 3)),
@@ -71,7 +69,7 @@ def find_mirror(capture: Any, geoms: np.ndarray, eye: np.ndarray) -> Mirror | No
     geom = geoms[candidates[0]]
     half_x, half_y, normal = (geom["mat"] * [*geom["size"][:2], 1.0]).T
     centre = geom["pos"] + normal * (geom["size"][2] if geom["type"] == BOX else 0)
-    if normal @ (eye - centre) <= 0:
+    if not 0 < normal @ (eye - centre) < np.inf:
         return None
     corners = None
     if geom["size"][:2].all():

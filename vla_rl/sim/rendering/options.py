@@ -1,4 +1,4 @@
-"""The keys `env.renderer` and `env.render_quality`, which several simulators share. Their `options.py` inherits them."""
+"""The keys `env.renderer` and `env.render_quality`, which several simulators share."""
 
 from typing import Literal
 

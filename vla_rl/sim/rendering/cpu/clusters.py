@@ -3,9 +3,9 @@
 from enum import IntEnum
 from typing import Any
 
-import mujoco
 import numpy as np
 
+from vla_rl.sim.rendering.capture import PLANE
 from vla_rl.sim.rendering.cpu import shapes
 
 LANES = 64  # triangles in a cluster. A shape's last cluster is filled up with triangles that have no area
@@ -40,7 +40,7 @@ class ClusteredShapes:
             shapes.cap(quality, side=1),
             shapes.cap(quality, side=-1),
         ]
-        planes = [shapes.plane(model, geom) for geom in np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)]
+        planes = [shapes.plane(model, geom) for geom in range(model.ngeom) if model.geom_type[geom] == PLANE]
         meshes = [shapes.mesh(model, index) for index in range(model.nmesh)]
         self.first_plane = len(primitives)
         self.first_mesh = len(primitives) + len(planes)

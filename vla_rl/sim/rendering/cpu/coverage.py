@@ -11,7 +11,18 @@ from vla_rl.sim.rendering.cpu.clusters import LANES
 from vla_rl.sim.rendering.cpu.framebuffer import SAMPLES, Layout
 from vla_rl.sim.rendering.cpu.geometry import View, box_is_in_view, project_cluster, to_screen
 from vla_rl.sim.rendering.cpu.jit import ONE, ZERO, inline, kernel
-from vla_rl.sim.rendering.cpu.vectors import Vector, add, cross, dot, load, load_lane, scale, subtract, to_float64
+from vla_rl.sim.rendering.cpu.vectors import (
+    Vector,
+    add,
+    clamp,
+    cross,
+    dot,
+    load,
+    load_lane,
+    scale,
+    subtract,
+    to_float64,
+)
 
 _NARROW_TILES = 4  # a wider triangle has its span found in each row of tiles
 
@@ -81,7 +92,7 @@ def _clip_span(first: int, last: int, edge: Vector, row: int, size: int) -> tupl
     at_x_zero = edge[1] * row * size + max(edge[1] * size, 0.0) + edge[2]
     if edge[0] == 0:
         return first, last
-    crossing = min(max(-at_x_zero / (edge[0] * size), first - 1.0), last + 1.0)
+    crossing = clamp(-at_x_zero / (edge[0] * size), first - 1.0, last + 1.0)
     if edge[0] > 0:
         return max(first, int(crossing)), last
     return first, min(last, int(crossing))

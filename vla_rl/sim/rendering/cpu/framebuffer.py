@@ -16,9 +16,7 @@ NOTHING = 0
 # `nearness` is 1 / depth, which is linear across the screen. `id` is the nearest triangle's, or `NOTHING`.
 TILE = np.dtype([("nearness", np.float32, SAMPLES), ("id", np.uint32, SAMPLES)])
 
-_ROTATED_GRID = (
-    np.array([(3, 1), (7, 3), (1, 5), (5, 7)]) / 8
-)  # where a pixel's four samples lie, in every GPU and Mesa
+_ROTATED_GRID = np.array([(3, 1), (7, 3), (1, 5), (5, 7)]) / 8  # where Mesa puts a pixel's four samples
 _CENTRE = np.array([(0.5, 0.5)])
 _CACHE_LINE = 64
 

@@ -82,7 +82,7 @@ class InstanceBuilder:
         return instances
 
     def _place(self, instances: np.ndarray, geoms: np.ndarray, capsule_count: int) -> np.ndarray:
-        """Set the matrices, and return the shapes' numbers. The last geoms are the capsules' tops, then their bottoms."""
+        """Set the matrices, and return the shapes' numbers. The last geoms are capsules' tops, then bottoms."""
         is_plane = geoms["type"] == PLANE
         is_mesh = geoms["type"] == MESH
         shapes = self._primitive_of_type[geoms["type"]]

@@ -32,7 +32,7 @@ def mirror_view(camera: Camera, mirror: Mirror) -> View:
 def open_mirror(
     mirror: Any, view: View, layout: Layout, far_nearness: Any, direct_tiles: np.ndarray, tiles: np.ndarray
 ) -> int:
-    """Clear `tiles` where the instance `mirror` shows its face, and close the rest. Return how many samples are open."""
+    """Clear `tiles` where the instance `mirror` shows its face, and close the rest. Count the open samples."""
     end_id = mirror.first_id + mirror.cluster_count * LANES
     open_count = 0
     rows, columns = tile_ranges(view.window, layout)

@@ -46,6 +46,7 @@ class CpuRenderer(Renderer):
         self._surfaces = make_surfaces(0)
         self._shading_memory = make_shading_memory()
 
+    @np.errstate(invalid="ignore", over="ignore")  # a geom that the physics threw away fails every test of coverage
     def draw(self, capture: Any) -> np.ndarray:
         geoms = geom_table(capture)
         limits.check_capture(self._model, capture, geoms)

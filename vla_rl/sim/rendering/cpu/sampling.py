@@ -1,6 +1,7 @@
 """Trilinear sampling of flat and cube textures, for a batch of fragments at a time.
 
-A fragment reads 8 taps: the four nearest texels in each of the two nearest levels of the mipmap.
+A fragment reads 8 taps: the four nearest texels in each of the two nearest levels of the mipmap. Unlike Mesa, it
+does not blend across the edge between two faces of a cube.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Colouring the samples. A fragment is a triangle's part of a pixel. As in OpenGL, it is shaded at the pixel's centre."""
+"""Colouring the samples. A fragment, which is a triangle's part of a pixel, is shaded at the pixel's centre."""
 
 from typing import Any, NamedTuple
 

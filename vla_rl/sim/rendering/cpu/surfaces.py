@@ -1,4 +1,4 @@
-"""Preparing the triangles that are seen: their colours and texture coordinates as functions of a place on the screen."""
+"""Preparing the triangles that are seen: their colours and texture coordinates as functions of the pixel."""
 
 from typing import Any, NamedTuple
 

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 from PIL import Image
 
-from vla_rl.sim.rendering.cpu.jit import inline
+from vla_rl.sim.rendering.cpu.jit import kernel
 
 # The mipmaps of a cube's faces lie `face_stride` apart, which is 0 if all its faces have one image.
 TEXTURE = np.dtype([(name, np.int32) for name in ("offset", "width", "height", "last_level", "face_stride", "is_cube")])
@@ -18,7 +18,7 @@ class Textures(NamedTuple):
     texels: np.ndarray
 
 
-@inline
+@kernel
 def level_offset(texel_count: Any, level: Any) -> Any:
     """Return where a level begins in the mipmap of an image. The gaps that this leaves spare the sampler a table."""
     room = np.int32(2 * texel_count)
@@ -68,7 +68,7 @@ def _store_mipmap(pixels: np.ndarray, last_level: int, texels: np.ndarray) -> No
     image = Image.frombuffer("RGBX", (width, height), rgba)  # Pillow would weigh RGBA's colours by their alpha
     for level in range(last_level + 1):
         level_texels = np.frombuffer(image.tobytes() if level else rgba, np.uint32)
-        offset = level_offset.py_func(height * width, level)
+        offset = level_offset(height * width, level)
         texels[offset : offset + len(level_texels)] = level_texels
         image = _halve(image)
 
@@ -78,8 +78,9 @@ def _halve(image: Image.Image) -> Image.Image:
     if image.width % 2 == 0 and image.height % 2 == 0:
         return image.reduce((2, 1)).reduce((1, 2))  # Mesa rounds after each direction too
     size = (max(1, image.width // 2), max(1, image.height // 2))
-    bands = [band.convert("F") for band in image.split()]  # of bytes, Pillow would round down
-    halved = [
-        band.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR) for band in bands
-    ]
-    return Image.frombytes("RGBX", size, np.dstack(halved).round().astype(np.uint8).tobytes())
+    halved = np.empty((size[1], size[0], 4), np.uint8)
+    for channel, band in enumerate(image.split()):
+        values = band.convert("F")  # Pillow would round bytes down
+        values = values.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+        halved[..., channel] = np.asarray(values).round()
+    return Image.frombytes("RGBX", size, halved.tobytes())
