@@ -1,4 +1,4 @@
-"""Episodes a second on a LIBERO task: our collector, TorchRL's, and gymnasium's AsyncVectorEnv on stock LIBERO.
+"""Episodes a second on a LIBERO task: our collector with each renderer, gymnasium's AsyncVectorEnv, and TorchRL's.
 
 python -m benchmarks.peers [FOLDER]
 
@@ -10,6 +10,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,9 +84,11 @@ def sample_actions(policy: CompactPolicy, images: Tensor, states: Tensor) -> np.
     return policy.decode(decision.choice.cpu(), states.numpy())
 
 
-def time_ours() -> Timing:
+def time_ours(renderer: str) -> Timing:
     policy = make_policy()
-    with WorkerPool(SUITE, policy.view, PoolSettings(WORKERS, episodes_per_worker=2)) as pool:
+    with WorkerPool(
+        replace(SUITE, renderer=renderer), policy.view, PoolSettings(WORKERS, episodes_per_worker=2)
+    ) as pool:
         collector = Collector(pool, Agent(policy), [INSTRUCTION], batch_size=WORKERS)
         warmup = [Episode(TASK, seed=0, max_steps=1, init_state=index) for index in range(WORKERS)]
         collector.collect(warmup, temperature=1.0)
@@ -200,7 +203,12 @@ def time_torchrl() -> Timing:
     return Timing(batch.numel(), seconds)
 
 
-COLLECTORS = {"ours": time_ours, "gymnasium": time_gymnasium, "torchrl": time_torchrl}
+COLLECTORS = {
+    "cpu": partial(time_ours, "cpu"),
+    "opengl": partial(time_ours, "opengl"),
+    "gymnasium": time_gymnasium,
+    "torchrl": time_torchrl,
+}
 
 
 def measure(time_collector: Callable[[], Timing]) -> Measurement:
@@ -214,9 +222,9 @@ def main(folder: Path) -> None:
     for name, time_collector in COLLECTORS.items():
         rates[name] = results.get(name, partial(measure, time_collector))["episodes a minute"]
 
-    print_header("Collector", "Episodes a minute", "Ours against it")
+    print_header("Collector", "Episodes a minute", "Ours with `opengl` against it", "With `cpu`")
     for name, rate in rates.items():
-        print_row(name, f"{rate:.2f}", f"{rates['ours'] / rate:.2f}x")
+        print_row(name, f"{rate:.2f}", f"{rates['opengl'] / rate:.1f}x", f"{rates['cpu'] / rate:.1f}x")
 
 
 if __name__ == "__main__":

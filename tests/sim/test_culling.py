@@ -28,12 +28,12 @@ def test_only_what_is_out_of_view_in_the_mirror_too_is_left_out():
     geoms = geom_table(capture)
     meshes = geoms["type"] == MESH
     with Culler(model, *SIZE).culled(capture):
-        assert geoms["dataid"][meshes].tolist() == [0, 0, -1]
-    assert geoms["dataid"][meshes].tolist() == [0, 0, 0]
+        assert (geoms["type"][meshes] == MESH).tolist() == [True, True, False]
+    assert (geoms["type"][meshes] == MESH).all()
 
     geoms["pos"][0] = (5, 0, 0)
     with Culler(model, *SIZE).culled(capture):
-        assert geoms["dataid"][meshes].tolist() == [0, -1, -1]
+        assert (geoms["type"][meshes] == MESH).tolist() == [True, False, False]
         assert not geoms["reflectance"].any()
 
 

@@ -30,7 +30,7 @@ class MicroBatchRunner:
         self.low_precision = model.agent.policy.dtype != torch.float32
         self._model = model
         self._agent = model.agent
-        self._minibatches = settings.minibatches
+        self._minibatches = settings.minibatches / settings.chunk_share  # of the size that is run, in an epoch's rows
         self._may_recompute_more = settings.activation_checkpointing == "auto"
         self._temperature = temperature
         self._ranks = ranks

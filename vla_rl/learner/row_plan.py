@@ -64,7 +64,7 @@ def _share_rows(positions: np.ndarray, holders: np.ndarray, world_size: int) -> 
     return shares
 
 
-def fixed_pass_sizes(has_prefix: np.ndarray, minibatches: int, world_size: int, limit: int) -> dict[bool, int]:
+def fixed_pass_sizes(has_prefix: np.ndarray, minibatches: float, world_size: int, limit: int) -> dict[bool, int]:
     """Return the size that an update pads each kind of pass to. `has_prefix` flags all the rows of an epoch."""
     sizes = {}
     for kind in np.unique(has_prefix).tolist():

@@ -32,12 +32,18 @@ class Camera(NamedTuple):
     def project(self, points: np.ndarray) -> np.ndarray:
         return points @ self.projection[:, :3].T + self.projection[:, 3]
 
+    def sides(self) -> np.ndarray:
+        """Return the planes [5, 4] around the view. Inside it, ax + by + cz + d is positive for each (a, b, c, d)."""
+        x, y, depth = self.projection
+        left, bottom, right, top = self.window
+        near = depth - (0, 0, 0, 0.99 * self.near)  # with room for rounding
+        return np.array([x - left * depth, y - bottom * depth, right * depth - x, top * depth - y, near])
+
     def may_see(self, hulls: np.ndarray) -> np.ndarray:
         """Flag the convex hulls [hulls, points, 3] that do not lie wholly beyond one side of the view."""
-        x, y, depth = np.moveaxis(self.project(hulls), -1, 0)
-        left, bottom, right, top = self.window
-        is_beyond = [x < left * depth, y < bottom * depth, x > right * depth, y > top * depth, depth < 0]
-        return ~np.all(is_beyond, axis=-1).any(axis=0)
+        sides = self.sides()
+        is_beyond = hulls @ sides[:, :3].T + sides[:, 3] < 0
+        return ~is_beyond.all(axis=-2).any(axis=-1)
 
     def cropped_to(self, hull: np.ndarray) -> "Camera":
         """Shrink the window to a convex hull [points, 3], with a pixel to spare. It may become empty."""

@@ -4,20 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import mujoco
 import numpy as np
 
-from vla_rl.sim.rendering.camera import Window, box_corners, read_camera
+from vla_rl.sim.rendering.camera import Camera, Window, box_corners, read_camera
 from vla_rl.sim.rendering.capture import MESH, find_mirror, geom_table, has_shadows
+
+_SAMPLED_VERTICES = 16
+_NO_SHAPE = int(mujoco.mjtGeom.mjGEOM_NONE)
 
 
 class Culler:
     def __init__(self, model: Any, height: int, width: int) -> None:
         self._model = model
         self._frame_size = (height, width)
-        self._mesh_bounds = np.zeros((model.nmesh, 2, 3))
-        for mesh, (first, count) in enumerate(zip(model.mesh_vertadr, model.mesh_vertnum, strict=True)):
-            vertices = model.mesh_vert[first : first + count]
-            self._mesh_bounds[mesh] = vertices.min(0), vertices.max(0)
+        self._vertices = np.split(model.mesh_vert, model.mesh_vertadr[1:]) if model.nmesh else []  # of each mesh
+        self._bounds = np.array([(vertices.min(0), vertices.max(0)) for vertices in self._vertices])
+        sampled = np.linspace(0, model.mesh_vertnum - 1, _SAMPLED_VERTICES, axis=1).astype(int)
+        self._samples = model.mesh_vert[model.mesh_vertadr[:, None] + sampled]
 
     @contextmanager
     def culled(self, capture: Any) -> Iterator[None]:
@@ -35,16 +39,11 @@ class Culler:
             geoms[:] = original_geoms
 
     def _cull(self, capture: Any, geoms: np.ndarray) -> None:
-        """Empty the meshes that are out of view, directly and in the mirror. Dull a mirror that is out of view."""
+        """Keep the meshes that are in view, directly or in the mirror. Dull a mirror that is out of view."""
         camera = read_camera(capture, *self._frame_size)
         left, bottom, right, top = camera.window
         camera = camera._replace(window=Window(left - 1, bottom - 1, right + 1, top + 1))  # OpenGL rounds otherwise
-
-        indices = np.flatnonzero((geoms["type"] == MESH) & (geoms["dataid"] >= 0))
-        meshes = geoms[indices]
-        # Each mesh has two numbers: its own, and its convex hull's.
-        boxes = box_corners(self._mesh_bounds[meshes["dataid"] // 2], meshes["mat"], meshes["pos"])
-        visible = camera.may_see(boxes)
+        cameras = [camera]
 
         mirror = find_mirror(capture, geoms, camera.eye)
         if mirror is not None:
@@ -52,5 +51,25 @@ class Culler:
             if through_mirror.window.is_empty:
                 geoms["reflectance"] = 0
             else:
-                visible |= through_mirror.reflected_in(mirror.plane).may_see(boxes)
-        geoms["dataid"][indices[~visible]] = -1
+                cameras.append(through_mirror.reflected_in(mirror.plane))
+
+        meshes = np.flatnonzero(geoms["type"] == MESH)
+        in_view = np.any([self._in_view(geoms[meshes], camera) for camera in cameras], axis=0)
+        geoms["type"][meshes[~in_view]] = _NO_SHAPE
+        geoms["type"][geoms["rgba"][:, 3] <= 0] = _NO_SHAPE  # robosuite hides a site by negating its alpha
+
+    def _in_view(self, meshes: np.ndarray, camera: Camera) -> np.ndarray:
+        """A mesh's box may rule it out, and a few of its vertices may rule it in. Only for the rest are all read."""
+        numbers = meshes["dataid"] // 2  # each mesh has two: its own, and its convex hull's
+        box_in_view = camera.may_see(box_corners(self._bounds[numbers], meshes["mat"], meshes["pos"]))
+        samples = self._samples[numbers] @ meshes["mat"].transpose(0, 2, 1) + meshes["pos"][:, None]
+        in_view = camera.may_see(samples)
+
+        sides = camera.sides()
+        for index in np.flatnonzero(box_in_view & ~in_view):
+            mesh = meshes[index]
+            normals = (sides[:, :3] @ mesh["mat"]).astype(np.float32)
+            offsets = sides[:, :3] @ mesh["pos"] + sides[:, 3]
+            furthest_inside = (normals @ self._vertices[numbers[index]].T).max(axis=1) + offsets
+            in_view[index] = not (furthest_inside < 0).any()
+        return in_view

@@ -8,9 +8,6 @@ from vla_rl.errors import UserError
 from vla_rl.runtime import nvidia
 from vla_rl.sim.rendering import opengl
 
-# Parts of the names that renderers on a CPU give themselves.
-_SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swrast", "swiftshader", "software", "mesa offscreen")
-
 
 @dataclass(frozen=True)
 class RendererInfo:
@@ -31,7 +28,7 @@ def probe_opengl() -> RendererInfo:
     result = opengl.try_backend(backend)
     if result.gl_renderer is None:
         return RendererInfo(f"{backend}, which fails: {result.error}")
-    if not _is_software(result.gl_renderer):
+    if not opengl.is_software(result.gl_renderer):
         return RendererInfo(f"{backend}, {result.gl_renderer} (hardware)", warning=result.warning)
     description = f"{backend}, {result.gl_renderer} (software, on the CPU)"
     return RendererInfo(description, _explain_software(backend), nvidia.has_nvidia_gpu())
@@ -43,16 +40,12 @@ def probe_imported_env() -> RendererInfo:
     return replace(info, description=f"the environment's own code. OpenGL here is {info.description}")
 
 
-def _is_software(gl_renderer: str) -> bool:
-    return any(name in gl_renderer.lower() for name in _SOFTWARE_NAMES)
-
-
 def _explain_software(backend: str) -> str:
     if not nvidia.has_nvidia_gpu():
         return "The simulators' machine has no NVIDIA GPU. Run them on one that has; in a container, add `--gpus all`."
 
     egl = opengl.try_backend("egl")
-    if egl.gl_renderer and not _is_software(egl.gl_renderer):
+    if egl.gl_renderer and not opengl.is_software(egl.gl_renderer):
         return f"MUJOCO_GL={backend} asks for it. Unset that to render on {egl.gl_renderer}."
     if find_library("EGL_nvidia") is None:
         return (

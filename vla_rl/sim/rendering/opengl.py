@@ -15,6 +15,8 @@ from vla_rl.sim.rendering import egl
 from vla_rl.sim.rendering.probe import ask_new_process, print_answer
 
 _CHOICE_VARIABLE = "VLA_RL_RENDERER"  # hands the choice down to worker processes, which then need not probe
+# Parts of the names that renderers on a CPU give themselves.
+_SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swrast", "swiftshader", "software", "mesa offscreen")
 
 
 class ProbeResult(NamedTuple):
@@ -79,11 +81,20 @@ def run_probe() -> None:
         context = mujoco.GLContext(8, 8)
     context.make_current()
     mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 50).free()
+    result = ProbeResult(current_renderer_name(), warning)
+    context.free()
+    print_answer(json.dumps(result))
+
+
+def current_renderer_name() -> str:
+    """Return OpenGL's name for what draws the current context."""
     gl = import_module("OpenGL.GL")
     name = gl.glGetString(gl.GL_RENDERER) or b"unnamed"
-    context.free()
-    result = ProbeResult(name.decode(errors="replace"), warning)
-    print_answer(json.dumps(result))
+    return name.decode(errors="replace")
+
+
+def is_software(gl_renderer: str) -> bool:
+    return any(name in gl_renderer.lower() for name in _SOFTWARE_NAMES)
 
 
 def worker_environment() -> dict[str, str]:

@@ -2,33 +2,34 @@
 
 import atexit
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from vla_rl.sim.rendering.culling import Culler
-from vla_rl.sim.rendering.opengl import create_gl_context
+from vla_rl.sim.rendering.opengl import create_gl_context, current_renderer_name, is_software
 from vla_rl.sim.rendering.renderer import Renderer
 
 
 class OpenGlRenderer(Renderer):
     def __init__(self, model: Any, size: int | tuple[int, int], fast: bool = False) -> None:
         super().__init__(model, size, fast)
-        self._culler = Culler(model, self._height, self._width)
-
         self._gl_context = create_gl_context(max(self._height, self._width))
         self._gl_context.make_current()
         model.vis.global_.offwidth = self._width
         model.vis.global_.offheight = self._height
         self._render_context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._render_context)
+        # Culling takes about a millisecond, and a GPU is not expected to win that back.
+        self._culler = Culler(model, self._height, self._width) if is_software(current_renderer_name()) else None
 
         self._free = weakref.finalize(self, _free_contexts, self._gl_context, self._render_context)
         atexit.register(self._free)  # registered after MuJoCo's own hook, so it runs while EGL is still there
 
     def draw(self, capture: Any) -> np.ndarray:
-        with self._culler.culled(capture):
+        with self._culler.culled(capture) if self._culler else nullcontext():
             return self.draw_everything(capture)
 
     def draw_everything(self, capture: Any) -> np.ndarray:

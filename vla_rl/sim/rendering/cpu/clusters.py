@@ -64,7 +64,7 @@ def _fill_clusters(shape: shapes.Triangles) -> np.ndarray:
     """Return a whole number of clusters' triangles, of the type `TRIANGLE`."""
     count = len(shape.positions)
     order = _morton_order(shape.positions[:, 0])
-    triangles = np.zeros(max(1, -(-count // LANES)) * LANES, TRIANGLE)
+    triangles = np.zeros(-(-count // LANES) * LANES, TRIANGLE)
     triangles["positions"][:count] = shape.positions[order]
     triangles["positions"][count:] = triangles["positions"][count - 1, 0]
     triangles["normals"][:count] = shape.normals[order]
@@ -75,8 +75,6 @@ def _fill_clusters(shape: shapes.Triangles) -> np.ndarray:
 
 def _morton_order(points: np.ndarray) -> np.ndarray:
     """Sort points along a Z-order curve, on which neighbours in the list are neighbours in space."""
-    if not len(points):
-        return np.zeros(0, int)
     offsets = points - points.min(0)
     cells = (offsets / max(offsets.max(), 1e-30) * (2**_MORTON_BITS - 1)).astype(int)
     numbers = np.arange(2**_MORTON_BITS)
