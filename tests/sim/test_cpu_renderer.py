@@ -118,14 +118,18 @@ def test_each_face_of_a_cube_texture_lies_as_in_opengl():
 
 
 def test_a_frame_does_not_depend_on_the_frames_before_it():
-    model, data = build_scene(**SCENES["mirror plane"])
-    renderer = CpuRenderer(model, SIZE)
-    capture = capture_of(renderer, data)
-    first = renderer.draw(capture)
-
-    data.cam_xpos[0] += (0.3, 0.5, -0.3)
-    assert not np.array_equal(renderer.draw(capture_of(renderer, data)), first)
-    np.testing.assert_array_equal(renderer.draw(capture), first)
+    scene = SCENES["mirror plane"]
+    textured_ball = '<geom size=".2" pos=".3 .2 .2" material="m"/>'
+    model, data = build_scene(textured_ball + scene["world"], scene["assets"] + textured("cube"))
+    renderer = CpuRenderer(model, 256)
+    captures = []
+    for position in np.random.default_rng(0).uniform((-0.3, -1.1, 0.4), (0.3, -0.5, 0.8), (30, 3)):
+        data.cam_xpos[0] = position
+        captures.append(capture_of(renderer, data))
+    forwards = [renderer.draw(capture) for capture in captures]
+    backwards = [renderer.draw(capture) for capture in reversed(captures)]
+    assert not np.array_equal(forwards[0], forwards[1])
+    np.testing.assert_array_equal(forwards, backwards[::-1])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])

@@ -77,10 +77,9 @@ class CpuRenderer(Renderer):
         if view.window.is_empty:
             return
         far_nearness = np.float32(1 / scene.camera.far)
-        mirror_instance = scene.instances[mirror.geom]
-        if not open_mirror(
-            mirror_instance, view, self._layout, far_nearness, self._direct.tiles, self._reflection.tiles
-        ):
+        instance = scene.instances[mirror.geom]
+        open_count = open_mirror(instance, view, self._layout, far_nearness, self._direct.tiles, self._reflection.tiles)
+        if not open_count:
             return
 
         geom_of_instance = scene.instances["geom"]

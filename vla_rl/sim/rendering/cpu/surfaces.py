@@ -8,7 +8,7 @@ from vla_rl.sim.rendering.cpu.clusters import LANES
 from vla_rl.sim.rendering.cpu.coverage import barycentric_lines
 from vla_rl.sim.rendering.cpu.framebuffer import SAMPLES, Layout, tile_ranges
 from vla_rl.sim.rendering.cpu.geometry import Affine, View, project, to_screen
-from vla_rl.sim.rendering.cpu.jit import ONE, inline, kernel, whole_vectors
+from vla_rl.sim.rendering.cpu.jit import ONE, ZERO, inline, kernel, whole_vectors
 from vla_rl.sim.rendering.cpu.lighting import BATCH_CORNERS, CORNERS, light_corners
 from vla_rl.sim.rendering.cpu.textures import WHITE
 from vla_rl.sim.rendering.cpu.vectors import (
@@ -153,13 +153,12 @@ def _fill_record(
     _store_weighted(record.color, weights, colors)
     record.alpha = instance.rgba[3]
     record.texture = instance.texture
-    if instance.texture != WHITE:
-        coordinates = (
-            _corner_coordinates(instance, triangle, 0),
-            _corner_coordinates(instance, triangle, 1),
-            _corner_coordinates(instance, triangle, 2),
-        )
-        _store_weighted(record.coordinates, weights, coordinates)
+    coordinates = (
+        _corner_coordinates(instance, triangle, 0),
+        _corner_coordinates(instance, triangle, 1),
+        _corner_coordinates(instance, triangle, 2),
+    )
+    _store_weighted(record.coordinates, weights, coordinates)
 
 
 @inline
@@ -191,6 +190,8 @@ def _corner_color(instance: Any, corners: Any, lane: int) -> Vector:
 
 @inline
 def _corner_coordinates(instance: Any, triangle: Any, corner: int) -> Vector:
+    if instance.texture == WHITE:
+        return ZERO, ZERO, ONE
     if instance.has_uvs:
         return triangle.uvs[corner, 0], triangle.uvs[corner, 1], ONE
     return transform(instance.to_texture, load(triangle.positions[corner]))
