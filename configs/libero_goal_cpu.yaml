@@ -1,6 +1,6 @@
 # One policy for three LIBERO tasks, on two CPU cores: a few scripted demonstrations, imitation, then PPO.
 run:
-  iterations: 70
+  iterations: 80
 env:
   suite: libero_goal
   tasks: [1, 4, 8]  # the bowl onto the stove, the cabinet or the plate: one scene, so only the instruction says which
