@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.scenes import BALL, CHECKER, CUBE, FLOOR, build_scene, capture_of
 from vla_rl import UserError, make_env, make_vector_env
+from vla_rl.config.schema import Env
+from vla_rl.sim.registry import find_suite
 from vla_rl.sim.rendering.capture import GEOM, geom_table
 from vla_rl.sim.rendering.cpu.renderer import CpuRenderer
 from vla_rl.sim.rendering.cpu.vectors import power
@@ -168,6 +170,12 @@ def test_what_it_cannot_draw_is_refused_by_name(feature, scene):
     renderer = CpuRenderer(model, SIZE)
     with pytest.raises(UserError, match=f"cannot draw .*{feature}.*env.renderer=opengl"):
         renderer.draw(capture_of(renderer, data))
+
+
+@pytest.mark.parametrize("suite", ["metaworld", "aloha"])
+def test_a_suite_with_shadows_is_refused_before_it_is_built(suite):
+    with pytest.raises(UserError, match=r"shadows\. Add env\.render_quality=fast"):
+        find_suite(suite, Env(renderer="cpu"))
 
 
 def test_the_table_of_geoms_holds_what_the_bindings_read():

@@ -1,8 +1,8 @@
 """The keys `env.renderer` and `env.render_quality`, which several simulators share."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vla_rl.config.fields import RendererName
 from vla_rl.config.options import Options
@@ -18,3 +18,9 @@ class RenderQualityOptions(RendererOptions):
     render_quality: Literal["stock", "fast"] = Field(
         "stock", description="Meta-World, ALOHA: `fast` draws no shadows, reflections or anti-aliasing."
     )
+
+    @model_validator(mode="after")
+    def _cpu_draws_no_shadows(self) -> Self:
+        if self.renderer == "cpu" and self.render_quality == "stock":
+            raise ValueError("env.renderer=cpu cannot draw this suite's shadows. Add env.render_quality=fast.")
+        return self

@@ -60,7 +60,5 @@ def _has_cube_on_uvs(model: Any, geoms: np.ndarray) -> bool:
 
 
 def _refuse(features: list[str]) -> None:
-    fix = "Set env.renderer=opengl"
-    if features == ["shadows"]:
-        fix += ", or leave them out with env.render_quality=fast"
-    raise UserError(f"env.renderer=cpu cannot draw {', '.join(features)}, which this scene has. {fix}.")
+    names = ", ".join(features)
+    raise UserError(f"env.renderer=cpu cannot draw {names}, which this scene has. Set env.renderer=opengl.")
