@@ -19,7 +19,7 @@ def no_opengl(monkeypatch):
     def no_backend():
         raise UserError("No renderer was found.")
 
-    for module in ("sim.rendering.opengl", "doctor.preflight"):
+    for module in ("sim.rendering.opengl", "doctor.preflight", "evaluation.comparison_videos"):
         monkeypatch.setattr(f"vla_rl.{module}.choose_backend", no_backend)
     monkeypatch.setenv("MUJOCO_GL", "missing")
 
@@ -54,3 +54,13 @@ def test_a_run_needs_opengl_only_if_it_or_its_evaluations_use_it(cli, quickstart
     cli("train", "quickstart", **settings)
     assert recorded_env(tmp_path / "eval/after") == {"renderer": "cpu"}
     assert read_json(tmp_path / "eval/after/results.json")["videos"]
+
+
+def test_a_comparison_without_opengl_films_with_the_recorded_renderer(cli, quickstart, tmp_path, no_opengl):
+    for name in ("base", "latest/merged"):
+        cli("eval", quickstart / name, "--out", tmp_path / name, env__renderer="cpu", **SHORT | {"eval__episodes": 10})
+    cli("compare", tmp_path / "base", tmp_path / "latest/merged", "--out", tmp_path / "cpu", eval__videos=1)
+    assert list((tmp_path / "cpu").rglob("*.mp4"))
+
+    printed = cli("compare", quickstart / "eval/before", quickstart / "eval/after", "--out", tmp_path / "opengl")
+    assert "No videos: No renderer" in printed

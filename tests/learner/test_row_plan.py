@@ -48,3 +48,9 @@ def test_a_few_rows_without_a_stored_prefix_get_small_passes():
     sizes = fixed_pass_sizes(rows["has_prefix"], 12, 8, limit=64)
     passes = [this_pass for minibatch in np.split(rows, 12) for this_pass in plan_minibatch(minibatch, 8, sizes)]
     assert sum(8 * this_pass.size for this_pass in passes) < 1.1 * len(rows)
+
+
+def test_passes_shrink_with_the_share_of_chunks_that_is_drawn():
+    epoch = np.zeros(3 * 128, bool)
+    assert fixed_pass_sizes(epoch, 3, world_size=8, limit=16) == {False: 16}
+    assert fixed_pass_sizes(epoch, 3, world_size=8, limit=16, chunk_share=0.5) == {False: 8}

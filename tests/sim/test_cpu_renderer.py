@@ -43,6 +43,7 @@ SCENES = {
         + FLOOR
         + '<geom type="sphere" size=".25" pos="0 0 .25" material="shiny"/>',
     },
+    "light without a cone": {"world": FLOOR + BALL + '<light pos=".3 -.3 .6" cutoff="180" exponent="10"/>'},
     "no light": {"world": FLOOR + BALL, "visual": '<headlight active="0"/>'},
     "flat texture": {
         "assets": textured("2d", 'texrepeat="3 5"'),

@@ -34,7 +34,8 @@ def test_only_what_is_out_of_view_in_the_mirror_too_is_left_out():
     geoms["pos"][0] = (5, 0, 0)
     with Culler(model, *SIZE).culled(capture):
         assert (geoms["type"][meshes] == MESH).tolist() == [True, False, False]
-        assert not geoms["reflectance"].any()
+        assert not capture.flags[mujoco.mjtRndFlag.mjRND_REFLECTION]
+    assert capture.flags[mujoco.mjtRndFlag.mjRND_REFLECTION]
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,17 @@ def test_no_pixel_changes_from_any_side(scene):
             mujoco.mj_forward(model, data)
             capture = capture_of(renderer, data)
             np.testing.assert_array_equal(renderer.draw(capture), renderer.draw_everything(capture))
+
+
+def test_a_mirror_out_of_view_is_still_drawn_first():
+    """Of two geoms in one place, the later one shows."""
+    tower = 'type="box" size="1 .2 3"'
+    model, data = build_scene(f'<geom {tower} rgba="1 0 0 1"/><geom {tower} material="mirror"/>', ASSETS)
+    data.cam_xpos[0] = (0, -1.5, 3.1)
+    data.cam_xmat[0] = (1, 0, 0, 0, 0.6, -0.8, 0, 0.8, 0.6)
+    with closing(OpenGlRenderer(model, SIZE)) as renderer:
+        capture = capture_of(renderer, data)
+        frame = renderer.draw(capture)
+        np.testing.assert_array_equal(frame, renderer.draw_everything(capture))
+    red, green, _ = frame.mean(axis=(0, 1))
+    assert red > 2 * green

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from vla_rl.sim.mujoco_suite import without_opengl_environment
 from vla_rl.sim.pool.links import ONE_THREAD
 from vla_rl.sim.pool.worker import Message, SharedObservations, SimulatorHost, WorkerSetup, report
 
@@ -29,7 +30,7 @@ class _Simulator:
     """The Ray actor. It opens its simulator on the first message, so that a failure reaches the pool as an answer."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        os.environ.update(ONE_THREAD)
+        os.environ.update(ONE_THREAD | without_opengl_environment(setup.suite))
         self._setup = setup
         self._host: SimulatorHost | None = None
 

@@ -18,7 +18,7 @@ _SUPERVISED = (
 _READ_PREFIXES = {
     "train": ("",),  # every key
     "eval": (*_RANKS, "policy.", "env.", "eval.", "rollout.batch_size"),
-    "compare": ("env.", "faults.", "eval.videos"),
+    "compare": ("env.", "faults.", "eval.videos", "eval.renderer"),
     "serve": ("run.device", "run.threads", "policy.", "env."),
     "sft": (*_SUPERVISED, "compact."),
     "train-reward": (*_SUPERVISED, "reward.model_frames"),

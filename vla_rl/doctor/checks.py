@@ -3,6 +3,7 @@
 import platform
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, metadata, requires, version
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -41,8 +42,8 @@ from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
-from vla_rl.sim.protocol import Episode, View
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.protocol import Episode, Suite, View
+from vla_rl.sim.registry import configured_suite, evaluation_suite, select_tasks
 from vla_rl.sim.rendering.info import RendererInfo
 
 _REPORTED_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "mujoco")
@@ -174,7 +175,14 @@ def _use_base(context: CheckContext, base: Checkpoint) -> RunSpec:
 
 def check_frame(context: CheckContext) -> str:
     """Render the first observation of an episode, and save it for the user to look at."""
-    suite = context.suite
+    finding = _check_frame_of(context.suite, context, cache_dir() / "doctor.png")
+    eval_suite = evaluation_suite(context.config, context.suite)
+    if eval_suite is not context.suite:
+        finding += "\nIn evaluations, " + _check_frame_of(eval_suite, context, cache_dir() / "doctor-evaluation.png")
+    return finding
+
+
+def _check_frame_of(suite: Suite, context: CheckContext, path: Path) -> str:
     view = context.spec.load_policy().view if context.spec else View(suite.robot.cameras[:1], _DEFAULT_IMAGE_SIZE)
     episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=suite.settle_steps)
     with open_pool(suite, view, PoolSettings(faults=context.config.faults)) as pool:
@@ -184,14 +192,13 @@ def check_frame(context: CheckContext) -> str:
         advice = "Set MUJOCO_GL to osmesa or egl." if suite.uses_opengl else "Check the simulator's cameras."
         raise UserError(f"A camera's image is blank under {own_renderer.description}. {advice}")
 
-    path = cache_dir() / "doctor.png"
     side_by_side = np.hstack(list(images))
     Image.fromarray(side_by_side).save(path)
     finding = f"rendered by {own_renderer.description}. Check that it is upright: {path}"
 
     renderers = [own_renderer]
     if context.config.cluster.address:
-        renderers = _cluster_renderers(context)
+        renderers = _cluster_renderers(suite, context)
         on_cluster = describe_renderers(renderers) or "not known"
         finding += f"\nThat was on this machine. The cluster's renderer: {on_cluster}"
     cpu_was_chosen = context.config.run.device == "cpu"
@@ -199,10 +206,10 @@ def check_frame(context: CheckContext) -> str:
     return finding
 
 
-def _cluster_renderers(context: CheckContext) -> list[RendererInfo]:
+def _cluster_renderers(suite: Suite, context: CheckContext) -> list[RendererInfo]:
     try:
         with Cluster(ClusterSettings.from_config(context.config)) as cluster:
-            return cluster.renderers(context.suite.renderer_probe())
+            return cluster.renderers(suite.renderer_probe())
     except UserError:  # the `devices` check has said why the cluster cannot be used
         return []
 

@@ -75,7 +75,8 @@ def check_outputs(run: Path) -> None:
 
 def check_recipe(config: Config, suite: Suite) -> None:
     """Check what does not depend on the checkpoint. This imports the user's own code."""
-    if suite.uses_opengl or evaluation_suite(config, suite).uses_opengl:
+    eval_suite = evaluation_suite(config, suite)
+    if suite.uses_opengl or eval_suite.uses_opengl:
         choose_backend()
     check_settings(config.eval, suite)
     check_job_size(config, suite)

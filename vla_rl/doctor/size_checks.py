@@ -19,7 +19,7 @@ def check_batches(context: CheckContext) -> str:
     buffer_rows = max_rows * config.rollout.keep_iterations
     if learner.minibatches > buffer_rows:
         raise UserError(f"An iteration has at most {max_rows} chunks. Lower learner.minibatches to that or less.")
-    rows_per_step = math.ceil(buffer_rows / learner.minibatches)
+    rows_per_step = math.ceil(learner.chunk_share * math.ceil(buffer_rows / learner.minibatches))
     data_parallel_size = learner.ranks // learner.tensor_parallel
     passes_per_step = math.ceil(rows_per_step / learner.micro_batch / data_parallel_size)
     optimizer_steps = learner.epochs * learner.minibatches

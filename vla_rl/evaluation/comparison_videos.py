@@ -8,14 +8,16 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.frames import FRAMES_FOLDER, frames_path
-from vla_rl.evaluation.identity import env_files, knows_files
+from vla_rl.evaluation.identity import Settings, env_files, knows_files
 from vla_rl.evaluation.results import RESULTS_FILE, Results, settings_by_suite
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.model_files.checksums import checksum_files, name_files
 from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.sim.mujoco_suite import MujocoSuite
 from vla_rl.sim.protocol import Ending, Suite, Task
 from vla_rl.sim.registry import episode_options, find_suite, imports_code, is_real_robot, suite_name, without_renderer
+from vla_rl.sim.rendering.opengl import choose_backend
 from vla_rl.sim.robot_record import robot_from_json
 
 _NO_FRAMES = "No videos: {} cannot replay episodes, and their frames were not kept, as with eval.videos=0."
@@ -119,7 +121,9 @@ def _render_changes(
 ) -> list[Video]:
     """Render both attempts at each episode side by side, if the suite of that name can replay them."""
     try:
-        suite = find_suite(name, settings.env)
+        suite = find_suite(name, _with_recorded_renderer(settings.env, settings_by_suite(results)[name]))
+        if isinstance(suite, MujocoSuite) and suite.uses_opengl:
+            choose_backend()
     except UserError as error:  # the figures need no simulator, so results can be compared on any machine
         display.say(f"No videos: {error}")
         return []
@@ -137,6 +141,13 @@ def _render_changes(
         videos.append(Video.of(folder, suite, change.after.episode, change.outcome, left, right))
     render_videos(suite, videos, settings.pool, display)
     return videos
+
+
+def _with_recorded_renderer(env: schema.Env, recorded: Settings) -> schema.Env:
+    """Film as the evaluation drew, unless the user names a renderer."""
+    if "renderer" in env.model_fields_set or recorded.get("env", {}).get("renderer") != "cpu":
+        return env
+    return env.model_copy(update={"renderer": "cpu"})
 
 
 def _stored_videos(

@@ -97,7 +97,7 @@ def device_memory(config: Config, device: torch.device) -> float:
 def open_scenes(config: Config, suite: Suite, task_count: int) -> int:
     """Return the most scenes that one collector's simulators have open at once. Each is one task in one worker."""
     env = config.env
-    return env.workers * min(task_count, env.episodes_per_worker, suite.tasks_per_worker or task_count)
+    return env.workers * min(task_count, suite.tasks_per_worker or env.episodes_per_worker)
 
 
 def scenes_gpu_bytes(config: Config, suite: Suite, task_count: int) -> float:

@@ -30,7 +30,8 @@ class MicroBatchRunner:
         self.low_precision = model.agent.policy.dtype != torch.float32
         self._model = model
         self._agent = model.agent
-        self._minibatches = settings.minibatches / settings.chunk_share  # of the size that is run, in an epoch's rows
+        self._minibatches = settings.minibatches
+        self._chunk_share = settings.chunk_share
         self._may_recompute_more = settings.activation_checkpointing == "auto"
         self._temperature = temperature
         self._ranks = ranks
@@ -70,7 +71,9 @@ class MicroBatchRunner:
         limit = max(1, self.micro_batch // self._model.tp_size)
         if not self._needs_fixed_shape:
             return {True: limit, False: limit}
-        return fixed_pass_sizes(minibatch.epoch_has_prefix, self._minibatches, self._ranks.world_size, limit)
+        return fixed_pass_sizes(
+            minibatch.epoch_has_prefix, self._minibatches, self._ranks.world_size, limit, self._chunk_share
+        )
 
     def _fetch(self, buffer: ReplayBuffer, all_rows: np.ndarray, this_pass: Pass, columns: list[str]) -> TensorDict:
         """Read the pass's rows that this rank holds, and trade them for those that it runs."""

@@ -64,14 +64,16 @@ def _share_rows(positions: np.ndarray, holders: np.ndarray, world_size: int) -> 
     return shares
 
 
-def fixed_pass_sizes(has_prefix: np.ndarray, minibatches: float, world_size: int, limit: int) -> dict[bool, int]:
+def fixed_pass_sizes(
+    has_prefix: np.ndarray, minibatches: int, world_size: int, limit: int, chunk_share: float = 1.0
+) -> dict[bool, int]:
     """Return the size that an update pads each kind of pass to. `has_prefix` flags all the rows of an epoch."""
     sizes = {}
     for kind in np.unique(has_prefix).tolist():
         share = np.mean(has_prefix == kind)
-        mean_rows = np.count_nonzero(has_prefix == kind) / minibatches
+        mean_rows = chunk_share * np.count_nonzero(has_prefix == kind) / minibatches
         # A minibatch's share varies by chance, and one row too many would cost a further pass.
-        deviation = math.sqrt(mean_rows * (1 - share) * (1 - 1 / minibatches))
+        deviation = math.sqrt(mean_rows * (1 - share) * (1 - chunk_share / minibatches))
         sizes[kind] = _fixed_pass_size(math.ceil(mean_rows + 2 * deviation), world_size, limit)
     return sizes
 

@@ -20,3 +20,9 @@ class MujocoSuite(Suite):
         if self.uses_opengl:
             return super().renderer_probe()
         return partial(RendererInfo, "cpu, vla-rl's own rasteriser, whose frames are close to OpenGL's and not equal")
+
+
+def without_opengl_environment(suite: Suite) -> dict[str, str]:
+    """Return the variables for a worker that needs no OpenGL. Importing MuJoCo would load what `MUJOCO_GL` names."""
+    needs_none = isinstance(suite, MujocoSuite) and not suite.uses_opengl
+    return {"MUJOCO_GL": "disable"} if needs_none else {}

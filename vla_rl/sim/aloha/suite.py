@@ -52,9 +52,9 @@ class AlohaSuite(MujocoSuite):
 
 def _import_dm_control(with_opengl: bool) -> None:
     """dm_control reads `MUJOCO_GL` when it is imported, and refuses the names that only MuJoCo knows."""
-    name = "off"
+    backend = "off"
     if with_opengl:
         load_backend()
-        name = choose_backend() if choose_backend() in ("egl", "osmesa") else "glfw"
-    with patch.dict(os.environ, MUJOCO_GL=name):
+        backend = choose_backend()
+    with patch.dict(os.environ, MUJOCO_GL=backend if backend in ("off", "egl", "osmesa") else "glfw"):
         import_module("dm_control.mujoco")

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import psutil
 
-from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.mujoco_suite import without_opengl_environment
 from vla_rl.sim.pool.worker import WorkerSetup
 from vla_rl.sim.rendering.opengl import worker_environment
 
@@ -50,8 +50,7 @@ class ChildProcess:
         environment = os.environ | ONE_THREAD
         if setup.view.cameras and setup.suite.uses_opengl:
             environment |= worker_environment()
-        elif isinstance(setup.suite, MujocoSuite) and not setup.suite.uses_opengl:
-            environment["MUJOCO_GL"] = "disable"  # importing MuJoCo would load whatever the variable names
+        environment |= without_opengl_environment(setup.suite)
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
 
         # The worker writes the stack of a crash or a hang into this file. `stop` closes it.

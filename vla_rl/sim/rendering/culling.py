@@ -31,25 +31,27 @@ class Culler:
             yield
             return
         geoms = geom_table(capture)
-        original_geoms = geoms.copy()
+        original_types = geoms["type"].copy()
+        original_flags = capture.flags.copy()
         try:
             self._cull(capture, geoms)
             yield
         finally:
-            geoms[:] = original_geoms
+            geoms["type"] = original_types
+            capture.flags[:] = original_flags
 
     def _cull(self, capture: Any, geoms: np.ndarray) -> None:
-        """Keep the meshes that are in view, directly or in the mirror. Dull a mirror that is out of view."""
-        camera = read_camera(capture, *self._frame_size)
-        left, bottom, right, top = camera.window
-        camera = camera._replace(window=Window(left - 1, bottom - 1, right + 1, top + 1))  # OpenGL rounds otherwise
-        cameras = [camera]
+        """Keep the meshes that are in view, directly or in the mirror. Skip the reflection if that is out of view."""
+        height, width = self._frame_size
+        with_margin = Window(-1, -1, width + 1, height + 1)  # OpenGL rounds otherwise
+        direct = read_camera(capture, height, width)._replace(window=with_margin)
+        cameras = [direct]
 
-        mirror = find_mirror(capture, geoms, camera.eye)
+        mirror = find_mirror(capture, geoms, direct.eye)
         if mirror is not None:
-            through_mirror = camera if mirror.corners is None else camera.cropped_to(mirror.corners)
+            through_mirror = direct if mirror.corners is None else direct.cropped_to(mirror.corners)
             if through_mirror.window.is_empty:
-                geoms["reflectance"] = 0
+                capture.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
             else:
                 cameras.append(through_mirror.reflected_in(mirror.plane))
 

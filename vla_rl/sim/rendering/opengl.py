@@ -45,7 +45,8 @@ def choose_backend() -> str:
         cause = f"MUJOCO_GL={requested} does not work here. Unset it, or install"
     raise UserError(
         f"{cause} Mesa: `apt-get install libosmesa6` (or `libegl1 libgl1-mesa-dri`) on Debian and Ubuntu, "
-        "`dnf install mesa-libEGL mesa-dri-drivers` on Fedora. Or set env.renderer=cpu, which needs none."
+        "`dnf install mesa-libEGL mesa-dri-drivers` on Fedora. To do without OpenGL, set env.renderer=cpu, and "
+        "eval.renderer=cpu if your recipe has that key."
     )
 
 

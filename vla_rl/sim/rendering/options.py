@@ -22,5 +22,5 @@ class RenderQualityOptions(RendererOptions):
     @model_validator(mode="after")
     def _cpu_draws_no_shadows(self) -> Self:
         if self.renderer == "cpu" and self.render_quality == "stock":
-            raise ValueError("env.renderer=cpu cannot draw this suite's shadows. Add env.render_quality=fast.")
+            raise ValueError("the renderer `cpu` cannot draw this suite's shadows. Add env.render_quality=fast.")
         return self

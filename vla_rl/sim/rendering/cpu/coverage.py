@@ -41,7 +41,8 @@ def rasterize(
     projected = scratch[0]
     for instance in instances:
         matrix = to_screen(view, instance)
-        facing = ONE if instance.shows_inside == view.is_mirrored else -ONE
+        draws_clockwise = instance.shows_inside != view.is_mirrored
+        facing = -ONE if draws_clockwise else ONE
         for index in range(instance.cluster_count):
             cluster = instance.first_cluster + index
             if not box_is_in_view(view, matrix, load(boxes[cluster, 0]), load(boxes[cluster, 1])):

@@ -106,4 +106,4 @@ def _mean_of_four(colors: np.ndarray) -> Any:
     for index in range(4):
         red_and_blue += colors[index] & 0xFF00FF
         green += colors[index] & 0x00FF00
-    return np.uint32(red_and_blue >> 2 & 0xFF00FF | green >> 2 & 0x00FF00)
+    return np.uint32(((red_and_blue >> 2) & 0xFF00FF) | ((green >> 2) & 0x00FF00))

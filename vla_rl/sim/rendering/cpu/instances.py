@@ -63,13 +63,14 @@ class InstanceBuilder:
         """Return the frame's instances, of the type `INSTANCE`."""
         capsules = np.flatnonzero(geoms["type"] == _CAPSULE)
         indices = np.concatenate([np.arange(len(geoms)), capsules, capsules])
+        cap_sides = np.repeat([0, 1, -1], [len(geoms), len(capsules), len(capsules)])
         has_sky = len(self._skyboxes) > 0 and bool(capture.flags[mujoco.mjtRndFlag.mjRND_SKYBOX])
         instances = np.zeros(len(indices) + has_sky, INSTANCE)
         shapes = np.full(len(instances), Primitive.CYLINDER, int)
 
         placed = instances[: len(indices)]
         placed["geom"] = indices
-        shapes[: len(indices)] = self._place(placed, geoms[indices], len(capsules))
+        shapes[: len(indices)] = self._place(placed, geoms[indices], cap_sides)
         self._set_materials(placed, geoms[indices], camera.eye)
         self._set_textures(placed, geoms[indices])
         if has_sky:
@@ -81,8 +82,8 @@ class InstanceBuilder:
         instances["first_id"] = NOTHING + 1 + id_counts.cumsum() - id_counts
         return instances
 
-    def _place(self, instances: np.ndarray, geoms: np.ndarray, capsule_count: int) -> np.ndarray:
-        """Set the matrices, and return the shapes' numbers. The last geoms are capsules' tops, then bottoms."""
+    def _place(self, instances: np.ndarray, geoms: np.ndarray, cap_sides: np.ndarray) -> np.ndarray:
+        """Set the matrices, and return the shapes' numbers. `cap_sides` is 1 or -1 for a capsule's ends."""
         is_plane = geoms["type"] == PLANE
         is_mesh = geoms["type"] == MESH
         shapes = self._primitive_of_type[geoms["type"]]
@@ -91,9 +92,9 @@ class InstanceBuilder:
         scales = np.where((is_plane | is_mesh)[:, None], 1, geoms["size"])
         origins = geoms["pos"].copy()
 
-        if capsule_count:
-            caps = slice(-2 * capsule_count, None)
-            sides = np.repeat([1, -1], capsule_count)
+        caps = np.flatnonzero(cap_sides)
+        if len(caps):
+            sides = cap_sides[caps]
             radii = scales[caps, 0]
             shapes[caps] = np.where(sides > 0, Primitive.TOP_CAP, Primitive.BOTTOM_CAP)
             origins[caps] += geoms["mat"][caps, :, 2] * (sides * (scales[caps, 2] - radii))[:, None]

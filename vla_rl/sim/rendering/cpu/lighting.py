@@ -34,6 +34,7 @@ BATCH_CORNERS = 96
 # Corners that are lit together. The first two fields are given, in the world's frame, and the last two are found.
 CORNERS = np.dtype([(name, np.float32, (3, BATCH_CORNERS)) for name in ("position", "normal", "diffuse", "specular")])
 
+NO_CUTOFF = 180  # in OpenGL, a spot light with this angle shines equally in all directions
 _MAX_LIGHTS = 8  # MuJoCo's renderer ignores the rest
 _AMBIENT_WITHOUT_LIGHTS = 0.3
 
@@ -48,8 +49,9 @@ def read_lights(capture: Any) -> np.ndarray:
     for light in capture.lights[: min(capture.nlight, _MAX_LIGHTS)]:
         colors = (light.ambient, light.diffuse, light.specular)
         cutoff_cosine = math.cos(math.radians(light.cutoff))
+        exponent = 0 if light.cutoff == NO_CUTOFF else light.exponent
         is_spot = light.type == mujoco.mjtLightType.mjLIGHT_SPOT
-        records.append((light.pos, light.dir, light.attenuation, *colors, cutoff_cosine, light.exponent, is_spot))
+        records.append((light.pos, light.dir, light.attenuation, *colors, cutoff_cosine, exponent, is_spot))
     return np.array(records, LIGHT)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from vla_rl.errors import UserError
 from vla_rl.sim.rendering.capture import MESH, PLANE, has_shadows
 from vla_rl.sim.rendering.cpu.instances import GEOM_TYPES
+from vla_rl.sim.rendering.cpu.lighting import NO_CUTOFF
 
 _Flag = mujoco.mjtRndFlag
 _EFFECTS = {
@@ -27,13 +28,15 @@ def check_model(model: Any) -> None:
 
 def check_capture(model: Any, capture: Any, geoms: np.ndarray) -> None:
     flags = capture.flags
+    lights = capture.lights[: capture.nlight]
     features = [name for flag, name in _EFFECTS.items() if flags[flag]]
     features += [_name_geom_type(number) for number in sorted(set(geoms["type"].tolist()) - GEOM_TYPES)]
     checks = {
         "shadows": has_shadows(model, capture),
         "haze": bool(flags[_Flag.mjRND_SKYBOX] and flags[_Flag.mjRND_HAZE]) and _has_horizon(model, geoms),
         "orthographic cameras": capture.camera[0].orthographic,
-        "point or image lights": any(light.type not in _LIGHT_TYPES for light in capture.lights[: capture.nlight]),
+        "point or image lights": any(light.type not in _LIGHT_TYPES for light in lights),
+        "lights with a cutoff between 90 and 180 degrees": any(90 < light.cutoff < NO_CUTOFF for light in lights),
         "convex hulls": (geoms["dataid"][geoms["type"] == MESH] % 2).any(),
         "cube textures on meshes with texture coordinates": _has_cube_on_uvs(model, geoms),
         "labels": geoms["label"].view((np.uint8, geoms["label"].itemsize))[:, 0].any(),

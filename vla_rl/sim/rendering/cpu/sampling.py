@@ -66,7 +66,7 @@ def sample_textures(lookups: Any, count: int, texels: np.ndarray) -> None:
 def _weighted_channel(lookups: Any, lane: int, channel: int) -> Any:
     total = ZERO
     for tap in range(TAPS):
-        value = np.int32(lookups.taps[tap, lane] >> 8 * channel & 255)
+        value = np.int32((lookups.taps[tap, lane] >> (8 * channel)) & 255)
         total += lookups.weights[tap, lane] * np.float32(value)
     return total
 
@@ -115,14 +115,13 @@ def _on_image(vector: Vector, is_cube: bool, face: Any) -> Vector:
     """Turn a direction into a multiple of (u, v, 1) on a cube's face. A flat texture's vector is that already."""
     x, y, z = vector
     sign = -ONE if face & 1 else ONE
-    on_x = face < 2
-    on_y = (face >> 1) == 1
-    across = -sign * z if on_x else (x if on_y else sign * x)
-    down = sign * z if on_y else -y
-    outwards = sign * (x if on_x else (y if on_y else z))
-    u = HALF * (across + outwards) if is_cube else x
-    v = HALF * (down + outwards) if is_cube else y
-    return u, v, outwards if is_cube else z
+    across, down, outwards = sign * x, -y, sign * z
+    if face < 4:
+        across, down, outwards = x, sign * z, sign * y
+    if face < 2:
+        across, down, outwards = -sign * z, -y, sign * x
+    on_face = (HALF * (across + outwards), HALF * (down + outwards), outwards)
+    return on_face if is_cube else vector
 
 
 @inline

@@ -73,7 +73,8 @@ def _list_fragments(tiles: np.ndarray, layout: Layout, fragments: Any) -> int:
     for index in range(len(tiles)):
         ids = tiles[index].id
         for sample in range(SAMPLES):
-            count += (sample & within_pixel == 0) | (ids[sample] != ids[max(sample - 1, 0)])
+            begins_pixel = (sample & within_pixel) == 0
+            count += begins_pixel | (ids[sample] != ids[max(sample - 1, 0)])
             lane = np.uint64(count - 1)
             fragments.id[lane] = ids[sample]
             fragments.pixel[lane] = np.uint64(index * SAMPLES + sample) >> pixel_shift
@@ -85,9 +86,9 @@ def _list_fragments(tiles: np.ndarray, layout: Layout, fragments: Any) -> int:
 def _pixel_centre(row: int, first_column: int, pixel: Any, layout: Layout) -> tuple[Any, Any]:
     bits = layout.tile_size >> 1  # of a pixel's x or y within its tile
     within_tile = layout.tile_size - 1
-    column = first_column + (pixel >> 2 * bits)
+    column = first_column + (pixel >> (2 * bits))
     x = (column << bits) + (pixel & within_tile)
-    y = (row << bits) + (pixel >> bits & within_tile)
+    y = (row << bits) + ((pixel >> bits) & within_tile)
     return np.float32(x) + HALF, np.float32(y) + HALF
 
 
@@ -117,7 +118,7 @@ def _modulate(fragments: Any, lookups: Any, lane: int) -> Any:
     green = _to_byte(lookups.color[1, lane], fragments.light[1, lane] * depth)
     blue = _to_byte(lookups.color[2, lane], fragments.light[2, lane] * depth)
     alpha = _to_byte(lookups.color[3, lane], fragments.alpha[lane])
-    return np.uint32(red | green << 8 | blue << 16 | alpha << 24)
+    return np.uint32(red | (green << 8) | (blue << 16) | (alpha << 24))
 
 
 @inline
@@ -139,6 +140,6 @@ def _blend(behind: Any, color: Any) -> Any:
     alpha = color >> 24
     blended = 0
     for shift in (0, 8, 16):
-        weighted_sum = alpha * (color >> shift & 255) + (255 - alpha) * (behind >> shift & 255)
-        blended |= (weighted_sum + 127) // 255 << shift
+        weighted_sum = alpha * ((color >> shift) & 255) + (255 - alpha) * ((behind >> shift) & 255)
+        blended |= ((weighted_sum + 127) // 255) << shift
     return np.uint32(blended)
