@@ -115,13 +115,20 @@ def _on_image(vector: Vector, is_cube: bool, face: Any) -> Vector:
     """Turn a direction into a multiple of (u, v, 1) on a cube's face. A flat texture's vector is that already."""
     x, y, z = vector
     sign = -ONE if face & 1 else ONE
-    across, down, outwards = sign * x, -y, sign * z
-    if face < 4:
-        across, down, outwards = x, sign * z, sign * y
+    across = sign * x
+    down = -y
+    along_axis = z
     if face < 2:
-        across, down, outwards = -sign * z, -y, sign * x
-    on_face = (HALF * (across + outwards), HALF * (down + outwards), outwards)
-    return on_face if is_cube else vector
+        across = -sign * z
+        along_axis = x
+    elif face < 4:
+        across = x
+        down = sign * z
+        along_axis = y
+    outwards = sign * along_axis
+    u = HALF * (across + outwards) if is_cube else x
+    v = HALF * (down + outwards) if is_cube else y
+    return u, v, outwards if is_cube else z
 
 
 @inline
