@@ -28,7 +28,7 @@ def test_collecting_is_the_same_for_any_number_of_workers(cli, tmp_path):
 
 
 def test_bad_demonstrations(cli, tmp_path, libero_assets):
-    assert "no scripted expert" in cli("collect", "--out", tmp_path / "out", env__suite="libero_goal", status=2)
+    assert "no scripted expert" in cli("collect", "--out", tmp_path / "out", env__suite="libero_10", status=2)
     assert "expert failed" in cli("collect", "--out", tmp_path / "out", env__max_steps=2, status=2)
     assert "holds no demonstrations" in cli("sft", tmp_path, "--out", tmp_path / "out", status=2)
     (tmp_path / "a.hdf5").write_text("nothing")

@@ -33,16 +33,16 @@ def test_results_record_the_renderer_and_a_comparison_names_it(cli, quickstart, 
     assert "env.renderer=cpu" in (tmp_path / "cpu/report.html").read_text()
     assert "env.renderer" not in (tmp_path / "opengl/report.html").read_text()
 
-    printed = cli("compare", tmp_path / "cpu", tmp_path / "opengl", "--out", tmp_path / "comparison")
-    assert "The sides differ in env.renderer: cpu and opengl." in printed
+    with pytest.warns(UserWarning, match=r"The sides differ in env\.renderer: cpu and opengl"):
+        cli("compare", tmp_path / "cpu", tmp_path / "opengl", "--out", tmp_path / "comparison")
     assert "other env" in cli("eval", model, "--out", tmp_path / "cpu", status=2, **SHORT)
 
 
 @pytest.mark.slow
-def test_a_run_trains_with_one_renderer_and_evaluates_with_another(cli, quickstart, tmp_path):
+def test_a_run_trains_with_one_renderer_and_evaluates_with_another(cli, quickstart, tmp_path, recwarn):
     run = {"policy__path": quickstart / "base", "run__dir": tmp_path, "run__iterations": 1, "rollout__episodes": 6}
-    printed = cli("train", "quickstart", env__renderer="cpu", eval__renderer="opengl", **run, **SHORT)
-    assert "trained with" not in printed
+    cli("train", "quickstart", env__renderer="cpu", eval__renderer="opengl", **run, **SHORT)
+    assert not [warning for warning in recwarn if "trained with" in str(warning.message)]
     assert recorded_env(tmp_path / "eval/after") is None
     assert "env.renderer was cpu" in cli("train", "quickstart", status=2, **run, **SHORT)
 
