@@ -51,6 +51,11 @@ def cache_dir() -> Path:
     return folder
 
 
+def set_numba_cache_dir() -> str:
+    """Point numba at the cache, unless the user chose a folder. A package's own may be read-only."""
+    return os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
+
+
 def safe_name(text: str) -> str:
     """Turn a user's text into something that can be part of a file name."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:100]

@@ -8,7 +8,7 @@ from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import EpisodeLog
 from vla_rl.evaluation.frames import FRAMES_FOLDER, frames_path
-from vla_rl.evaluation.identity import Settings, env_files, knows_files
+from vla_rl.evaluation.identity import Settings, env_files, knows_files, recorded_renderer
 from vla_rl.evaluation.results import RESULTS_FILE, Results, settings_by_suite
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
@@ -145,7 +145,7 @@ def _render_changes(
 
 def _with_recorded_renderer(env: schema.Env, recorded: Settings) -> schema.Env:
     """Film as the evaluation drew, unless the user names a renderer."""
-    if "renderer" in env.model_fields_set or recorded.get("env", {}).get("renderer") != "cpu":
+    if "renderer" in env.model_fields_set or recorded_renderer(recorded) != "cpu":
         return env
     return env.model_copy(update={"renderer": "cpu"})
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vla_rl.errors import UserError, name_some
-from vla_rl.evaluation.identity import Settings, changed_policy_keys, env_files, knows_files
+from vla_rl.evaluation.identity import Settings, changed_policy_keys, env_files, knows_files, recorded_renderer
 from vla_rl.evaluation.results import Results, settings_by_suite, tasks_by_name
 from vla_rl.model_files.checksums import changed_names
 from vla_rl.sim.registry import without_renderer
@@ -59,8 +59,8 @@ def _describe_env_files(suite: str, first: Settings, second: Settings) -> list[s
 
 
 def _describe_renderers(first: Settings, second: Settings) -> list[str]:
-    first_name = first.get("env", {}).get("renderer", "opengl")
-    second_name = second.get("env", {}).get("renderer", "opengl")
+    first_name = recorded_renderer(first)
+    second_name = recorded_renderer(second)
     return [f"The sides differ in env.renderer: {first_name} and {second_name}."] if first_name != second_name else []
 
 

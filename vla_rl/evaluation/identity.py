@@ -20,6 +20,11 @@ def env_files(settings: Settings) -> Checksums:
     return dict(settings["files"]["env"]) if knows_files(settings) else {}
 
 
+def recorded_renderer(settings: Settings) -> str:
+    """Only the simulator's keys that were changed are recorded."""
+    return str(settings.get("env", {}).get("renderer", "opengl"))
+
+
 def is_same_suite(first: Settings, second: Settings) -> bool:
     """A suite of the user's own files stays the same when those are moved, since their checksums tell any change."""
     if first["suite"] == second["suite"]:

@@ -16,7 +16,7 @@ import yaml
 
 from vla_rl.config.fields import RendererName
 from vla_rl.errors import UserError
-from vla_rl.files import atomic_write, cache_dir
+from vla_rl.files import atomic_write, cache_dir, set_numba_cache_dir
 from vla_rl.sim.libero.without_opengl import deferred_opengl
 from vla_rl.sim.rendering.egl import device_variable
 from vla_rl.sim.rendering.opengl import load_backend
@@ -28,7 +28,7 @@ ENV_OPTIONS = {"use_camera_obs": False, "has_offscreen_renderer": False, "hard_r
 def import_robosuite(renderer: RendererName = "opengl") -> ModuleType:
     if renderer == "opengl":
         load_backend()  # robosuite would otherwise insist on EGL
-    os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
+    set_numba_cache_dir()
     logging.getLogger("robosuite_logs").disabled = True  # it warns of a private macro file that nothing needs
     # robosuite takes EGL's device numbers for CUDA's, and refuses one that is not in CUDA_VISIBLE_DEVICES.
     with device_variable(None), deferred_opengl() if renderer == "cpu" else nullcontext():

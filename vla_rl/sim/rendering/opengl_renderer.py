@@ -22,7 +22,7 @@ class OpenGlRenderer(Renderer):
         model.vis.global_.offheight = self._height
         self._render_context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._render_context)
-        # Culling takes about a millisecond, and a GPU is not expected to win that back.
+        # Culling takes milliseconds, and a GPU is not expected to win them back.
         self._culler = Culler(model, self._height, self._width) if is_software(current_renderer_name()) else None
 
         self._free = weakref.finalize(self, _free_contexts, self._gl_context, self._render_context)

@@ -5,7 +5,6 @@ knows, and their numbers are float32, constants included: a Python float would m
 """
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from vla_rl.files import cache_dir
+from vla_rl.files import set_numba_cache_dir
 
 ZERO = np.float32(0)
 HALF = np.float32(0.5)
@@ -30,8 +29,7 @@ def _source_digest() -> str:
 
 
 _SOURCE_DIGEST = _source_digest()
-# The package's own folder, where numba would keep what it compiles, may be read-only.
-numba.config.CACHE_DIR = os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_dir() / "numba"))
+numba.config.CACHE_DIR = set_numba_cache_dir()  # numba has read the variable already
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
