@@ -23,6 +23,9 @@ _FUNNEL_HEIGHT = 0.12  # the most that the hand stays above the grasp point whil
 _RIM_CLEARANCE = 0.05  # between the basket's rim and the underside of the carried object
 _MAX_RISE_WHILE_MOVING = 0.1  # an object that has further to rise goes straight up
 _INTO_RIM = np.array([0, 0.01, 0.025])  # from the top of the bowl's outer edge to where the fingers close
+_PINCH_WIDTH = 0.02  # between fingers that hold the rim, at most
+_PINCH_DISTANCE = 0.035  # from the grasp point, at most
+_PRESS_DEPTH = 0.04  # how far below a support's top the bowl is aimed: the cabinet's box ends above its surface
 _ABOVE_REGION = np.array([0, 0, 0.015])  # the stove's region lies below its burner
 
 _HAND_DOWN = np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, -1]])  # the hand's rotation at rest
@@ -66,14 +69,14 @@ def bowl_action(world: LiberoWorld) -> np.ndarray:
     """The bowl is too wide for the fingers, so it is taken by its rim, on the side away from the cabinet."""
     scene = _enter(world)
     bowl_name, support_name = scene.env.obj_of_interest
-    bowl = scene.env.objects_dict[bowl_name]
-    bowl_box = _bounding_box(scene, bowl.contact_geoms)
+    bowl_box = _bounding_box(scene, scene.env.objects_dict[bowl_name].contact_geoms)
+    rim = np.array([bowl_box.centre[0], bowl_box.high[1], bowl_box.high[2]])
+    grasp_point = rim - _INTO_RIM
 
-    if scene.env._check_grasp(scene.robot.gripper, bowl.contact_geoms):
+    if _pinches(scene, grasp_point):
         motion = _set_down(bowl_box, _top_of(scene, support_name))
     else:
-        rim = np.array([bowl_box.centre[0], bowl_box.high[1], bowl_box.high[2]])
-        motion = _pick(scene, rim - _INTO_RIM)
+        motion = _pick(scene, grasp_point)
     return _to_action(scene, motion, _HAND_DOWN)
 
 
@@ -101,14 +104,26 @@ def _pick(scene: CompiledScene, grasp_point: np.ndarray) -> _Motion:
     return _Motion(translation, _CLOSE if arrived else _OPEN)
 
 
+def _pinches(scene: CompiledScene, grasp_point: np.ndarray) -> bool:
+    """Tell whether the fingers have closed at a point.
+
+    robosuite's test needs both pads to touch. On a sloping rim that comes and goes, in a way that no policy can see.
+    """
+    left, right = (scene.data.joint(name).qpos[0] for name in scene.robot.gripper.joints)
+    distance = np.linalg.norm(grasp_point - scene.data.site_xpos[scene.robot.eef_site_id])
+    return bool(left - right < _PINCH_WIDTH and distance < _PINCH_DISTANCE)
+
+
 def _set_down(item_box: _Box, target: np.ndarray) -> _Motion:
     """Lift the grasped object above a point, move it over, and lower it until it rests there."""
     horizontal_move = target[:2] - item_box.centre[:2]
-    clearance = np.clip(2 * (np.hypot(*horizontal_move) - 2 * _TOLERANCE), -2 * _TOLERANCE, _RIM_CLEARANCE)
+    horizontal_distance = np.hypot(*horizontal_move)
+    clearance = np.clip(2 * (horizontal_distance - 3 * _TOLERANCE), -_PRESS_DEPTH, _RIM_CLEARANCE)
     rise = target[2] + clearance - item_box.low[2]
-    if rise > _RIM_CLEARANCE + 2 * _TOLERANCE:  # it would run into the side of what it is to stand on
-        horizontal_move = np.zeros(2)
-    return _Motion(np.append(horizontal_move, rise), _CLOSE)
+
+    # The further it has to rise, the slower it moves over, or it would run into the side of what it is to stand on.
+    max_move = np.clip(2 * _RIM_CLEARANCE - rise, 0, None)
+    return _Motion(np.append(horizontal_move.clip(-max_move, max_move), rise), _CLOSE)
 
 
 def _top_of(scene: CompiledScene, name: str) -> np.ndarray:
