@@ -88,6 +88,7 @@ def test_results_videos_and_the_models_view(quickstart, cli, tmp_path):
         0 < results["successes"] == sum(record["success"] for record in results["records"]) < results["episodes"] == 12
     )
     assert f"{results['successes']} of 12" in printed
+    assert f"Videos: {tmp_path / 'videos'}" in printed
     assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (3, "standard", "3.3.7")
     assert [video["success"] for video in results["videos"]] == sorted(
         record["success"] for record in results["records"]

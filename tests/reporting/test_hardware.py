@@ -148,4 +148,5 @@ def test_every_command_names_its_hardware_and_warns(old_driver, cli, tmp_path, m
             printed = cli(*command)
         assert re.search(r"(Device:|devices) +CPU, 1 thread", printed), command
         assert (SOFTWARE.description in printed) == renders, command
+        assert "Videos:" not in printed, command
         assert any("rendered in software" in str(warning.message) for warning in caught) == renders, command

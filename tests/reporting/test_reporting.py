@@ -10,6 +10,8 @@ from tests.support.quiz import QuizSuite
 from tests.support.training import quiz_config, run_quiz
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import point_latest
+from vla_rl.evaluation.statistics import summarize
+from vla_rl.reporting.console import describe_outcome
 from vla_rl.reporting.html import write_report
 
 
@@ -53,3 +55,9 @@ def test_a_task_name_stays_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert page.count("&lt;script&gt;") == 6
+
+
+@pytest.mark.parametrize("videos", [[], [{"file": "videos/0.mp4"}]])
+def test_a_runs_summary_names_videos_only_if_there_are_some(tmp_path, videos):
+    results = summarize([True, False]) | {"videos": videos}
+    assert ("Videos:" in describe_outcome(results, results, tmp_path)) == bool(videos)

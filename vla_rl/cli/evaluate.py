@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> None:
             if task["suite"] == suite["suite"]:
                 display.say(f"{task['successes']:>4} of {task['episodes']}  {task['instruction']}")
         display.say(f"Success on {suite['suite']}: {describe(suite)}")
-        display.say(f"Videos: {arguments.out / suite['folder'] / 'videos'}")
+        if results["videos"]:
+            display.say(f"Videos: {arguments.out / suite['folder'] / 'videos'}")
     if len(results["suites"]) > 1:
         display.say(f"Success on all: {describe(results)}")
     display.say(f"Report: {arguments.out / 'report.html'}")

@@ -16,13 +16,12 @@ def describe_run(algorithm: str, suite: Suite, tasks: list[int], run: Path) -> s
 
 def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -> str:
     """Summarise a finished run. `before` and `after` are the results of its two evaluations."""
-    return (
-        f"\nBefore RL: {describe(before)}\n"
-        f"After RL:  {describe(after)}\n"
-        f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}\n"
-        f"Report:    {run / 'report.html'}\n"
-        f"Model:     {run / 'latest/merged'}"
-    )
+    lines = ["", f"Before RL: {describe(before)}", f"After RL:  {describe(after)}"]
+    if after["videos"]:
+        lines.append(f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}")
+    lines.append(f"Report:    {run / 'report.html'}")
+    lines.append(f"Model:     {run / 'latest/merged'}")
+    return "\n".join(lines)
 
 
 def describe_iteration(metrics: Mapping[str, float], last_iteration: int) -> str:
