@@ -171,6 +171,13 @@ def test_returns_bootstrap_a_truncation_but_not_a_success():
     torch.testing.assert_close(targets["return"], torch.tensor([[0.5, 1, 0], [0.1, 0.2, 0.4]]))
 
 
+def test_without_bootstrapping_a_truncation_is_a_failure():
+    won = Trajectory(None, ending=Ending.SUCCESS, steps=12, values=[0.1, 0.2, 0.3], final_value=9.0)
+    cut = Trajectory(None, ending=Ending.TIME_LIMIT, steps=12, values=[0.1, 0.2, 0.3], final_value=0.8)
+    targets, _ = compute_targets([won, cut], [1.0, 0.0], 4, 3, Algo(gamma=0.5, gae_lambda=1, bootstrap_timeouts=False))
+    torch.testing.assert_close(targets["return"], torch.tensor([[0.25, 0.5, 1], [0, 0, 0]]))
+
+
 def test_groups_with_one_outcome_are_left_out():
     episodes = [Trajectory(None, steps=3) for _ in range(6)]
     targets, metrics = compute_targets(episodes, [1, 1, 1, 0, 0, 0], 2, 2, Algo(name="grpo", group_size=2))

@@ -52,6 +52,9 @@ class Algo(OpenSection):
     step: Literal["chunk", "action"] = Field("chunk", description="What gets one value, reward and advantage.")
     gamma: float = Field(0.99, gt=0, le=1, description="PPO, PRIME: the discount per step.")
     gae_lambda: float = Field(0.95, ge=0, le=1, description="PPO: GAE's lambda.")
+    bootstrap_timeouts: bool = Field(
+        True, description="PPO: an episode that is cut off takes its last observation's value. `false`: it takes 0."
+    )
     critic_warmup: int = Field(2, ge=0, description="PPO: first iterations in which only the critic changes.")
     value_weight: float = Field(1.0, gt=0, description="PPO: weight of the value loss.")
     value_clip: float = Field(0.2, gt=0, description="PPO: clip range of the value, in units of return.")

@@ -165,8 +165,8 @@ def _critic_advantages(
 
     last = estimators.last_steps(mask)
     hit_limit = torch.tensor([[trajectory.ending is Ending.TIME_LIMIT] for trajectory in trajectories])
-    terminated = last & ~hit_limit
-    truncated = last & hit_limit
+    truncated = last & hit_limit & algo.bootstrap_timeouts
+    terminated = last & ~truncated
     step_rewards = rewards.outcome[:, None] * last + rewards.process
     advantages, returns = estimators.gae(
         step_rewards, values, final_values, terminated, truncated, algo.gamma, algo.gae_lambda
