@@ -140,7 +140,7 @@ def test_every_scene_runs_from_a_drawn_start(name):
             play.step(np.array(LIBERO_ROBOT.idle_action))
             assert not play.ending
             assert np.isfinite(play.world.state()).all()
-        assert len(simulator._stages) <= 2
+        assert len(simulator._scenes) <= 2
 
 
 def test_no_prompt_on_a_terminal_and_nothing_written_to_the_home(tmp_path):
