@@ -1,4 +1,4 @@
-"""The recipe `libero_goal_cpu`: its gain, what its renderer costs, and whether it needs the instruction.
+"""The recipe `libero_goal_cpu`: its gain, what its renderer costs, and whether it needs the instruction or all chunks.
 
 python -m benchmarks.libero_goal_cpu [FOLDER]
 
@@ -6,9 +6,11 @@ The seeds run side by side, and every step resumes. The minutes are those since 
 """
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.ablations import ablated_success_rate
 from benchmarks.common import (
@@ -22,11 +24,15 @@ from benchmarks.common import (
     run_in_new_process,
     run_vla_rl,
 )
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.files import read_json
 
 RECIPE = "libero_goal_cpu"
 SEEDS = (0, 1)
+CHUNK_SHARE = 0.45  # leaves room for longer episodes within half of the arithmetic
+
+Column = dict[str, str]  # a seed's cells, by the titles of their rows
 
 
 def success_rate(evaluation: Path) -> str:
@@ -45,8 +51,7 @@ def with_wrong_instruction(model: Path) -> Measurement:
     return {"success": ablated_success_rate(load_config(RECIPE), model, wrong_instruction=True)}
 
 
-def measure_seed(results: Results, folder: Path, seed: int) -> dict[str, str]:
-    """Return the seed's column of the table."""
+def measure_recipe(results: Results, folder: Path, seed: int) -> Column:
     run = folder / f"seed-{seed}"
     model = run / "latest/merged"
     before = run / "eval/before"
@@ -69,13 +74,42 @@ def measure_seed(results: Results, folder: Path, seed: int) -> dict[str, str]:
     }
 
 
-def main(folder: Path) -> None:
-    results = Results(folder)
+def mean_in_training(run: Path, key: str) -> float:
+    return fmean(line[key] for line in read_metrics(run))
+
+
+def measure_fewer_chunks(folder: Path, seed: int) -> Column:
+    """Run PPO again from the seed's imitated policy, on a share of the chunks."""
+    all_chunks = folder / f"seed-{seed}"
+    fewer_chunks = folder / f"fewer-chunks-{seed}"
+    start = [f"run.dir={fewer_chunks}", f"run.seed={seed}", f"policy.path={all_chunks / 'base'}"]
+    run_vla_rl("train", RECIPE, *start, f"learner.chunk_share={CHUNK_SHARE}", "eval.renderer=cpu", "eval.videos=0")
+
+    all_chunks_evaluation = folder / f"cpu-{seed}"
+    evaluation = fewer_chunks / "eval/after"
+    step_ratio = mean_in_training(fewer_chunks, "env_steps") / mean_in_training(all_chunks, "env_steps")
+    return {
+        "All chunks": success_rate(all_chunks_evaluation),
+        "Fewer chunks": success_rate(evaluation),
+        "Paired change": paired_change(all_chunks_evaluation, evaluation, folder / f"comparison-{seed}"),
+        "Mean in training, all chunks": f"{mean_in_training(all_chunks, 'success_rate'):.1%}",
+        "Mean in training, fewer chunks": f"{mean_in_training(fewer_chunks, 'success_rate'):.1%}",
+        "Arithmetic, estimated": f"{CHUNK_SHARE * step_ratio:.0%}",
+    }
+
+
+def print_table(measure_seed: Callable[[int], Column]) -> None:
     with ThreadPoolExecutor(len(SEEDS)) as threads:
-        columns = list(threads.map(partial(measure_seed, results, folder), SEEDS))
+        columns = list(threads.map(measure_seed, SEEDS))
     print_header("", *(f"Seed {seed}" for seed in SEEDS))
     for title in columns[0]:
         print_row(title, *(column[title] for column in columns))
+
+
+def main(folder: Path) -> None:
+    print_table(partial(measure_recipe, Results(folder), folder))
+    print()
+    print_table(partial(measure_fewer_chunks, folder))
 
 
 if __name__ == "__main__":
