@@ -12,8 +12,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
+from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.evaluation.statistics import describe, describe_change
 from vla_rl.files import read_json, write_json
 
@@ -91,6 +93,11 @@ def make_base_policy(folder: Path) -> Path:
 def read_success_rates(run: Path) -> dict[str, float]:
     """Return a finished run's success rates `before` and `after` RL."""
     return {stage: read_json(run / "eval" / stage / "results.json")["success_rate"] for stage in ("before", "after")}
+
+
+def mean_in_training(run: Path, key: str) -> float:
+    """Return a metric's mean over a run's iterations."""
+    return fmean(line[key] for line in read_metrics(run))
 
 
 def compare_stages(evaluations: Path, out: Path) -> list[str]:

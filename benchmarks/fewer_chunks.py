@@ -11,9 +11,16 @@ from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.common import Measurement, Results, folder_argument, make_base_policy, print_header, print_row
+from benchmarks.common import (
+    Measurement,
+    Results,
+    folder_argument,
+    make_base_policy,
+    mean_in_training,
+    print_header,
+    print_row,
+)
 from benchmarks.learning import Settings, configure_one_core, greedy_success_rate, measure_in_parallel, train_until
-from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.learner.micro_batch import MicroBatchRunner
 
 SEEDS = (0, 1, 2)
@@ -39,7 +46,7 @@ def train_and_evaluate(run: Path, settings: Settings) -> Measurement:
         train_until(config, run, config.run.iterations)
     return {
         "rows": sum(row_counts),
-        "training": fmean(line["success_rate"] for line in read_metrics(run)),
+        "training": mean_in_training(run, "success_rate"),
         "success": greedy_success_rate(config, run / "latest/merged"),
     }
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 from benchmarks.ablations import ablated_success_rate
 from benchmarks.common import (
@@ -18,13 +17,13 @@ from benchmarks.common import (
     Measurement,
     Results,
     folder_argument,
+    mean_in_training,
     print_header,
     print_row,
     run_command,
     run_in_new_process,
     run_vla_rl,
 )
-from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config
 from vla_rl.files import read_json
 
@@ -72,10 +71,6 @@ def measure_recipe(results: Results, folder: Path, seed: int) -> Column:
         "Paired change from `cpu` to OpenGL": paired_change(with_cpu, after, comparison),
         "With another task's instruction": f"{wrong['success']:.1%}",
     }
-
-
-def mean_in_training(run: Path, key: str) -> float:
-    return fmean(line[key] for line in read_metrics(run))
 
 
 def measure_fewer_chunks(folder: Path, seed: int) -> Column:

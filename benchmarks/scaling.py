@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import psutil
 
@@ -19,6 +19,7 @@ from benchmarks.common import (
     Results,
     folder_argument,
     make_base_policy,
+    mean_in_training,
     print_header,
     print_row,
     read_success_rates,
@@ -40,7 +41,7 @@ FEW_EPISODES = 192
 def train(run: Path, settings: list[str]) -> Measurement:
     shutil.rmtree(run, ignore_errors=True)
     usage = run_command([TRAIN_VLA, *settings, f"run.dir={run}", "eval.videos=0"])
-    staleness = fmean(line["staleness"] for line in read_metrics(run))
+    staleness = mean_in_training(run, "staleness")
     return {**read_success_rates(run), "seconds": usage["seconds"], "staleness": staleness}
 
 
