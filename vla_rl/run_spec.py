@@ -38,7 +38,7 @@ class RunSpec:
 
     @property
     def instructions(self) -> list[str]:
-        return [self.suite.tasks[task].instruction for task in self.tasks]
+        return self.suite.instructions(self.tasks)
 
     def load_policy(self) -> Policy:
         return self.base.meta_model(self.config.policy, self.suite.name)

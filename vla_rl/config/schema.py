@@ -48,8 +48,13 @@ class Config(Section):
 
     @property
     def evaluation_env(self) -> Env:
-        """`env`, with `eval.renderer` in force."""
-        return self.env.model_copy(update={"renderer": self.eval.renderer}) if self.eval.renderer else self.env
+        """`env`, with `eval.renderer` and `eval.perturbed` in force."""
+        changes: dict[str, Any] = {}
+        if self.eval.renderer:
+            changes["renderer"] = self.eval.renderer
+        if not self.eval.perturbed and "perturb" in self.env.changed_keys():
+            changes["perturb"] = Env.built_in_defaults()["perturb"]
+        return self.env.model_copy(update=changes) if changes else self.env
 
     def changed(self, section: str, **keys: Any) -> Self:
         """Return a copy with other values in one section. They are not checked."""

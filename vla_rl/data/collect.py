@@ -166,7 +166,7 @@ def _record_live_policy(
     """Play no more episodes than are still missing, since a robot's time is dear. A lost one is not a try."""
     suite = recorder.suite
     wanted = settings.demos.episodes
-    instructions = [suite.tasks[task].instruction for task in tasks]
+    instructions = suite.instructions(tasks)
     rng = np.random.default_rng([settings.seed, Stream.COLLECTED_EPISODES])
     pool_settings = replace(settings.pool, frame_cameras=recorder.view.cameras)
 
@@ -241,7 +241,7 @@ def _run_policy(
     """Return the episodes worth keeping, by task. A task that has too few is played again, up to `TRIES` times."""
     suite = recorder.suite
     episodes_per_task = settings.demos.episodes
-    instructions = [suite.tasks[task].instruction for task in tasks]
+    instructions = suite.instructions(tasks)
     progress = partial(display.progress, "Acting")
     rng = np.random.default_rng([settings.seed, Stream.COLLECTED_EPISODES])
 

@@ -182,7 +182,7 @@ class Evaluation:
         batch_size = min(settings.batch_size, len(self.episodes))  # the same after an interruption
         workers = min(settings.env.workers, max(1, len(episodes)))
         pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
-        instructions = [self.suite.tasks[task].instruction for task in self._tasks]
+        instructions = self.suite.instructions(self._tasks)
         view = policy.view.rendered_at(self._protocol.render_size)
         with open_pool(self.suite, view, pool_settings) as pool:
             if ranks.is_main and pool.capabilities.replay:

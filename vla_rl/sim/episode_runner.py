@@ -15,7 +15,7 @@ class EpisodeRunner:
         self.world = simulator.start(episode)
         self.steps = 0
         self.ending: Ending | None = None
-        self.instruction = suite.tasks[episode.task].instruction
+        self.instruction = suite.first_instruction(episode)
         self.reward = 0.0  # the environment's own, for the latest action or chunk
         self.info: dict[str, Any] = {}
 

@@ -1,7 +1,7 @@
 """What every simulator offers: a suite of tasks, and worlds to step. Images are upright uint8 [height, width, 3]."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -207,6 +207,22 @@ class Suite(ABC):
     def user_files(self) -> tuple[Path, ...]:
         """The user's own files whose contents decide episodes, such as scenes, initial states and Python modules."""
         return ()
+
+    def open_beside(self, others: Sequence[Simulator], cameras: tuple[str, ...], image_size: int) -> Simulator:
+        """Open it in a process that has other suites' simulators, with which it may share what is costly."""
+        return self.open(cameras, image_size)
+
+    def scene_key(self, task: int) -> Hashable:
+        """Tasks with equal keys run on one scene, and count as one against `tasks_per_worker`."""
+        return self.name, task
+
+    def instructions(self, tasks: Sequence[int]) -> list[str]:
+        """Return the instructions that episodes of these tasks are known to give."""
+        return [self.tasks[task].instruction for task in tasks]
+
+    def first_instruction(self, episode: Episode) -> str:
+        """Return the instruction that stands until the episode's world gives another."""
+        return self.tasks[episode.task].instruction
 
     def check_tasks(self, tasks: Sequence[int]) -> None:  # noqa: B027  (optional)
         """Refuse those of the chosen tasks that cannot be played, if that is quick to tell."""

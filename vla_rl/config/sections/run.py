@@ -50,6 +50,7 @@ class Eval(Section):
     top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")
     top_p: float | None = Field(None, gt=0, le=1, description="And among the likeliest that together reach p.")
     renderer: RendererName | None = Field(None, description="Takes the place of `env.renderer` in evaluations.")
+    perturbed: bool = Field(True, description="`false` leaves `env.perturb` out of evaluations.")
     videos: int = Field(4, ge=0, description="Episodes to film, failures first.")
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vla_rl.sim.backend import SimulatorBackend
 from vla_rl.sim.libero.assets import find_assets
+from vla_rl.sim.libero.base_suite import shared_fields
 from vla_rl.sim.libero.options import LiberoOptions
 from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.libero.suite import STEP_LIMITS, LiberoSuite, load_bddl, load_suite
@@ -35,7 +36,7 @@ class LiberoBackend(SimulatorBackend):
 
     def load_without_assets(self, name: str, options: LiberoOptions) -> Suite:
         if name == RobosuiteSuite.name:
-            return RobosuiteSuite(options.stepping, options.tasks_per_worker, renderer=options.renderer)
+            return RobosuiteSuite(**shared_fields(options))
         if name in STEP_LIMITS:
             return load_suite(name, options)
         return load_bddl(name, _bddl_files(Path(name)), options)

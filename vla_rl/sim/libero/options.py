@@ -6,10 +6,10 @@ from pydantic import Field
 
 from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
-from vla_rl.sim.rendering.options import RendererOptions
+from vla_rl.sim.perturbation.options import PerturbOptions
 
 
-class LiberoOptions(RendererOptions):
+class LiberoOptions(PerturbOptions):
     assets: Annotated[Location | None, Trait.MAY_CHANGE] = Field(
         None, description="LIBERO's asset folder. Default: download it."
     )

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,10 @@ import numpy as np
 
 from vla_rl.config.fields import RendererName
 from vla_rl.errors import UserError
+from vla_rl.sim.libero.arm import move_hand
 from vla_rl.sim.libero.contacts import ContactCheck
+from vla_rl.sim.libero.variation import Variation
+from vla_rl.sim.perturbation.draw import Perturbation
 from vla_rl.sim.physics_state import INTEGRATION_STATE, get_physics_state
 from vla_rl.sim.protocol import Episode
 from vla_rl.sim.rendering.factory import create_renderer
@@ -41,6 +44,12 @@ class SceneSource(Protocol):
 
     def evaluation_states(self, task: int) -> np.ndarray | None:
         """Return a task's stored initial states, if it has any."""
+
+    def scene_key(self, task: int) -> Hashable: ...
+
+    def variation(self, task: int) -> Variation: ...
+
+    def perturbation(self, episode: Episode) -> Perturbation | None: ...
 
 
 class SceneState(NamedTuple):
@@ -75,6 +84,7 @@ class CompiledScene(SharedScene[SceneState]):
         self.data = self.env.sim.data._data
         self._evaluation_states = source.evaluation_states(task)
         self._initial_model_fields = self._copy_model_fields()
+        self._stock_home = np.array(self.robot.init_qpos)
 
         self._is_libero = hasattr(self.env, "object_property_initializers")
         self._property_samplers = list(self.env.object_property_initializers) if self._is_libero else []
@@ -120,23 +130,38 @@ class CompiledScene(SharedScene[SceneState]):
         for name, values in fields.items():
             getattr(self.model, name)[:] = values
 
-    def reset(self, episode: Episode) -> None:
-        """Put the scene in an episode's initial state."""
+    @property
+    def table_centre(self) -> np.ndarray:
+        names = ("workspace_offset", "table_offset")  # LIBERO's, and robosuite's
+        return np.array(next(getattr(self.env, name) for name in names if hasattr(self.env, name)), float)
+
+    def written_pose(self, camera: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a camera's position and quaternion as the XML has them. Compiling normalises the quaternion."""
+        element = self.env.model.worldbody.find(f"./camera[@name='{camera}']")
+        position, quaternion = (np.array(element.get(key).split(), float) for key in ("pos", "quat"))
+        return position, quaternion
+
+    def reset(self, episode: Episode, variation: Variation, hand_offset: np.ndarray | None) -> np.random.RandomState:
+        """Put the scene in an episode's initial state. Return the rest of the random stream that placed its objects."""
         observables = self.env._observables
         self.env._observables = self._reset_observables | observables
+        self.robot.init_qpos = variation.home(self._stock_home)
         stored_state = None
         if episode.init_state is None:
-            self._replay_resets(episode.seed, episode.reset_index)
+            rng = self._replay_resets(episode.seed, episode.reset_index)
         elif self._evaluation_states is None:
             # The evaluation state is sampled. Seeding with a list gives a stream that no whole-number seed gives.
-            self._replay_resets([episode.init_state, 2], reset_index=0)
+            rng = self._replay_resets([episode.init_state, 2], reset_index=0)
         else:
-            self._replay_resets(episode.seed, episode.reset_index)
+            rng = self._replay_resets(episode.seed, episode.reset_index)
             stored_state = self._evaluation_states[episode.init_state]
         self.env._observables = observables
 
         if self._is_libero:
             self._set_init_state(stored_state)
+        if hand_offset is not None:
+            move_hand(self.robot, self.model, self.data, hand_offset)
+        return rng
 
     def _set_init_state(self, stored_state: np.ndarray | None) -> None:
         """Do LIBERO's `set_init_state`. A sampled start needs it too, because it also moves the observation clock."""
@@ -147,7 +172,7 @@ class CompiledScene(SharedScene[SceneState]):
         self.finish_step()
         self.env._update_observables(force=True)
 
-    def _replay_resets(self, seed: int | list[int], reset_index: int) -> None:
+    def _replay_resets(self, seed: int | list[int], reset_index: int) -> np.random.RandomState:
         """Leave the scene as seeding a new stock environment and hard-resetting it `reset_index + 1` times would."""
         finished_resets = 0
         with _global_seed(seed):
@@ -155,7 +180,9 @@ class CompiledScene(SharedScene[SceneState]):
                 if self._try_reset(attempt):
                     finished_resets += 1
                 if finished_resets > reset_index:
-                    return
+                    rest_of_stream = np.random.RandomState()
+                    rest_of_stream.set_state(np.random.get_state())
+                    return rest_of_stream
         raise UserError(
             f"The objects could not be placed in {_PLACEMENT_ATTEMPTS} tries. Their regions may be too small."
         )

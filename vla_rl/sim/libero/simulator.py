@@ -3,21 +3,24 @@
 States and pixels equal those of a stock environment that is seeded, hard-reset and rendered at every step.
 """
 
-import gc
 import math
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from robosuite.utils.observables import Observable
 
+from vla_rl.sim.libero.cameras import SCENE_CAMERA, Cameras
 from vla_rl.sim.libero.scene import CompiledScene, SceneSource, SceneState
-from vla_rl.sim.protocol import Ending, Episode, World
+from vla_rl.sim.libero.scene_cache import SceneCache
+from vla_rl.sim.libero.variation import Variation
+from vla_rl.sim.perturbation.appearance import Appearance
+from vla_rl.sim.perturbation.draw import Perturbation
+from vla_rl.sim.protocol import Ending, Episode, Simulator, World
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 
-_CAMERA_NAMES = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
 # The attributes in which robosuite's `Observable` keeps its clock and its last sample.
 _OBSERVABLE_FIELDS = ("_time_since_last_sample", "_sampled", "_current_observed_value")
 
@@ -43,7 +46,8 @@ class _Sensor:
         self._robot = scene.robot
         self._data = scene.data
         self._renderer = scene.renderer
-        self._cameras = cameras
+        self._camera_names = cameras
+        self.cameras = Cameras()
         self._hand = scene.data.body(scene.robot.robot_model.eef_name)
         self.before_sampling: Callable[[], None] = lambda: None
         self.captures = self._new_captures()
@@ -61,7 +65,7 @@ class _Sensor:
     def _new_captures(self) -> dict[str, Any]:
         if self._renderer is None:
             return {}
-        return {camera: self._renderer.new_capture() for camera in self._cameras}
+        return {camera: self._renderer.new_capture() for camera in self._camera_names}
 
     def _capture_cameras(self) -> None:
         if self._renderer is None:
@@ -70,23 +74,44 @@ class _Sensor:
             self.captures = self._new_captures()
             self.captures_are_shared = False
         for camera, capture in self.captures.items():
-            self._renderer.capture(self._data, _CAMERA_NAMES[camera], capture)
+            self.cameras.capture(self._renderer, self._data, camera, capture)
 
 
 class _Snapshot(NamedTuple):
     scene_state: SceneState
     observable_fields: dict[str, Any]
     captures: dict[str, Any]  # by camera
+    cameras: Cameras
+    steps: int
 
 
 class LiberoWorld(World):
     """One episode. It has its own observations, and takes turns on its scene with the other episodes of its task."""
 
-    def __init__(self, scene: CompiledScene, episode: Episode, cameras: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        scene: CompiledScene,
+        episode: Episode,
+        cameras: tuple[str, ...],
+        variation: Variation,
+        perturbation: Perturbation | None,
+    ) -> None:
         self.scene = scene
+        self._steps = 0
         self._sensor = _Sensor(scene, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.fps)
-        self.enter().reset(episode)
+        moves_hand = perturbation is not None and perturbation.limits.arm > 0
+        hand_offset = perturbation.hand_offset() if perturbation and moves_hand else None
+        rng = self.enter().reset(episode, variation, hand_offset)
+
+        appearance = None
+        if perturbation:
+            appearance = Appearance(perturbation, scene.model, SCENE_CAMERA, scene.table_centre)
+        scene_pose = variation.camera_pose(*scene.written_pose(SCENE_CAMERA))
+        self._sensor.cameras = Cameras(scene_pose, variation.sensor_noise(rng), appearance)
+        if scene_pose or perturbation:
+            # Observe again. robosuite's own way would move the clock that decides when later steps are observed.
+            self._observable._current_observed_value = self._sensor({})
 
     def enter(self) -> CompiledScene:
         """Make this the episode that the scene holds, and return the scene."""
@@ -97,6 +122,7 @@ class LiberoWorld(World):
     def step(self, action: np.ndarray) -> Ending | None:
         scene = self.enter()
         self._apply_action(action)
+        self._steps += 1
         if has_diverged(scene.data):
             return Ending.FAULT
         succeeded = scene.finish_step()
@@ -122,50 +148,39 @@ class LiberoWorld(World):
 
     def image(self, camera: str) -> np.ndarray:
         assert self.scene.renderer, "the simulator was opened without cameras"
-        frame = self.scene.renderer.draw(self._sensor.captures[camera])
-        return frame[::-1, ::-1]  # published policies see the raw frame turned by 180 degrees
+        return self._sensor.cameras.draw(self.scene.renderer, camera, self._sensor.captures[camera], self._steps)
 
     def snapshot(self) -> _Snapshot:
         observable_fields = {name: getattr(self._observable, name) for name in _OBSERVABLE_FIELDS}
         self._sensor.captures_are_shared = True
-        return _Snapshot(self.enter().get_state(), observable_fields, self._sensor.captures)
+        scene_state = self.enter().get_state()
+        return _Snapshot(scene_state, observable_fields, self._sensor.captures, self._sensor.cameras, self._steps)
 
     def restore(self, snapshot: _Snapshot) -> None:
         self.enter().set_state(snapshot.scene_state)
         vars(self._observable).update(snapshot.observable_fields)
+        self._steps = snapshot.steps
+        self._sensor.cameras = snapshot.cameras
         self._sensor.captures = snapshot.captures
         self._sensor.captures_are_shared = True
 
 
 class LiberoSimulator:
-    """A scene takes over 1 GiB, so it is kept only while an episode runs on it, or while it is among the last used."""
-
-    def __init__(self, source: SceneSource, cameras: tuple[str, ...], image_size: int) -> None:
+    def __init__(
+        self, source: SceneSource, cameras: tuple[str, ...], image_size: int, others: Sequence[Simulator] = ()
+    ) -> None:
+        """It shares one cache of scenes, and so its limit, with those of the `others` that are of its kind."""
         self._source = source
         self._cameras = cameras
         self._image_size = image_size if cameras else None
-        self._scenes: weakref.WeakValueDictionary[int, CompiledScene] = weakref.WeakValueDictionary()  # by task
-        self._recent_scenes: list[CompiledScene] = []  # the latest last
+        caches = [other._scenes for other in others if isinstance(other, LiberoSimulator)]
+        self._scenes: SceneCache = caches[0] if caches else SceneCache(source.tasks_per_worker)
 
     def start(self, episode: Episode) -> LiberoWorld:
-        scene = self._scenes.get(episode.task)
-        if scene is None:
-            self._make_room()
-            scene = CompiledScene(self._source, episode.task, self._image_size)
-            self._scenes[episode.task] = scene
-        self._recent_scenes = [*(other for other in self._recent_scenes if other is not scene), scene]
-        return LiberoWorld(scene, episode, self._cameras)
-
-    def _make_room(self) -> None:
-        """Let go of the scenes that were used longest ago, until one more fits. An episode may hold on to its own."""
-        gc.collect()  # robosuite's objects form cycles, which would keep a dropped scene's memory
-        while self._recent_scenes and len(self._scenes) >= self._source.tasks_per_worker:
-            del self._recent_scenes[0]
-            gc.collect()
+        source = self._source
+        build = partial(CompiledScene, source, episode.task, self._image_size)
+        scene = self._scenes.get(source.scene_key(episode.task), build)
+        return LiberoWorld(scene, episode, self._cameras, source.variation(episode.task), source.perturbation(episode))
 
     def close(self) -> None:
-        for scene in self._scenes.values():
-            if scene.renderer:
-                scene.renderer.close()
-        self._scenes.clear()
-        self._recent_scenes.clear()
+        self._scenes.close()

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from vla_rl.errors import UserError, name_some
+from vla_rl.sim.libero.base_suite import PandaSuite, shared_fields
 from vla_rl.sim.libero.bddl import Problem, read_problem
 from vla_rl.sim.libero.init_states import find_state_file, read_states, warn_of_drawn_starts
 from vla_rl.sim.libero.options import LiberoOptions
 from vla_rl.sim.libero.protocols import PROTOCOLS, suite_protocols
 from vla_rl.sim.libero.stock import ENV_OPTIONS, import_libero, package_root
-from vla_rl.sim.mujoco_suite import MujocoSuite
-from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Simulator, Task
-from vla_rl.sim.robot import LIBERO_ROBOT
+from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Task
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _BOWL_TASKS = (1, 4, 8)  # of libero_goal: onto the stove, the cabinet and the plate
@@ -27,26 +26,20 @@ _SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
 
 
 @dataclass(frozen=True)
-class LiberoSuite(MujocoSuite):
+class LiberoSuite(PandaSuite):
     name: str
     tasks: tuple[Task, ...]
     bddl_files: tuple[Path, ...]  # one for each task
     state_files: tuple[Path | None, ...]  # one for each task
     assets: Path
-    stepping: str
     init_states: int | None
     protocols: tuple[EvalProtocol, ...] = PROTOCOLS
-    tasks_per_worker: int = 2
     settle_steps = 10
     scene_gpu_gib = 0.45
     scene_host_gib = 1.1
-    robot = LIBERO_ROBOT
 
-    def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
-        import_libero(self.assets, self.renderer)
-        from vla_rl.sim.libero.simulator import LiberoSimulator
-
-        return LiberoSimulator(self, cameras, image_size)
+    def import_simulator(self) -> Any:
+        return import_libero(self.assets, self.renderer)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -55,8 +48,9 @@ class LiberoSuite(MujocoSuite):
     @property
     def user_files(self) -> tuple[Path, ...]:
         if self.name in STEP_LIMITS:
-            return ()
-        return (*self.bddl_files, *(file for file in self.state_files if file))
+            return super().user_files
+        task_files = dict.fromkeys([*self.bddl_files, *(file for file in self.state_files if file)])
+        return (*task_files, *super().user_files)
 
     def expert(self) -> Expert:
         self.require_expert()
@@ -75,10 +69,11 @@ class LiberoSuite(MujocoSuite):
         return self.assets
 
     def build(self, task: int) -> Any:
-        """Return a task's robosuite environment."""
-        env_wrapper = import_libero(self.assets, self.renderer)
+        return self._build_problem(task, read_problem(self.bddl_files[task]))
+
+    def _build_problem(self, task: int, problem: Problem) -> Any:
+        env_wrapper = self.import_simulator()
         bddl_file = self.bddl_files[task]
-        problem = read_problem(bddl_file)
         _check_installed(problem, bddl_file)
         try:
             with tempfile.NamedTemporaryFile("w", suffix=".bddl", errors="replace") as checked_copy:
@@ -102,7 +97,6 @@ class LiberoSuite(MujocoSuite):
         return env
 
     def evaluation_states(self, task: int) -> np.ndarray | None:
-        """Return [states, 1 + nq + nv], which are the time, positions and velocities, if the task has a state file."""
         state_file = self.state_files[task]
         return read_states(state_file) if state_file else None
 
@@ -149,9 +143,7 @@ def load_suite(name: str, options: LiberoOptions) -> LiberoSuite:
         bddl_files=tuple(root / "bddl_files" / name / f"{task}.bddl" for task in task_names),
         state_files=tuple(root / "init_files" / name / f"{task}.pruned_init" for task in task_names),
         assets=_NO_ASSETS,
-        stepping=options.stepping,
-        renderer=options.renderer,
-        tasks_per_worker=options.tasks_per_worker,
+        **shared_fields(options),
         init_states=50,
         protocols=suite_protocols(name),
     )
@@ -177,8 +169,6 @@ def load_bddl(name: str, files: list[Path], options: LiberoOptions) -> LiberoSui
         bddl_files=tuple(files),
         state_files=state_files,
         assets=_NO_ASSETS,
-        stepping=options.stepping,
-        renderer=options.renderer,
-        tasks_per_worker=options.tasks_per_worker,
+        **shared_fields(options),
         init_states=min(state_counts, default=None),
     )

@@ -7,7 +7,7 @@ import tempfile
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
@@ -87,31 +87,32 @@ class WorkerPool(EnvPool):
         return self._forecast.seconds_until(results, time.monotonic())
 
     def choose_slots(self, waiting: Sequence[Episode], running: Mapping[int, Episode]) -> list[int]:
-        """Give the workers equal shares of the episodes, each of few tasks where a task costs much memory."""
+        """Give the workers equal shares of the episodes, each on few scenes where a scene costs much memory."""
         free_slots: list[list[int]] = [[] for _ in self._workers]
-        hosted_tasks: list[list[int]] = [[] for _ in self._workers]  # an entry for each running episode
+        hosted_scenes: list[list[Hashable]] = [[] for _ in self._workers]  # an entry for each running episode
         for slot in range(self.capacity):
             if slot in running:
-                hosted_tasks[self.worker_of(slot)].append(running[slot].task)
+                hosted_scenes[self.worker_of(slot)].append(self.suite.scene_key(running[slot].task))
             else:
                 free_slots[self.worker_of(slot)].append(slot)
         share = math.ceil((len(running) + len(waiting)) / len(self._workers))
-        task_limit = self.suite.tasks_per_worker
+        scene_limit = self.suite.tasks_per_worker
 
         slots = []
         for episode in waiting:
+            scene = self.suite.scene_key(episode.task)
             candidates = []
-            for worker, tasks in enumerate(hosted_tasks):
-                if not free_slots[worker] or len(tasks) >= share:
+            for worker, scenes in enumerate(hosted_scenes):
+                if not free_slots[worker] or len(scenes) >= share:
                     continue
-                if task_limit and len({*tasks, episode.task}) > task_limit:
+                if scene_limit and len({*scenes, scene}) > scene_limit:
                     continue
-                opens_scene = bool(task_limit) and episode.task not in tasks
-                candidates.append((opens_scene, len(tasks), worker))
+                opens_scene = bool(scene_limit) and scene not in scenes
+                candidates.append((opens_scene, len(scenes), worker))
             if not candidates:
                 break
             _, _, worker = min(candidates)
-            hosted_tasks[worker].append(episode.task)
+            hosted_scenes[worker].append(scene)
             slots.append(free_slots[worker].pop())
         return slots
 

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from vla_rl.config.fields import RendererName
+from vla_rl.sim.perturbation.appearance import Appearance
 from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Object, Region, Scene
@@ -28,10 +29,13 @@ class CompiledScene:
             self._renderer = create_renderer(renderer, self.model, image_size)
             self._capture = self._renderer.new_capture()
 
-    def render(self, data: Any, camera: str) -> np.ndarray:
+    def render(self, data: Any, camera: str, appearance: Appearance | None = None) -> np.ndarray:
         """Return an upright image of an episode's `MjData`."""
         assert self._renderer, "the simulator was opened without cameras"
-        self._renderer.capture(data, camera, self._capture)
+        if appearance:
+            appearance.capture(self._renderer, data, camera, self._capture)
+        else:
+            self._renderer.capture(data, camera, self._capture)
         return self._renderer.draw(self._capture)[::-1]
 
     def close(self) -> None:

@@ -8,7 +8,10 @@ import mujoco
 import numpy as np
 
 from vla_rl.config.fields import RendererName
+from vla_rl.sim.perturbation.appearance import Appearance
+from vla_rl.sim.perturbation.draw import Perturber
 from vla_rl.sim.protocol import Ending, Episode, Task, World
+from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 from vla_rl.sim.tabletop.scene import CompiledScene
 from vla_rl.sim.tabletop.scene_file import Condition, Scene
@@ -30,10 +33,18 @@ _GRIPPER = 6
 class TabletopWorld(World):
     """One episode, with its own `MjData`."""
 
-    def __init__(self, compiled: CompiledScene, scene: Scene, goal: tuple[Condition, ...], qpos: np.ndarray) -> None:
+    def __init__(
+        self,
+        compiled: CompiledScene,
+        scene: Scene,
+        goal: tuple[Condition, ...],
+        qpos: np.ndarray,
+        appearance: Appearance | None,
+    ) -> None:
         self.scene = scene
         self.goal = goal
         self._compiled = compiled
+        self._appearance = appearance
         self.data: Any = mujoco.MjData(compiled.model)
         self.data.qpos[:] = qpos
         mujoco.mj_forward(compiled.model, self.data)
@@ -60,7 +71,11 @@ class TabletopWorld(World):
         return np.concatenate([self.hand_position, axis_angle, fingers])
 
     def image(self, camera: str) -> np.ndarray:
-        return self._compiled.render(self.data, camera)
+        frame = self._compiled.render(self.data, camera, self._appearance)
+        if self._appearance is None:
+            return frame
+        step = round(self.data.time * LIBERO_ROBOT.fps)
+        return self._appearance.degrade(frame, camera, step)
 
     @property
     def hand_position(self) -> np.ndarray:
@@ -129,22 +144,34 @@ class TabletopSimulator:
     """Compiles each scene when an episode first needs it. `scenes` holds the scene of each task."""
 
     def __init__(
-        self, tasks: Sequence[Task], scenes: Sequence[Scene], image_size: int | None, renderer: RendererName
+        self,
+        tasks: Sequence[Task],
+        scenes: Sequence[Scene],
+        image_size: int | None,
+        renderer: RendererName,
+        perturber: Perturber,
     ) -> None:
         self._tasks = tasks
         self._scenes = scenes
         self._image_size = image_size
         self._renderer = renderer
+        self._perturber = perturber
         self._compiled_scenes: dict[int, CompiledScene] = {}  # by the `id` of the scene, which is not hashable
 
     def start(self, episode: Episode) -> TabletopWorld:
         scene = self._scenes[episode.task]
         if id(scene) not in self._compiled_scenes:
             self._compiled_scenes[id(scene)] = CompiledScene(scene, self._image_size, self._renderer)
-        task = self._tasks[episode.task].name
-        goal = scene.tasks[task].goal
-        qpos = sample_initial_qpos(scene, task, _initial_state_rng(episode))
-        return TabletopWorld(self._compiled_scenes[id(scene)], scene, goal, qpos)
+        compiled = self._compiled_scenes[id(scene)]
+        task = self._tasks[episode.task]
+        qpos = sample_initial_qpos(scene, task.name, _initial_state_rng(episode))
+
+        appearance = None
+        perturbation = self._perturber.draw(task, episode)
+        if perturbation:
+            qpos[_POSITION] += perturbation.hand_offset()
+            appearance = Appearance(perturbation, compiled.model, "scene", table_centre=np.zeros(3))
+        return TabletopWorld(compiled, scene, scene.tasks[task.name].goal, qpos, appearance)
 
     def close(self) -> None:
         while self._compiled_scenes:

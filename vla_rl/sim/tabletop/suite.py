@@ -9,7 +9,7 @@ import numpy as np
 from vla_rl.config.fields import RendererName
 from vla_rl.config.parsing import read_yaml, validate
 from vla_rl.errors import UserError
-from vla_rl.sim.mujoco_suite import MujocoSuite
+from vla_rl.sim.perturbation.suite import PerturbableSuite
 from vla_rl.sim.protocol import Capabilities, Expert, Simulator, Task
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.tabletop.scene_file import Scene
@@ -18,7 +18,7 @@ from vla_rl.sim.task_files import task_files
 
 
 @dataclass(frozen=True)
-class TabletopSuite(MujocoSuite):
+class TabletopSuite(PerturbableSuite):
     name: str
     tasks: tuple[Task, ...]
     scenes: tuple[Scene, ...]  # one for each task; the tasks of one file share an instance
@@ -27,20 +27,24 @@ class TabletopSuite(MujocoSuite):
 
     @property
     def user_files(self) -> tuple[Path, ...]:
-        return self.scene_files if Path(self.name).is_absolute() else ()
+        scene_files = self.scene_files if Path(self.name).is_absolute() else ()
+        return (*scene_files, *super().user_files)
 
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(expert=True)
 
     def check_tasks(self, tasks: Sequence[int]) -> None:
+        super().check_tasks(tasks)
         for task in tasks:
             sample_initial_qpos(self.scenes[task], self.tasks[task].name, np.random.default_rng(0))
 
     def open(self, cameras: tuple[str, ...], image_size: int) -> Simulator:
         from vla_rl.sim.tabletop.simulator import TabletopSimulator
 
-        return TabletopSimulator(self.tasks, self.scenes, image_size if cameras else None, self.renderer)
+        return TabletopSimulator(
+            self.tasks, self.scenes, image_size if cameras else None, self.renderer, self.perturber
+        )
 
     def expert(self) -> Expert:
         from vla_rl.sim.tabletop.expert import expert_action

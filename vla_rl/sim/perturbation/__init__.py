@@ -1,0 +1,1 @@
+"""Perturbations that are drawn for each episode: `env.perturb.*`."""
