@@ -15,7 +15,8 @@ from vla_rl.rollout.collector import Collector
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite
+from vla_rl.sim.task_selection import select_tasks
 
 
 def rotate_instructions(suite: Any, tasks: list[int]) -> Suite:

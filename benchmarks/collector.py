@@ -23,7 +23,8 @@ from vla_rl.runtime.devices import choose_device, torch_threads
 from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import EnvPool
 from vla_rl.sim.protocol import Ending
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite
+from vla_rl.sim.task_selection import select_tasks
 
 ROUNDS = 9
 PROMPT_TOKENS = 5  # as in "pick up the red block"

@@ -27,7 +27,8 @@ from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import EvalProtocol
-from vla_rl.sim.registry import find_suite, select_tasks
+from vla_rl.sim.registry import find_suite
+from vla_rl.sim.task_selection import select_tasks
 from vla_rl.train import train_loop
 
 Settings = Mapping[str, object]  # config keys and their values

@@ -114,6 +114,17 @@ def libero_assets():
         yield assets
 
 
+@pytest.fixture(scope="session")
+def robustness_benchmarks(libero_assets):
+    """The folders of LIBERO-Plus and LIBERO-PRO, which their variables then name."""
+    plus = fetch_libero_assets.fetch_plus()
+    pro = fetch_libero_assets.fetch_pro()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLA_RL_LIBERO_PLUS", str(plus))
+        patch.setenv("VLA_RL_LIBERO_PRO", str(pro))
+        yield plus, pro
+
+
 @pytest.fixture
 def cli(capsys):
     """Return a function that runs a command in this process, checks its status, and returns what it printed."""

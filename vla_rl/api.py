@@ -58,40 +58,29 @@ def evaluate(
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.doctor.preflight import check_robot_processes
-    from vla_rl.evaluation.evaluate import Evaluation
-    from vla_rl.evaluation.multi_suite import evaluate_suites
+    from vla_rl.evaluation.multi_suite import evaluate_suites, plan_evaluations
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
     from vla_rl.reporting.hardware import reporting_launch
     from vla_rl.reporting.html import check_report, write_evaluation_report
     from vla_rl.runtime.devices import torch_threads
-    from vla_rl.sim.registry import find_suite
+    from vla_rl.sim.registry import find_suites
 
     model = Checkpoint.find(checkpoint)
     config = _default_to_trained_suite(config, model.card)
     eval_settings = EvalSettings.from_config(config)
-    evaluations = []
-    for name in _suite_names(config.env.suite):
-        check_robot_processes(config, name)
-        suite = find_suite(name, eval_settings.env)
-        evaluations.append(Evaluation(eval_settings, suite, model))
+    check_robot_processes(config, config.env.suite)
+    suites = find_suites(config.env.suite, eval_settings.env)
+    evaluations = plan_evaluations(eval_settings, suites, model)
 
     with torch_threads(config.run.threads), lock_folder(folder):
         check_report(folder)
         config = fit_ranks_to_machine(config)
         with Cluster.without_actors(config, folder) as cluster:
-            launch = reporting_launch(cluster, [evaluation.suite for evaluation in evaluations], model)
+            launch = reporting_launch(cluster, suites, model)
             results = evaluate_suites(evaluations, folder, display or Terminal(), launch)
         write_evaluation_report(folder)
     return results
-
-
-def _suite_names(suites: str) -> list[str]:
-    """Split `env.suite` at its commas, unless it is one path that holds some, alone or as in `gym:PATH:name`."""
-    paths = [part for part in (suites, *suites.split(":")) if "," in part]
-    if any(expand_home(path).exists() for path in paths):
-        return [suites]
-    return [name.strip() for name in suites.split(",")]
 
 
 def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
@@ -102,7 +91,7 @@ def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
     if not card.suite or "suite" in user_keys:
         return config
     # A checkpoint may come from anyone, so it does not get to choose code to run.
-    if any(imports_code(name.strip()) for name in card.suite.split(",")):
+    if imports_code(card.suite):
         raise UserError(
             f"This checkpoint was trained on an imported environment. To import it, add env.suite={card.suite}."
         )

@@ -12,7 +12,7 @@ from vla_rl.rewards.model import reward_model_files
 from vla_rl.sim.protocol import Suite
 
 
-def find_inputs(config: Config, suite: Suite, base: Checkpoint | None) -> dict[str, WatchedFiles]:
+def find_inputs(config: Config, suite: Suite, tasks: list[int], base: Checkpoint | None) -> dict[str, WatchedFiles]:
     """`base` is None while a run has yet to make its own."""
     inputs = {"env.suite": WatchedFiles.of(suite.user_files)}
     plugins = {
@@ -29,7 +29,7 @@ def find_inputs(config: Config, suite: Suite, base: Checkpoint | None) -> dict[s
     if config.critic.path:
         inputs["critic.path"] = WatchedFiles(checkpoint_files(Checkpoint.trainable(config.critic.path)))
     if base is not None:
-        policy = base.meta_model(config.policy, suite.name)
+        policy = base.meta_model(config.policy, suite.statistics_name(tasks[0]))
         inputs["policy.path"] = WatchedFiles(checkpoint_files(base, policy.borrowed_files))
     return {key: files for key, files in inputs.items() if files.checksums}
 

@@ -12,14 +12,17 @@ from vla_rl.errors import UserError
 from vla_rl.learner.algorithm import Algorithm, AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.model_files.card import TrainingEnv
+from vla_rl.model_files.training_env import stage_perturbations
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.task_statistics import TaskStatistics
 from vla_rl.rewards import SuccessReward, success_reward
 from vla_rl.rewards.model import RewardModel
 from vla_rl.rollout.rollouts import RolloutSpec
 from vla_rl.rollout.schedule import EpisodeSchedule
 from vla_rl.runtime.profiling import GIB
+from vla_rl.sim.mixture import members_of
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import episode_options
@@ -40,11 +43,15 @@ class RunSpec:
     def instructions(self) -> list[str]:
         return self.suite.instructions(self.tasks)
 
+    @property
+    def statistics(self) -> TaskStatistics:
+        return TaskStatistics.of(self.base, self.config.policy, self.suite, self.tasks)
+
     def load_policy(self) -> Policy:
-        return self.base.meta_model(self.config.policy, self.suite.name)
+        return self.base.meta_model(self.config.policy, self.suite.statistics_name(self.tasks[0]))
 
     def load_network(self, path: str, key: str) -> Policy:
-        network = Checkpoint.trainable(path).meta_model(self.config.policy, self.suite.name)
+        network = Checkpoint.trainable(path).meta_model(self.config.policy, self.suite.statistics_name(self.tasks[0]))
         policy = self.load_policy()
         same_observations = network.view.same_images(policy.view) and network.state_size == policy.state_size
         if not same_observations or any(network.tokenize(text) != policy.tokenize(text) for text in self.instructions):
@@ -69,7 +76,8 @@ class RunSpec:
     def rollout_spec(self) -> RolloutSpec:
         config = self.config
         pool = PoolSettings.from_config(config)
-        return RolloutSpec(self.suite, self.instructions, pool, config.rollout, prefix_bytes_per_episode(config))
+        prefix_bytes = prefix_bytes_per_episode(config)
+        return RolloutSpec(self.suite, self.instructions, pool, config.rollout, prefix_bytes, self.statistics)
 
     def make_exporter(self, policy: Policy) -> Exporter:
         task_names = tuple(self.suite.tasks[task].name for task in self.tasks)
@@ -77,8 +85,20 @@ class RunSpec:
         suite = self.suite
         env = TrainingEnv(max_steps=config.env.max_steps, options=episode_options(suite.name, config.env))
         base_files = self.guard.inputs["policy.path"] if self.guard else None
+        benchmarks = [member.name for member in members_of(suite) if member.benchmark]
+        perturbations = stage_perturbations(suite.name, config.env, benchmarks)
         return Exporter(
-            self.base, policy, config.policy, config.lora, suite.name, task_names, suite.robot, env, base_files
+            self.base,
+            policy,
+            config.policy,
+            config.lora,
+            suite.name,
+            task_names,
+            suite.robot,
+            env,
+            base_files,
+            perturbations,
+            self.statistics,
         )
 
 
@@ -99,7 +119,11 @@ def prefix_bytes_per_episode(config: Config) -> float:
 def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: int = 1) -> EpisodeSchedule:
     init_states = None
     if config.rollout.starts == "evaluation":
-        init_states = suite.init_states or config.eval.episodes
+        init_states = config.eval.episodes
+    weights = config.env.weights
+    suite_count = len(members_of(suite))
+    if weights and len(weights) != suite_count:
+        raise UserError(f"env.weights has {len(weights)} numbers, and env.suite names {suite_count}. Give one a suite.")
     return EpisodeSchedule(
         suite,
         tasks,
@@ -108,4 +132,5 @@ def make_schedule(config: Config, suite: Suite, tasks: list[int], group_size: in
         group_size=group_size,
         max_steps=config.rollout.max_steps or config.env.max_steps,
         init_states=init_states,
+        weights=weights,
     )

@@ -21,6 +21,7 @@ from vla_rl.learner.supervised.inputs import InputBuilder
 from vla_rl.learner.supervised.loop import SupervisedSettings, fit
 from vla_rl.model_files import card
 from vla_rl.model_files.save_info import warn_if_part_of_run
+from vla_rl.model_files.training_env import stage_perturbations
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.family import FromScratchFamily
@@ -85,6 +86,7 @@ def _train_new_policy(
         model_card = card.ModelCard(
             suite=suite,
             env=_training_env(config.env),
+            perturbations=stage_perturbations(config.env.suite, config.env),
             robot=dataset.robot,
             action_units=dataset.action_units,
             square_frames=dataset.square_frames,
@@ -184,6 +186,7 @@ def _train_adapter(
             config.lora,
             suite,
             tasks=None,
+            perturbations=stage_perturbations(suite, config.env),
             robot=dataset.robot,
             env=env,
             base_files=base_files,

@@ -31,7 +31,7 @@ from vla_rl.display import Display
 from vla_rl.doctor.preflight import check_robot_processes, check_run
 from vla_rl.errors import OutOfMemory, UserError
 from vla_rl.evaluation.differences import describe_differences
-from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.multi_suite import evaluate_suites, plan_evaluations
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import describe
 from vla_rl.folders import has_content, lock_folder
@@ -48,8 +48,10 @@ from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Launch, Ranks
 from vla_rl.sft import fine_tune
+from vla_rl.sim.mixture import members_of
 from vla_rl.sim.protocol import Suite
-from vla_rl.sim.registry import configured_suite, evaluation_suite, is_real_robot, select_tasks
+from vla_rl.sim.registry import configured_suite, evaluation_suite, is_real_robot
+from vla_rl.sim.task_selection import select_tasks
 from vla_rl.trainer import Trainer
 
 
@@ -62,7 +64,7 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     resumed_config = keep_saved_keys(config, run)
     check_run(resumed_config, suite, tasks, run)
     given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
-    inputs = find_inputs(resumed_config, suite, given_base)
+    inputs = find_inputs(resumed_config, suite, tasks, given_base)
     check_inputs(run, first_checksums(inputs), saved_iteration(run))
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
@@ -73,11 +75,11 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
         base = given_base
         if base is None:
             base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
-            inputs = find_inputs(config, suite, base)
+            inputs = find_inputs(config, suite, tasks, base)
             record_inputs(run, first_checksums(inputs), saved_iteration(run))
         guard = RunGuard(run, inputs)
         config = keep_saved_keys(config, run)  # its latest save may now be one from the remote copy
-        config = keep_saved_units(config, suite, base, run)
+        config = keep_saved_units(config, suite, tasks, base, run)
         before = _evaluate(config, eval_suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
@@ -155,7 +157,7 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
                     update = algorithm.update(experience, trainer.buffer, partial(display.progress, "Updating"))
 
             # Log.
-            metrics = episode_metrics(experience, spec.suite.tasks, config.reward.success_only)
+            metrics = episode_metrics(experience, spec.suite, config.reward.success_only)
             metrics |= update.metrics | profiler.pop_metrics()
             if guard:
                 guard.check(iteration - 1)
@@ -193,9 +195,9 @@ def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch)
 def _evaluate(
     config: Config, suite: Suite, checkpoint: Checkpoint, out: Path, display: Display, launch: Launch
 ) -> dict[str, Any]:
-    evaluation = Evaluation(EvalSettings.from_config(config), suite, checkpoint)
+    evaluations = plan_evaluations(EvalSettings.from_config(config), members_of(suite), checkpoint)
     with lock_folder(out):
         check_report(out)
-        results = evaluation.run(out, display, replace=True, launch=launch)
+        results = evaluate_suites(evaluations, out, display, launch, replace=True)
         write_evaluation_report(out)
     return results

@@ -8,7 +8,8 @@ from vla_rl.config.recipes import load_config, shipped_recipes
 from vla_rl.config.schema import Config
 from vla_rl.policies.registry import published_families
 from vla_rl.sim.libero.suite import STEP_LIMITS
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite
+from vla_rl.sim.task_selection import select_tasks
 
 _MINIBATCHES = 2  # so that one of them is trained on after the weights have moved
 _MICRO_BATCHES = 2  # of a minibatch, so that one runs while gradients are held

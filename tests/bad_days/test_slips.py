@@ -17,7 +17,8 @@ from vla_rl.data.dataset import Dataset
 from vla_rl.doctor.preflight import check_policy
 from vla_rl.plugins import import_user_module, parse_arguments
 from vla_rl.serving.model import ServedPolicy
-from vla_rl.sim.registry import configured_suite, select_tasks
+from vla_rl.sim.registry import configured_suite
+from vla_rl.sim.task_selection import select_tasks
 
 pytestmark = pytest.mark.usefixtures("project")
 

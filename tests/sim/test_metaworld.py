@@ -17,8 +17,9 @@ from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.metaworld.tasks import TASKS
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, View
-from vla_rl.sim.registry import find_suite, select_tasks
+from vla_rl.sim.registry import find_suite
 from vla_rl.sim.rendering.opengl_renderer import OpenGlRenderer
+from vla_rl.sim.task_selection import select_tasks
 
 metaworld = pytest.importorskip("metaworld")
 

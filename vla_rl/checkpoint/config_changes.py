@@ -72,12 +72,12 @@ def keep_saved_keys(config: Config, run: Path) -> Config:
     return config.changed("policy", **kept)
 
 
-def keep_saved_units(config: Config, suite: Suite, base: Checkpoint, run: Path) -> Config:
+def keep_saved_units(config: Config, suite: Suite, tasks: list[int], base: Checkpoint, run: Path) -> Config:
     """Go on in the units that the run began in. Release 0.1.0 took every base to act in the unit range."""
     saved_units = _saved_card(run).action_units
     if saved_units is None or units_coincide(suite.robot):
         return config
-    if saved_units == base.meta_model(config.policy, suite.name).action_units:
+    if saved_units == base.meta_model(config.policy, suite.statistics_name(tasks[0])).action_units:
         return config
     return config.changed("policy", action_units=saved_units)
 

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter, whole_tensor_key
+from vla_rl.policies.task_statistics import TaskStatistics
+from vla_rl.sim.registry import split_suites
 from vla_rl.sim.robot import RobotSpec
 
 _EXPLORATION_PREFIX = "exploration."
@@ -37,8 +40,13 @@ class Exporter:
         robot: RobotSpec,
         env: TrainingEnv | None = None,
         base_files: WatchedFiles | None = None,
+        perturbations: tuple[dict[str, Any], ...] = (),
+        statistics: TaskStatistics | None = None,
     ) -> None:
-        """`base_files` are the base's files as they were before the policy was read. Default: as they are now."""
+        """`base_files` are the base's files as they were before the policy was read. Default: as they are now.
+
+        `perturbations` are those of this stage alone. `statistics` are given where the tasks choose them.
+        """
         self._base_files = base_files or WatchedFiles(checkpoint_files(base))
         self._base = base
         self._policy = policy
@@ -48,14 +56,19 @@ class Exporter:
         # These describe this machine, not the model.
         local_keys = {"path", "dtype", "quantization", *options.keys_with(Trait.LOCAL)}
         local_keys |= {"action_units", "allow_mismatch"}  # the card has a field for one, and the other is not inherited
-        recorded = base.options(options, suite).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
+        statistics_suites = statistics.names if statistics else tuple(split_suites(suite))
+        loaded_for = statistics.names[0] if statistics else suite
+        recorded = base.options(options, loaded_for).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
         if not recorded.get("family"):
-            recorded["family"] = base.family(options, suite).name
-        recorded["stats_key"] = policy.stats_key
+            recorded["family"] = base.family(options, loaded_for).name
+        has_several_sets = statistics is not None and statistics.other_policies(policy)
+        recorded["stats_key"] = None if has_several_sets else policy.stats_key
         self._card = ModelCard(
             policy=recorded,
             suite=suite,
+            statistics_suites=() if statistics_suites == (suite,) else statistics_suites,
             tasks=tasks,
+            perturbations=(*base.card.perturbations, *perturbations),
             env=env,
             robot=robot,
             action_units=policy.action_units,

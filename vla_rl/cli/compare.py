@@ -24,7 +24,11 @@ def run(arguments: Namespace) -> None:
         arguments.first, arguments.second, arguments.out, overrides, recipe=recipe, display=display
     )
 
+    benchmarks = {kind["suite"] for kind in comparison["kinds"]}
     for task in comparison["tasks"]:
-        display.say(f"{task['gained']:>4} gained {task['lost']:>4} lost  {task['instruction']}")
+        if task["suite"] not in benchmarks:
+            display.say(f"{task['gained']:>4} gained {task['lost']:>4} lost  {task['instruction']}")
+    for kind in comparison["kinds"]:
+        display.say(f"{kind['gained']:>4} gained {kind['lost']:>4} lost  {kind['suite']}, {kind['kind']}")
     display.say(f"B against A, on {comparison['episodes']} paired episodes: {describe_change(comparison)}")
     display.say(f"Report: {arguments.out / 'report.html'}")

@@ -14,19 +14,9 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl import api
     from vla_rl.display import Terminal
-    from vla_rl.evaluation.statistics import describe
+    from vla_rl.reporting.console import describe_evaluation
 
     recipe, overrides = split_settings(arguments.settings)
     display = Terminal()
     results = api.evaluate(arguments.checkpoint, arguments.out, overrides, recipe=recipe, display=display)
-
-    for suite in results["suites"]:
-        for task in results["tasks"]:
-            if task["suite"] == suite["suite"]:
-                display.say(f"{task['successes']:>4} of {task['episodes']}  {task['instruction']}")
-        display.say(f"Success on {suite['suite']}: {describe(suite)}")
-        if results["videos"]:
-            display.say(f"Videos: {arguments.out / suite['folder'] / 'videos'}")
-    if len(results["suites"]) > 1:
-        display.say(f"Success on all: {describe(results)}")
-    display.say(f"Report: {arguments.out / 'report.html'}")
+    display.say(describe_evaluation(results, arguments.out))

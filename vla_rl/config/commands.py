@@ -18,7 +18,7 @@ _SUPERVISED = (
 _READ_PREFIXES = {
     "train": ("",),  # every key
     "eval": (*_RANKS, "policy.", "env.", "eval.", "rollout.batch_size"),
-    "compare": ("env.", "faults.", "eval.videos", "eval.renderer"),
+    "compare": ("env.", "faults.", "eval.videos", "eval.renderer", "eval.perturbed"),
     "serve": ("run.device", "run.threads", "policy.", "env."),
     "sft": (*_SUPERVISED, "compact."),
     "train-reward": (*_SUPERVISED, "reward.model_frames"),
@@ -43,16 +43,17 @@ _REPLACEMENTS = {
     "train-reward": {"learner.lr": "sft.lr", "run.iterations": "sft.steps"},
     "collect": {"rollout.episodes": "demos.episodes"},
 }
-_PLAYING = ("env.tasks", "env.workers", "env.episodes_per_worker")
+_PLAYING = ("env.tasks", "env.weights", "env.workers", "env.episodes_per_worker")
 _RECORDING = ("demos.episodes", "demos.source", "demos.format", "demos.image_size", "demos.noise")
 _READING = tuple(f"demos.{key}" for key in Demos.model_fields if f"demos.{key}" not in (*_RECORDING, "demos.keep"))
 # Keys that are not read, though the rest of their section is.
 _EXCEPTIONS = {
-    "compare": ("env.tasks",),
+    "eval": ("env.weights",),
+    "compare": ("env.tasks", "env.weights"),
     "serve": _PLAYING,
     "sft": (*_PLAYING, *_RECORDING),
     "train-reward": (*_PLAYING, *_RECORDING, "demos.keep", "sft.statistics"),
-    "collect": (*_READING, "compact.chunk", "compact.bins"),
+    "collect": (*_READING, "env.weights", "compact.chunk", "compact.bins"),
 }
 
 

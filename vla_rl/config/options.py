@@ -32,6 +32,7 @@ class Trait(Enum):
 
     LOCAL = auto()  # it describes this machine, so checkpoints do not record it
     MAY_CHANGE = auto()  # it does not affect what is learned, so it may change when a run resumes
+    SELECTS = auto()  # it chooses among a suite's tasks, and changes no episode
     KEPT = auto()  # a run that resumes takes it from its last save, whose card may have gained it in an upgrade
 
 
@@ -102,6 +103,10 @@ class OpenSection(Section):
     def known_keys(cls) -> list[str]:
         extension_keys = [key for model in cls._option_models() for key in model.model_fields]
         return list(dict.fromkeys([*cls.model_fields, *extension_keys]))
+
+    @classmethod
+    def known_fields(cls) -> dict[str, FieldInfo]:
+        return cls.built_in_fields() | cls.model_fields
 
     @classmethod
     def keys_with(cls, trait: Trait) -> set[str]:

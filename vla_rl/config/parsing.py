@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic.fields import FieldInfo
 
 from vla_rl.config.limits import MAX_NUMBER
 from vla_rl.config.yaml_reader import parse_yaml as parse_yaml
@@ -24,6 +25,10 @@ class Section(BaseModel):
     @classmethod
     def known_keys(cls) -> list[str]:
         return list(cls.model_fields)
+
+    @classmethod
+    def known_fields(cls) -> dict[str, FieldInfo]:
+        return cls.model_fields
 
     @field_validator("*")
     @classmethod
@@ -103,8 +108,9 @@ def _suggest_key(model: type[Section], location: _Location) -> str:
 def _known_keys_at(model: type[Section], location: _Location) -> list[str]:
     """Return the keys of the innermost section on the way to `location`."""
     for key in location:
-        if key in model.model_fields:
-            model = _section_type(model.model_fields[str(key)].annotation) or model
+        field = model.known_fields().get(str(key))
+        if field:
+            model = _section_type(field.annotation) or model
     return model.known_keys()
 
 

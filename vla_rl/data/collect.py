@@ -25,6 +25,7 @@ from vla_rl.model_files.training_env import warn_of_other_training_env
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.task_statistics import TaskStatistics
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
@@ -33,7 +34,8 @@ from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.batched_pool import BatchedSuite
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
-from vla_rl.sim.registry import configured_suite, is_real_robot, select_tasks
+from vla_rl.sim.registry import configured_suite, is_real_robot
+from vla_rl.sim.task_selection import select_tasks
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _record_dataset(settings: CollectSettings, folder: Path, display: Display) -
     max_steps = settings.env.max_steps or max(suite.tasks[task].max_steps for task in tasks)
     check_episodes({"demos.episodes": demos.episodes, "the tasks": len(tasks)}, max_steps)
 
-    policy = _load_policy(settings, suite) if demos.source == "policy" else None
+    policy = _load_policy(settings, suite, tasks) if demos.source == "policy" else None
     default_image_size = policy.view.size if policy else settings.compact.image_size
     view = View(cameras, demos.image_size or default_image_size, keep_aspect=True)
     recorder = Recorder(suite, view, settings.env.max_steps, demos.noise, keep_failures=demos.keep == "all")
@@ -224,11 +226,11 @@ def _policy_jobs(
     return _RecordingJobs(recorder.record_replay, arguments)
 
 
-def _load_policy(settings: CollectSettings, suite: Suite) -> Policy:
+def _load_policy(settings: CollectSettings, suite: Suite, tasks: list[int]) -> Policy:
     if settings.policy.path is None:
         raise UserError("demos.source=policy needs a checkpoint. Set policy.path.")
     checkpoint = Checkpoint.find(settings.policy.path)
-    policy = checkpoint.load(settings.policy, suite.name, choose_device(settings.device))
+    policy = checkpoint.load(settings.policy, suite.statistics_name(tasks[0]), choose_device(settings.device))
     policy.check_robot(suite.name, suite.robot)
     warn_of_other_training_env(checkpoint.card, suite.name, settings.env)
     policy.truncate(settings.rollout.top_k, settings.rollout.top_p)
@@ -242,12 +244,13 @@ def _run_policy(
     suite = recorder.suite
     episodes_per_task = settings.demos.episodes
     instructions = suite.instructions(tasks)
+    statistics = TaskStatistics.of(Checkpoint.find(str(settings.policy.path)), settings.policy, suite, tasks)
     progress = partial(display.progress, "Acting")
     rng = np.random.default_rng([settings.seed, Stream.COLLECTED_EPISODES])
 
     replays: dict[int, list[_Replay]] = {task: [] for task in tasks}
     with open_pool(suite, policy.view, settings.pool) as pool:
-        collector = Collector(pool, Agent(policy), instructions, settings.rollout.batch_size)
+        collector = Collector(pool, Agent(policy), instructions, settings.rollout.batch_size, statistics=statistics)
         for _ in range(TRIES):
             episodes = []
             for task in tasks:

@@ -64,12 +64,14 @@ class Recorder:
     def draw_episode(self, task: int, rng: np.random.Generator) -> Episode:
         """Return an episode from a start that evaluation never uses."""
         limit = self.max_steps or self.suite.tasks[task].max_steps
-        return Episode(task, int(rng.integers(2**32)), limit, settle_steps=self.suite.settle_steps)
+        owner, _ = self.suite.locate(task)
+        return Episode(task, int(rng.integers(2**32)), limit, settle_steps=owner.settle_steps)
 
     def record_expert(self, simulator: Simulator, job: tuple[int, int, int]) -> Demonstration:
         """Record the expert. Noise on the executed action, but not on its label, shows a policy how to recover."""
         task, seed, index = job
-        expert = self.suite.expert()
+        owner, _ = self.suite.locate(task)
+        expert = owner.expert()
         rng = self.expert_rng(task, seed, index)
 
         def noisy_expert(runner: EpisodeRunner) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from vla_rl.doctor.context import CheckContext
 from vla_rl.doctor.preflight import check_outputs, check_policy, check_recipe, check_robot_processes
 from vla_rl.doctor.units import format_bytes
 from vla_rl.errors import UserError
-from vla_rl.evaluation.evaluate import Evaluation
+from vla_rl.evaluation.multi_suite import plan_evaluations
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import cache_dir
 from vla_rl.folders import has_content, require_unlocked
@@ -40,11 +40,13 @@ from vla_rl.reporting.hardware import (
 )
 from vla_rl.run_inputs import find_inputs, first_checksums
 from vla_rl.run_spec import RunSpec
+from vla_rl.sim.mixture import members_of
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Episode, Suite, View
-from vla_rl.sim.registry import configured_suite, evaluation_suite, select_tasks
+from vla_rl.sim.registry import configured_suite, evaluation_suite, split_suites
 from vla_rl.sim.rendering.info import RendererInfo
+from vla_rl.sim.task_selection import select_tasks
 
 _REPORTED_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "mujoco")
 _DEFAULT_IMAGE_SIZE = 256  # of the test frame, when there is no policy to ask
@@ -52,7 +54,8 @@ _DEFAULT_IMAGE_SIZE = 256  # of the test frame, when there is no policy to ask
 
 def check_versions(context: CheckContext) -> str:
     offered_extras = metadata("vla-rl").get_all("Provides-Extra", [])
-    suite_extras = [extra for extra in offered_extras if context.config.env.suite.startswith(extra)]
+    suites = split_suites(context.config.env.suite)
+    suite_extras = [extra for extra in offered_extras if any(suite.startswith(extra) for suite in suites)]
     for line in requires("vla-rl") or []:
         _check_requirement(Requirement(line), ["libero", *suite_extras])
     versions = [f"{package} {version(package)}" for package in _REPORTED_PACKAGES]
@@ -142,12 +145,13 @@ def check_checkpoint(context: CheckContext) -> str:
 
     base = Checkpoint.trainable(config.policy.path or str(own_base))
     if saved_iteration(context.run):
-        inputs = find_inputs(config, context.suite, base)
+        inputs = find_inputs(config, context.suite, context.tasks, base)
         check_inputs(context.run, first_checksums(inputs), saved_iteration(context.run))
-    policy = _use_base(context, base).load_policy()
+    spec = _use_base(context, base)
+    policy = spec.load_policy()
     finding = f"{policy.family} in {base.name}"
     if policy.stats_key:
-        finding += f", statistics '{policy.stats_key}'"
+        finding += f", statistics {', '.join(map(repr, spec.statistics.keys(policy)))}"
     return finding
 
 
@@ -156,7 +160,7 @@ def _use_random_policy(context: CheckContext) -> str:
     config = context.config
     family = from_scratch_family(config.policy)
     assert family  # `check_policy` has refused the recipe otherwise
-    instructions = [task.instruction for task in context.suite.tasks]
+    instructions = context.suite.instructions(context.tasks)
     options = config.policy.parse_options(family.options, "policy.*")
     policy = family.create(config.compact, options, context.suite.robot, instructions, None)
 
@@ -168,7 +172,8 @@ def _use_random_policy(context: CheckContext) -> str:
 
 
 def _use_base(context: CheckContext, base: Checkpoint) -> RunSpec:
-    Evaluation(EvalSettings.from_config(context.config), context.suite, base)  # which checks the `eval.*` keys
+    settings = EvalSettings.from_config(context.config)
+    plan_evaluations(settings, members_of(context.suite), base)  # which checks the `eval.*` keys
     context.spec = RunSpec(context.config, base, context.suite, context.tasks)
     return context.spec
 
@@ -184,7 +189,8 @@ def check_frame(context: CheckContext) -> str:
 
 def _check_frame_of(suite: Suite, context: CheckContext, path: Path) -> str:
     view = context.spec.load_policy().view if context.spec else View(suite.robot.cameras[:1], _DEFAULT_IMAGE_SIZE)
-    episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=suite.settle_steps)
+    owner, _ = suite.locate(context.tasks[0])
+    episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=owner.settle_steps)
     with open_pool(suite, view, PoolSettings(faults=context.config.faults)) as pool:
         images = pool.first_images(episode)
     own_renderer = suite.renderer_probe()()

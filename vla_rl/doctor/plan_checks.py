@@ -6,7 +6,8 @@ from vla_rl.errors import UserError
 from vla_rl.files import expand_home
 from vla_rl.model_files import hub
 from vla_rl.policies.registry import published_families
-from vla_rl.sim.registry import is_real_robot, select_tasks, suite_for_planning
+from vla_rl.sim.registry import is_real_robot, suite_for_planning
+from vla_rl.sim.task_selection import select_tasks
 
 
 def outline_suite(context: CheckContext) -> str:

@@ -15,6 +15,7 @@ from vla_rl.config.schema import Config
 from vla_rl.doctor.disk_space import SaveSize, estimate_save_size, peak_save_bytes
 from vla_rl.doctor.job_size import check_job_size
 from vla_rl.errors import UserError
+from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.protocols import check_settings
 from vla_rl.learner.algorithm import AlgorithmSettings
@@ -30,6 +31,7 @@ from vla_rl.rewards.function import RewardFunction
 from vla_rl.rewards.model import read_reward_model_config
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.profiling import GIB
+from vla_rl.sim.mixture import members_of
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import evaluation_suite, is_real_robot
 from vla_rl.sim.rendering.opengl import choose_backend
@@ -70,7 +72,10 @@ def check_outputs(run: Path) -> None:
     """Refuse a run whose report or evaluations would take the place of the user's own files."""
     check_report(run)
     for stage in ("before", "after"):
-        require_empty_or_evaluation(run / "eval" / stage)
+        folder = run / "eval" / stage
+        holds_several_suites = any(folder.glob(f"*/{LOG_FILE}"))
+        if not holds_several_suites:
+            require_empty_or_evaluation(folder)
 
 
 def check_recipe(config: Config, suite: Suite) -> None:
@@ -78,7 +83,8 @@ def check_recipe(config: Config, suite: Suite) -> None:
     eval_suite = evaluation_suite(config, suite)
     if suite.uses_opengl or eval_suite.uses_opengl:
         choose_backend()
-    check_settings(config.eval, suite)
+    for member in members_of(suite):
+        check_settings(config.eval, member)
     check_job_size(config, suite)
     check_trackers(config.log)
     algorithm = make_algorithm(AlgorithmSettings.from_config(config))
@@ -104,6 +110,7 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     spec = RunSpec(config, Checkpoint.trainable(config.policy.path), suite, tasks)
     agent = spec.build_agent()
     agent.policy.check_robot(suite.name, suite.robot)
+    spec.statistics.other_policies(agent.policy)  # which refuses a suite that it has no statistics for
     check_tensor_parallel(agent.policy, config.learner.tensor_parallel)
     check_base(run, spec.base.fingerprint())
     spec.open_reward_model(agent.policy)

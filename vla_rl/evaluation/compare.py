@@ -15,7 +15,7 @@ from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import PairedOutcome, paired
 from vla_rl.files import write_json
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _EpisodeKey(NamedTuple):
@@ -57,6 +57,8 @@ def compare(first: Path, second: Path, folder: Path, settings: EvalSettings, dis
         **paired(list(pairs.values())),
         "unpaired": len(first_outcomes) + len(second_outcomes) - 2 * len(pairs),
         "differences": differences,
+        "trained_on_perturbations": [side.results.get("trained_on_perturbations", []) for side in sides],
+        "kinds": _compare_kinds(second_results, pairs),
         "tasks": task_comparisons,
         "videos": [{"file": str(video.path.relative_to(folder)), "instruction": video.instruction} for video in videos],
     }
@@ -110,3 +112,19 @@ def _compare_tasks(results: Results, pairs: dict[_EpisodeKey, PairedOutcome]) ->
             identity = {key: task[key] for key in ("suite", "task", "name", "instruction")}
             comparisons.append(identity | paired(pairs_by_task[suite_and_name]))
     return comparisons
+
+
+def _compare_kinds(results: Results, pairs: dict[_EpisodeKey, PairedOutcome]) -> list[dict[str, Any]]:
+    """Return the paired test of each kind of a benchmark's variants."""
+    tasks = tasks_by_name(results)
+    pairs_by_kind = defaultdict(list)
+    for key, pair in pairs.items():
+        variant = tasks[key.suite, key.task].get("variant")
+        if variant:
+            pairs_by_kind[key.suite, variant["kind"]].append(pair)
+    return [
+        {"suite": suite["suite"], "kind": kind} | paired(pairs_by_kind[suite["suite"], kind])
+        for suite in results["suites"]
+        for kind in (suite.get("benchmark") or {}).get("kinds", ())
+        if (suite["suite"], kind) in pairs_by_kind
+    ]

@@ -29,6 +29,7 @@ def describe_differences(first: Results, second: Results) -> list[str]:
             differences += _describe_renderers(settings, second_settings[suite])
             if settings.get("settle_opens_gripper") != second_settings[suite].get("settle_opens_gripper"):
                 differences.append("The sides differ in their starts: only one opens the gripper as the scene settles.")
+    differences += _describe_prompts(first, second)
     differences += _describe_tasks(first, second)
     for package, version in first["versions"].items():
         other_version = second["versions"].get(package, version)
@@ -43,7 +44,9 @@ def _rules(results: Results) -> dict[str, Any]:
     for suite, settings in settings_by_suite(results).items():
         for key in ("temperature", "top_k", "top_p"):
             rules[f"the {key} on {suite}"] = settings.get(key)
-        rules[f"the env on {suite}"] = without_renderer(settings.get("env", {})) or None
+        options = without_renderer(settings.get("env", {}))
+        options.pop("prompts", None)  # what the prompts' faults cost is worth comparing
+        rules[f"the env on {suite}"] = options or None
     for (suite, name), task in tasks_by_name(results).items():
         rules[f"the step limit of {suite} task {name}"] = task["max_steps"]
     return rules
@@ -74,6 +77,18 @@ def _describe_policy_keys(first: Settings, second: Settings) -> list[str]:
         if both_resolved or key == "quantization" or None not in (first_value, second_value):
             differences.append(f"The sides differ in policy.{key}: {first_value} and {second_value}.")
     return differences
+
+
+def _describe_prompts(first: Results, second: Results) -> list[str]:
+    first_prompts, second_prompts = (
+        {suite["suite"]: suite["benchmark"]["prompts"] for suite in results["suites"] if suite.get("benchmark")}
+        for results in (first, second)
+    )
+    return [
+        f"The sides differ in env.prompts: {prompts} and {second_prompts[suite]}."
+        for suite, prompts in first_prompts.items()
+        if second_prompts.get(suite, prompts) != prompts
+    ]
 
 
 def _describe_tasks(first: Results, second: Results) -> list[str]:

@@ -14,7 +14,7 @@ from vla_rl.evaluation.folder import claim_folder, finished_results
 from vla_rl.evaluation.identity import Settings, describe_changes, knows_files
 from vla_rl.evaluation.pictures import has_videos, picture_keeper, replace_videos, save_model_view
 from vla_rl.evaluation.plausibility import probe_simulator, warn_of_instant_successes
-from vla_rl.evaluation.protocols import choose_protocol, evaluation_episodes
+from vla_rl.evaluation.protocols import choose_protocol, episodes_per_task, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
 from vla_rl.evaluation.results import RESULTS_FILE, Results, build_results
 from vla_rl.evaluation.settings import EvalSettings
@@ -28,36 +28,44 @@ from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.task_statistics import TaskStatistics
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite
-from vla_rl.sim.registry import episode_options, is_real_robot, select_tasks
+from vla_rl.sim.registry import episode_options, is_real_robot
+from vla_rl.sim.task_selection import select_tasks
 from vla_rl.sim.units import ActionUnits, units_coincide
 
 
 class Evaluation:
     """One checkpoint on one suite. Making one checks the settings and the files, and runs nothing."""
 
-    def __init__(self, settings: EvalSettings, suite: Suite, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, settings: EvalSettings, suite: Suite, checkpoint: Checkpoint, tasks: list[int] | None = None
+    ) -> None:
+        """Without `tasks`, it runs those of `env.tasks`."""
         self.settings = settings
         self.suite = suite
         self._checkpoint = checkpoint
-        self._tasks = select_tasks(suite, settings.env.tasks)
+        self._tasks = tasks or select_tasks(suite, settings.env.tasks)
+        self._statistics_name = suite.statistics_name(self._tasks[0])
 
-        meta_model = checkpoint.meta_model(settings.policy, suite.name)
+        meta_model = checkpoint.meta_model(settings.policy, self._statistics_name)
         meta_model.check_robot(suite.name, suite.robot)
         self._action_units = meta_model.action_units
-        family = checkpoint.family(settings.policy, suite.name)
+        family = checkpoint.family(settings.policy, self._statistics_name)
         self._protocol = choose_protocol(settings.eval, suite, family, meta_model)
         meta_model.truncate(settings.eval.top_k, settings.eval.top_p)  # refuses them for a policy without tokens
         self.episodes = evaluation_episodes(settings.eval, suite, self._tasks, self._protocol, settings.env.max_steps)
         self._temperature = self._choose_temperature()
-        self._policy_options = self._choose_policy_options()
+        self._statistics = TaskStatistics.of(checkpoint, self._chosen_policy_options(), suite, self._tasks)
+        self._policy_options = checkpoint.options(self._statistics.options, self._statistics_name)
         self._family = family
-        self._keys_in_force = self._resolved_policy_keys(checkpoint.meta_model(self._policy_options, suite.name))
+        policy_in_force = checkpoint.meta_model(self._policy_options, self._statistics_name)
+        self._keys_in_force = self._resolved_policy_keys(policy_in_force)
         plugin_files = name_files(source_files(self._policy_options.family or ""))
         self._model_files = WatchedFiles(checkpoint_files(checkpoint, meta_model.borrowed_files) | plugin_files)
         self._env_files = WatchedFiles.of(suite.user_files)
@@ -104,6 +112,7 @@ class Evaluation:
         name = str(adapter.folder.resolve()) if adapter else self._checkpoint.name
         max_videos = self.settings.eval.videos
         results = build_results(name, self.suite, self._tasks, recorded_settings, trajectories, videos, max_videos)
+        results["trained_on_perturbations"] = list(self._checkpoint.card.perturbations)
         held_folder.check()
         write_json(out / RESULTS_FILE, results)
         return results
@@ -116,12 +125,12 @@ class Evaluation:
             raise UserError("eval.top_k and eval.top_p have no effect on greedy actions. Set eval.temperature.")
         return temperature
 
-    def _choose_policy_options(self) -> schema.Policy:
-        """The user's options come first, then those of a protocol that the user named, then the checkpoint's."""
+    def _chosen_policy_options(self) -> schema.Policy:
+        """The user's options come first, then those of a protocol that the user named. The checkpoint's come last."""
         overrides = self.settings.policy.model_dump(exclude_unset=True)
         if self.settings.eval.protocol:
             overrides = self._protocol.policy_options | overrides
-        return self._checkpoint.options(self.settings.policy.model_copy(update=overrides), self.suite.name)
+        return self.settings.policy.model_copy(update=overrides)
 
     def _settings(self) -> Settings:
         """Return all that decides how the episodes go, in the form in which it reads back from JSON."""
@@ -137,7 +146,7 @@ class Evaluation:
             "temperature": self._temperature,
             "top_k": self.settings.eval.top_k,
             "top_p": self.settings.eval.top_p,
-            "episodes": self.settings.eval.episodes,
+            "episodes": episodes_per_task(self.settings.eval, self.suite),
             "seeds": self.settings.eval.seeds,
             "step_limits": {episode.task: episode.max_steps for episode in self.episodes},
         }
@@ -155,7 +164,7 @@ class Evaluation:
         """Return the values that are in force, of those keys that the checkpoint's family takes."""
         keys = {"family": self._policy_options.family or self._family.name, "action_units": policy.action_units}
         if policy.stats_key is not None:
-            keys["stats_key"] = policy.stats_key
+            keys["stats_key"] = ", ".join(self._statistics.keys(policy))
         for key in ("chunk", "horizon"):
             if key in self._family.options.model_fields:
                 keys[key] = getattr(policy, key)
@@ -170,7 +179,7 @@ class Evaluation:
             return
 
         device = choose_device(ranks.device or settings.device)
-        policy = self._checkpoint.load(self._policy_options, self.suite.name, device)
+        policy = self._checkpoint.load(self._policy_options, self._statistics_name, device)
         policy.truncate(settings.eval.top_k, settings.eval.top_p)
         _require_unchanged(self._model_files)
 
@@ -187,13 +196,13 @@ class Evaluation:
         with open_pool(self.suite, view, pool_settings) as pool:
             if ranks.is_main and pool.capabilities.replay:
                 save_model_view(pool.first_images(self.episodes[0]), out)
-            collector = Collector(pool, Agent(policy), instructions, batch_size)
+            collector = Collector(pool, Agent(policy), instructions, batch_size, statistics=self._statistics)
             trajectories = collector.collect(
                 episodes,
                 self._temperature,
                 progress=partial(display.progress, "Evaluating"),
                 on_finished=log_episode,
-                on_result=picture_keeper(pool, self.episodes[0], out, keep_frames=settings.eval.videos > 0),
+                on_result=picture_keeper(pool, self.episodes, out, keep_frames=settings.eval.videos > 0),
             )
             if ranks.is_main and self.suite.needs_probing:
                 probe_simulator(pool, self.episodes, trajectories, settings.env.episodes_per_worker)

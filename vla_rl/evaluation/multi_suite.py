@@ -1,5 +1,6 @@
 """Evaluating one checkpoint on several suites."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,32 @@ from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.results import RESULTS_FILE, merge_results, read_results
+from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import safe_name, write_json
 from vla_rl.folders import lock_folder, require_new
+from vla_rl.policies.loading import Checkpoint
 from vla_rl.runtime.ranks import Launch, run_alone
+from vla_rl.sim.mixture import suite_label
+from vla_rl.sim.protocol import Suite
+from vla_rl.sim.task_selection import select_in_each
+
+
+def plan_evaluations(settings: EvalSettings, suites: Sequence[Suite], checkpoint: Checkpoint) -> list[Evaluation]:
+    """Return an evaluation of each suite, on its share of `env.tasks`."""
+    tasks_of_suites = select_in_each(suites, settings.env.tasks)
+    return [
+        Evaluation(settings, suite, checkpoint, tasks) for suite, tasks in zip(suites, tasks_of_suites, strict=True)
+    ]
 
 
 def evaluate_suites(
-    evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone
+    evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone, replace: bool = False
 ) -> dict[str, Any]:
     """Run the evaluations, and return their joint results. If there are several, each gets a subfolder of `out`."""
     if len(evaluations) == 1:
-        return evaluations[0].run(out, display, launch=launch)
+        return evaluations[0].run(out, display, replace, launch)
 
-    folders = [safe_name(Path(evaluation.suite.name).name) for evaluation in evaluations]
+    folders = [safe_name(suite_label(evaluation.suite)) for evaluation in evaluations]
     if len(set(folders)) < len(folders):
         raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
     _require_own_folder(out, folders)
@@ -28,7 +42,7 @@ def evaluate_suites(
     results_by_folder = {}
     for folder, evaluation in zip(folders, evaluations, strict=True):
         with lock_folder(out / folder):
-            results_by_folder[folder] = evaluation.run(out / folder, display, launch=launch)
+            results_by_folder[folder] = evaluation.run(out / folder, display, replace, launch)
     results = merge_results(results_by_folder)
     write_json(out / RESULTS_FILE, results)
     return results

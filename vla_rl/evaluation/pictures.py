@@ -9,6 +9,7 @@ from vla_rl.display import Display
 from vla_rl.evaluation.frames import FrameWriter, frames_path
 from vla_rl.evaluation.results import MODEL_VIEW_FILE, Results
 from vla_rl.evaluation.settings import EvalSettings
+from vla_rl.evaluation.variants import example_tasks
 from vla_rl.evaluation.video import Clip, Video, failures_first, render_stored_videos, render_videos
 from vla_rl.rollout.collector import OnResult
 from vla_rl.rollout.trajectory import Trajectory
@@ -16,23 +17,40 @@ from vla_rl.sim.pool.base import EnvPool, StepResult
 from vla_rl.sim.protocol import Episode, Suite
 
 
-def save_model_view(images: np.ndarray, out: Path) -> None:
-    Image.fromarray(np.hstack(list(images))).save(out / MODEL_VIEW_FILE)
+def save_model_view(images: np.ndarray, out: Path, file: str = MODEL_VIEW_FILE) -> None:
+    (out / file).parent.mkdir(exist_ok=True)
+    Image.fromarray(np.hstack(list(images))).save(out / file)
 
 
-def picture_keeper(pool: EnvPool, first_episode: Episode, out: Path, keep_frames: bool) -> OnResult:
-    """Return a function that keeps what videos and the model's view need of episodes that cannot be replayed."""
+def picture_keeper(pool: EnvPool, episodes: list[Episode], out: Path, keep_frames: bool) -> OnResult:
+    """Return a function that keeps what videos and the model's view need of episodes that cannot be replayed.
+
+    For a benchmark, it keeps the example frames.
+    """
     if pool.capabilities.replay:
-        return lambda episode, result: None
+        return _example_keeper(pool.suite, episodes, out)
     frame_writer = FrameWriter(out, pool.view.cameras[0])
 
     def keep_pictures(episode: Episode, result: StepResult) -> None:
-        if episode == first_episode and result.steps == 0:
+        if episode == episodes[0] and result.steps == 0:
             save_model_view(result.images, out)
         if keep_frames:
             frame_writer.add(episode, result)
 
     return keep_pictures
+
+
+def _example_keeper(suite: Suite, episodes: list[Episode], out: Path) -> OnResult:
+    first_episodes: dict[int, Episode] = {}  # by task
+    for episode in episodes:
+        first_episodes.setdefault(episode.task, episode)
+    files = {first_episodes[task]: file for task, file in example_tasks(suite, list(first_episodes)).items()}
+
+    def keep_example(episode: Episode, result: StepResult) -> None:
+        if result.steps == 0 and episode in files:
+            save_model_view(result.images, out, files[episode])
+
+    return keep_example
 
 
 def has_videos(results: Results, out: Path, max_videos: int) -> bool:

@@ -8,11 +8,16 @@ from vla_rl.policies.family import Family
 from vla_rl.sim.protocol import Episode, EvalProtocol, Suite
 
 
+def episodes_per_task(settings: schema.Eval, suite: Suite) -> int:
+    is_default = settings.episodes == schema.Eval().episodes  # a run's config.yaml spells every default out
+    return suite.default_episodes if is_default and suite.default_episodes else settings.episodes
+
+
 def check_settings(settings: schema.Eval, suite: Suite) -> None:
     names = [protocol.name for protocol in suite.protocols]
     if settings.protocol is not None and settings.protocol not in names:
         raise UserError(f"eval.protocol is '{settings.protocol}'. For {suite.name}, choose from: {', '.join(names)}.")
-    if suite.init_states is not None and settings.episodes > suite.init_states:
+    if suite.init_states is not None and episodes_per_task(settings, suite) > suite.init_states:
         raise UserError(
             f"eval.episodes is {settings.episodes}, but {suite.name} "
             f"has {suite.init_states} evaluation states per task."
@@ -32,7 +37,8 @@ def evaluation_episodes(
     settings: schema.Eval, suite: Suite, tasks: list[int], protocol: EvalProtocol, max_steps: int | None = None
 ) -> list[Episode]:
     """Return each task's first `eval.episodes` evaluation states, each with `eval.seeds` seeds."""
-    counts = {"eval.episodes": settings.episodes, "eval.seeds": settings.seeds, "the tasks": len(tasks)}
+    episodes = episodes_per_task(settings, suite)
+    counts = {"eval.episodes": episodes, "eval.seeds": settings.seeds, "the tasks": len(tasks)}
     check_episodes(counts, max_steps or protocol.max_steps or max(suite.tasks[task].max_steps for task in tasks))
     settle_steps = suite.settle_steps if protocol.settle_steps is None else protocol.settle_steps
     return [
@@ -46,6 +52,6 @@ def evaluation_episodes(
             settle_opens_gripper=protocol.settle_opens_gripper,
         )
         for task in tasks
-        for index in range(settings.episodes)
+        for index in range(episodes)
         for repeat in range(settings.seeds)
     ]

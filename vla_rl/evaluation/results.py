@@ -3,6 +3,7 @@
 import platform
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 from vla_rl.errors import UserError
 from vla_rl.evaluation.results_schema import check_results
 from vla_rl.evaluation.statistics import summarize
+from vla_rl.evaluation.variants import describe_benchmark
 from vla_rl.evaluation.video import Video
 from vla_rl.files import check_format, read_json
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.robot_record import robot_to_json
 
-FORMAT = 3
+FORMAT = 4
 RESULTS_FILE = "results.json"
 MODEL_VIEW_FILE = "model_view.png"  # the first observation, as the policy sees it
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
@@ -67,6 +69,7 @@ def build_results(
     outcomes: dict[int, list[bool]] = {task: [] for task in tasks}
     for trajectory in counted:
         outcomes[trajectory.episode.task].append(trajectory.success)
+    benchmark = {"benchmark": describe_benchmark(suite, tasks, counted)} if suite.benchmark else {}
     return {
         "format": FORMAT,
         "checkpoint": checkpoint_name,
@@ -80,6 +83,7 @@ def build_results(
                 **totals,
                 "settings": recorded_settings,
                 "robot": robot_to_json(suite.robot),
+                **benchmark,
             }
         ],
         "tasks": [_task_summary(suite, task, outcomes[task], step_limits[str(task)]) for task in tasks],
@@ -107,12 +111,14 @@ def merge_results(results_by_folder: dict[str, dict[str, Any]]) -> dict[str, Any
 
 
 def _task_summary(suite: Suite, task: int, outcomes: list[bool], max_steps: int) -> dict[str, Any]:
+    variant = suite.tasks[task].variant
     return {
         "suite": suite.name,
         "task": task,
         "name": suite.tasks[task].name,
         "instruction": suite.tasks[task].instruction,
         "max_steps": max_steps,
+        **({"variant": asdict(variant)} if variant else {}),
         **summarize(outcomes),
     }
 

@@ -1,4 +1,4 @@
-"""What `results.json` must hold for a report or a comparison to be made of it. Formats 1 and 2 hold less."""
+"""What `results.json` must hold for a report or a comparison to be made of it. Earlier formats hold less."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -35,12 +35,44 @@ class RecordedSettings(_Part):
     files: _Files = _Files(checkpoint={}, env={})
 
 
+class _Variant(_Part):
+    suite: str
+    task: _Count
+    kind: str
+    level: _Count | None
+
+
+class _Example(_Variant):
+    file: str
+    name: str
+    instruction: str
+
+
+class _Row(_Part):
+    title: str
+    kinds: dict[str, _Totals]
+    total: _Totals
+
+
+class _Benchmark(_Part):
+    kinds: list[str]
+    prompts: str
+    variants: _Count
+    all_variants: _Count
+    unavailable: dict[str, _Count]
+    sampled_from: _Count | None
+    sample_seed: _Count | None
+    table: Annotated[list[_Row], Field(min_length=1)]
+    examples: list[_Example]
+
+
 class _Suite(_Totals):
     suite: str
     folder: _FolderName
     picture: str
     settings: RecordedSettings
     robot: dict[str, Any] = {}
+    benchmark: _Benchmark | None = None
 
 
 class _Task(_Totals):
@@ -49,6 +81,7 @@ class _Task(_Totals):
     name: str
     instruction: str
     max_steps: _Count
+    variant: _Variant | None = None
 
 
 class _Record(_Part):
@@ -75,6 +108,7 @@ class _Results(_Totals):
     records: list[_Record]
     faults: list[_Record]
     videos: list[_Video]
+    trained_on_perturbations: list[dict[str, Any]] = []
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -17,7 +17,7 @@ from vla_rl.sim.robot_record import robot_from_json, robot_to_json
 from vla_rl.sim.units import ActionUnits
 
 FILE = "vla_rl.json"
-FORMAT = 3
+FORMAT = 4
 
 
 class BaseReference(Section):
@@ -77,7 +77,9 @@ class ModelCard(Section):
     format: int = FORMAT
     policy: dict[str, Any] = {}  # noqa: RUF012  (the `policy.*` keys that it was trained with)
     suite: str | None = None
+    statistics_suites: tuple[str, ...] = ()  # the suites that `suite` is made of, or whose tasks it varies
     tasks: tuple[str, ...] | None = None
+    perturbations: tuple[dict[str, Any], ...] = ()  # of each stage of its training that had any, its bases' first
     env: TrainingEnv | None = None  # formats 1 and 2 have none
     base: BaseReference | None = None  # adapters only
     merged: tuple[str, ...] = ()  # fingerprints of the adapters that are already in these weights

@@ -1,11 +1,21 @@
-"""Naming the `env.*` keys that are not those that a checkpoint was trained with."""
+"""The `env.*` keys that a checkpoint was trained with: its perturbations, and those that are now otherwise."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vla_rl.config import schema
 from vla_rl.model_files.card import ModelCard
 from vla_rl.sim.registry import episode_options, imports_code, without_renderer
+
+
+def stage_perturbations(suite: str, env: schema.Env, benchmarks: Sequence[str] = ()) -> tuple[dict[str, Any], ...]:
+    """Return what a stage of training adds to a card's `perturbations`. `benchmarks` are those that it trains on."""
+    perturbations = dict(episode_options(suite, env).get("perturb", {}))
+    if benchmarks:
+        perturbations["variants"] = ",".join(benchmarks)
+    return (perturbations,) if perturbations.keys() - {"share"} else ()
 
 
 def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> None:
@@ -17,7 +27,7 @@ def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> 
         trained["max_steps"] = card.env.max_steps
         current["max_steps"] = env.max_steps
     for key in trained | current:
-        if trained.get(key) != current.get(key):
+        if key != "perturb" and trained.get(key) != current.get(key):
             before = _describe_env_key(key, trained.get(key))
             now = _describe_env_key(key, current.get(key))
             warnings.warn(f"This checkpoint was trained with {before}, and is evaluated with {now}.", stacklevel=1)

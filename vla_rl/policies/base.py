@@ -17,6 +17,7 @@ from vla_rl.model_files.weights import Weights
 from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.distributions import Distribution, Truncation
 from vla_rl.policies.frames import preprocess_frame, warn_of_other_aspect
+from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.observations import Images, check_instruction, read_images, read_state
 from vla_rl.policies.quantization import read_quantized_layers
 from vla_rl.sim.protocol import View
@@ -114,6 +115,8 @@ class Policy(nn.Module, ABC):
     autocasts_blocks: ClassVar[bool] = False  # whether every linear layer of its `blocks` runs under `autocast`
     perceives: bool = False  # whether it has `perceive`, which needs vision towers that read nothing but the images
     state_size: int = 0  # 0 when the state is not read
+    # Set it if this is all that statistics do to the state. Suites that train together can then each have their own.
+    raw_state_normalizer: Normalizer | None = None
     # Of `to_simulator`'s result. What the checkpoint's card or `policy.action_units` says replaces the family's value.
     action_units: ActionUnits = "unit_range"
     robot: RobotSpec | None = None  # the one that it was trained for, if its card says

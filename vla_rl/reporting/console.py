@@ -1,10 +1,11 @@
-"""What a run prints on the console."""
+"""What a run and an evaluation print on the console."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vla_rl.evaluation.statistics import describe
+from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
 from vla_rl.sim.protocol import Suite
 
 
@@ -17,11 +18,41 @@ def describe_run(algorithm: str, suite: Suite, tasks: list[int], run: Path) -> s
 def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -> str:
     """Summarise a finished run. `before` and `after` are the results of its two evaluations."""
     lines = ["", f"Before RL: {describe(before)}", f"After RL:  {describe(after)}"]
+    has_several_suites = len(after["suites"]) > 1
+    if has_several_suites:
+        for suite_before, suite in zip(before["suites"], after["suites"], strict=True):
+            lines.append(f"  {suite['suite']}: from {suite_before['success_rate']:.1%} to {describe(suite)}")
     if after["videos"]:
-        lines.append(f"Videos:    {run / 'eval/before/videos'} and {run / 'eval/after/videos'}")
+        videos = "*/videos" if has_several_suites else "videos"
+        lines.append(f"Videos:    {run / 'eval/before' / videos} and {run / 'eval/after' / videos}")
     lines.append(f"Report:    {run / 'report.html'}")
     lines.append(f"Model:     {run / 'latest/merged'}")
     return "\n".join(lines)
+
+
+def describe_evaluation(results: dict[str, Any], out: Path) -> str:
+    lines = []
+    for suite in results["suites"]:
+        if suite.get("benchmark"):
+            lines += _describe_benchmark(suite["benchmark"])
+        else:
+            tasks = [task for task in results["tasks"] if task["suite"] == suite["suite"]]
+            lines += [f"{task['successes']:>4} of {task['episodes']}  {task['instruction']}" for task in tasks]
+        lines.append(f"Success on {suite['suite']}: {describe(suite)}")
+        if results["videos"]:
+            lines.append(f"Videos: {out / suite['folder'] / 'videos'}")
+    if len(results["suites"]) > 1:
+        lines.append(f"Success on all: {describe(results)}")
+    if results.get("trained_on_perturbations"):
+        lines.append(describe_perturbations(results["trained_on_perturbations"]))
+    lines.append(f"Report: {out / 'report.html'}")
+    return "\n".join(lines)
+
+
+def _describe_benchmark(benchmark: dict[str, Any]) -> list[str]:
+    by_kind = benchmark["table"][0]["kinds"]
+    lines = [f"{kind:>12}  {describe(by_kind[kind])}" for kind in benchmark["kinds"] if kind in by_kind]
+    return [describe_coverage(benchmark), *lines]
 
 
 def describe_iteration(metrics: Mapping[str, float], last_iteration: int) -> str:

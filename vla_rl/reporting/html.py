@@ -12,6 +12,7 @@ from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.errors import UserError
 from vla_rl.evaluation.results import RESULTS_FILE, read_results
 from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
+from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
 from vla_rl.files import write_text
 
 Metrics = Sequence[dict[str, Any]]  # a line for each iteration, as in `metrics.jsonl`
@@ -82,7 +83,8 @@ def write_report(
         metrics=metrics,
         input_changes=input_changes,
         instructions=_instructions_by_task(evaluations),
-        task_success=_task_success(metrics, keys),
+        suite_success=_series_by_name(metrics, keys, "suite_success/"),
+        task_success=_series_by_name(metrics, keys, "success/"),
         charts=_update_charts(metrics, keys),
         seconds=_seconds_by_phase(metrics),
         peak_gib=_peak_memory(metrics, keys),
@@ -95,7 +97,12 @@ def render(template: str, **values: Any) -> str:
     loader = FileSystemLoader(Path(__file__).with_name("pages"))
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     return environment.get_template(template).render(
-        describe=describe, describe_change=describe_change, interval=_success_interval, **values
+        describe=describe,
+        describe_change=describe_change,
+        describe_coverage=describe_coverage,
+        describe_perturbations=describe_perturbations,
+        interval=_success_interval,
+        **values,
     )
 
 
@@ -103,13 +110,14 @@ def _instructions_by_task(evaluations: dict[str, dict[str, Any]]) -> dict[str, s
     instructions = {}
     for results in evaluations.values():
         for task in results["tasks"]:
+            label = Path(task["suite"]).name
             instructions[task["name"]] = task["instruction"]
+            instructions[f"{label}/{task['name']}"] = f"{label}: {task['instruction']}"
     return instructions
 
 
-def _task_success(metrics: Metrics, keys: list[str]) -> dict[str, Series]:
-    success_keys = [key for key in keys if key.startswith("success/")]
-    return {key.removeprefix("success/"): _series(metrics, key) for key in success_keys}
+def _series_by_name(metrics: Metrics, keys: list[str], prefix: str) -> dict[str, Series]:
+    return {key.removeprefix(prefix): _series(metrics, key) for key in keys if key.startswith(prefix)}
 
 
 def _update_charts(metrics: Metrics, keys: list[str]) -> dict[str, Series]:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from statistics import fmean
 
 from vla_rl.rewards.experience import Experience
-from vla_rl.sim.protocol import Ending, Task
+from vla_rl.sim.mixture import suite_label
+from vla_rl.sim.protocol import Ending, Suite
 
 
-def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_only: bool) -> dict[str, float]:
+def episode_metrics(experience: Experience, suite: Suite, success_only: bool) -> dict[str, float]:
     """Describe all that was collected, before any group was left out. Every rank must call it.
 
     An episode that ended in a fault is no failure, so success rates and rewards leave it out.
@@ -26,7 +27,8 @@ def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_onl
             for source, value in reward.parts.items():
                 series[f"reward/{source}"].append(value)
     for trajectory in counted:
-        series[f"success/{tasks[trajectory.episode.task].name}"].append(trajectory.success)
+        for key in _success_keys(suite, trajectory.episode.task):
+            series[key].append(trajectory.success)
     return {
         "iteration": experience.iteration,
         "success_rate": fmean(trajectory.success for trajectory in counted) if counted else 0.0,
@@ -37,3 +39,13 @@ def episode_metrics(experience: Experience, tasks: tuple[Task, ...], success_onl
         "env_steps": sum(trajectory.steps for trajectory in trajectories),
         "staleness": experience.staleness(),
     }
+
+
+def _success_keys(suite: Suite, task: int) -> list[str]:
+    """Return the metrics that a task counts towards. A benchmark's thousands of variants count by kind."""
+    owner, own_number = suite.locate(task)
+    own_task = owner.tasks[own_number]
+    name = own_task.variant.kind if own_task.variant else own_task.name
+    if owner is suite:
+        return [f"success/{name}"]
+    return [f"suite_success/{suite_label(owner)}", f"success/{suite_label(owner)}/{name}"]

@@ -10,7 +10,7 @@ from vla_rl.errors import UserError
 from vla_rl.rewards import SuccessReward
 from vla_rl.rewards.function import RewardFunction, Rollout
 from vla_rl.rewards.model import RewardModel
-from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.rollout.storage import ROBOT_STATE, RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite
 
@@ -53,9 +53,11 @@ class RewardManager:
 
     def _rollout(self, trajectory: Trajectory, storage: RolloutStorage, index: int) -> Rollout:
         assert trajectory.ending
-        task = self._suite.tasks[trajectory.episode.task]
+        suite, task_number = self._suite.locate(trajectory.episode.task)
+        task = suite.tasks[task_number]
         observations = len(trajectory.chunks) + 1
-        states = storage.episode_rows("state", index)[:observations].numpy().copy()
+        state_column = ROBOT_STATE if ROBOT_STATE in storage.data else "state"
+        states = storage.episode_rows(state_column, index)[:observations].numpy().copy()
         images = storage.episode_rows("images", index)[:observations].numpy()
         images.flags.writeable = False  # they are the storage's own
         return Rollout(
@@ -72,7 +74,8 @@ class RewardManager:
         )
 
     def _in_public_units(self, trajectory: Trajectory) -> Trajectory:
-        return trajectory.in_units(self._suite.public_units, self._suite.robot)
+        suite, _ = self._suite.locate(trajectory.episode.task)
+        return trajectory.in_units(suite.public_units, suite.robot)
 
     def _weighted_sum(
         self, trajectory: Trajectory, rollout: Rollout | None, model_score: float | None

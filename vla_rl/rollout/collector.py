@@ -12,10 +12,11 @@ import torch
 
 from vla_rl.errors import UserError
 from vla_rl.policies.agent import Agent
-from vla_rl.policies.base import Inputs
+from vla_rl.policies.base import Inputs, Policy
 from vla_rl.policies.prefix_cache import PrefixOutput, row_bytes, split_rows
 from vla_rl.policies.prompts import PromptCache
-from vla_rl.rollout.storage import RolloutStorage
+from vla_rl.policies.task_statistics import TaskStatistics, translate_state
+from vla_rl.rollout.storage import ROBOT_STATE, RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.runtime.devices import keep_freed_memory, torch_threads
 from vla_rl.runtime.profiling import Seconds, timing
@@ -56,11 +57,18 @@ class Collector:
     """
 
     def __init__(
-        self, pool: EnvPool, agent: Agent, instructions: Sequence[str], batch_size: int, prefix_bytes: float = math.inf
+        self,
+        pool: EnvPool,
+        agent: Agent,
+        instructions: Sequence[str],
+        batch_size: int,
+        prefix_bytes: float = math.inf,
+        statistics: TaskStatistics | None = None,
     ) -> None:
         """`instructions` are those of the tasks; episodes may give others too.
 
-        Each episode may store `prefix_bytes` of the frozen prefix's output.
+        Each episode may store `prefix_bytes` of the frozen prefix's output. Without `statistics`, all tasks use the
+        policy's own.
         """
         self._pool = pool
         self._agent = agent
@@ -68,6 +76,7 @@ class Collector:
         self._prefix_bytes = prefix_bytes
         self._inference_seconds = 0.0  # of the last batch
         self._prompts = PromptCache(agent.policy, instructions)
+        self._other_policies = statistics.other_policies(agent.policy) if statistics else {}  # by task
         self._running: dict[int, _Rollout] = {}  # by slot
         self._seconds = Seconds(float)
         keep_freed_memory()
@@ -181,14 +190,39 @@ class Collector:
 
     def _inputs(self, results: list[StepResult]) -> Inputs:
         images = np.stack([result.images for result in results])
-        states = np.stack([result.state for result in results])
+        states = np.stack([self._policy_state(result) for result in results])
         prompts = self._prompts.batch([result.instruction for result in results])
         return Inputs(torch.from_numpy(images), torch.from_numpy(states).float(), prompts)
+
+    def _policy_of(self, result: StepResult) -> Policy:
+        """Return the policy that has the statistics of a result's task."""
+        task = self._running[result.slot].trajectory.episode.task
+        return self._other_policies.get(task, self._agent.policy)
+
+    def _policy_state(self, result: StepResult) -> np.ndarray:
+        source = self._policy_of(result)
+        policy = self._agent.policy
+        return result.state if source is policy else translate_state(result.state, source, policy)
+
+    def _robot_state_column(self, results: list[StepResult]) -> dict[str, torch.Tensor]:
+        """Where `state` is translated for the policy, rewards still need the robot's own."""
+        if not self._other_policies:
+            return {}
+        return {ROBOT_STATE: torch.from_numpy(np.stack([result.state for result in results])).float()}
+
+    def _decode(self, choice: torch.Tensor, batch: list[StepResult]) -> np.ndarray:
+        """Return the actions to execute, [rows, chunk, action size], each row's by its own task's statistics."""
+        states = np.stack([result.state for result in batch])
+        policies = [self._policy_of(result) for result in batch]
+        chunks = {}
+        for policy in dict.fromkeys(policies):
+            chunks[policy] = policy.to_simulator(policy.decode(choice, states)[:, : policy.chunk])
+        return np.stack([chunks[policy][row] for row, policy in enumerate(policies)])
 
     def _store_final_observations(self, ended: list[StepResult], storage: RolloutStorage) -> None:
         """Keep the observations at which episodes ended, for rewards to look at."""
         positions = [self._running[result.slot].position for result in ended]
-        storage.write(positions, self._inputs(ended)._asdict())
+        storage.write(positions, self._inputs(ended)._asdict() | self._robot_state_column(ended))
 
     def _act(
         self, batch: list[StepResult], temperature: float, storage: RolloutStorage | None, version: int
@@ -202,8 +236,8 @@ class Collector:
 
         columns, prefix_output = self._infer(self._inputs(padded_batch), temperature, rngs)
         columns["version"] = torch.full((self._batch_size,), version)
-        actions = policy.decode(columns["choice"], np.stack([result.state for result in padded_batch]))
-        chunks = policy.to_simulator(actions[:, : policy.chunk])
+        columns |= self._robot_state_column(padded_batch)
+        chunks = self._decode(columns["choice"], padded_batch)
 
         continuing = [row for row, result in enumerate(batch) if not result.ending]
         if continuing and storage is not None:

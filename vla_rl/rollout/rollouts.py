@@ -9,6 +9,7 @@ import torch
 
 from vla_rl.config import schema
 from vla_rl.policies.agent import Agent
+from vla_rl.policies.task_statistics import TaskStatistics
 from vla_rl.rollout.collector import Collector, Progress
 from vla_rl.rollout.storage import RolloutStorage
 from vla_rl.rollout.trajectory import Trajectory
@@ -27,11 +28,13 @@ class RolloutSpec:
     pool: PoolSettings
     settings: schema.Rollout
     prefix_bytes: float  # of the frozen prefix's output that each episode may store
+    statistics: TaskStatistics
 
     def open_collector(self, agent: Agent, ranks: Ranks) -> tuple[Collector, EnvPool]:
         """Return a collector, and its pool for the caller to close."""
         pool = open_pool(self.suite, agent.policy.view, replace(self.pool, start_worker=ranks.start_worker))
-        return Collector(pool, agent, self.instructions, self.settings.batch_size, self.prefix_bytes), pool
+        batch_size = self.settings.batch_size
+        return Collector(pool, agent, self.instructions, batch_size, self.prefix_bytes, self.statistics), pool
 
 
 class Rollouts(Protocol):

@@ -14,6 +14,7 @@ from vla_rl.rollout.spill_file import SpillFile
 
 # The large columns. They are read only where they were written: even reading a hole takes room on some file systems.
 _SPILLED_COLUMNS = ("images", "choice")
+ROBOT_STATE = "robot_state"  # a column only where `state` is translated between suites' statistics
 
 
 class RolloutStorage:

@@ -24,5 +24,6 @@ class MujocoSuite(Suite):
 
 def without_opengl_environment(suite: Suite) -> dict[str, str]:
     """Return the variables for a worker that needs no OpenGL. Importing MuJoCo would load what `MUJOCO_GL` names."""
-    needs_none = isinstance(suite, MujocoSuite) and not suite.uses_opengl
+    suites = [suite.locate(task)[0] for task in range(len(suite.tasks))]
+    needs_none = not suite.uses_opengl and all(isinstance(owner, MujocoSuite) for owner in suites)
     return {"MUJOCO_GL": "disable"} if needs_none else {}

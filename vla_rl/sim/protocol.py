@@ -20,10 +20,32 @@ ImageTransform = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
+class Variant:
+    """What a robustness benchmark made of another suite's task."""
+
+    suite: str
+    task: int  # its number there
+    kind: str
+    level: int | None = None  # of difficulty
+
+
+@dataclass(frozen=True)
 class Task:
     name: str
     instruction: str
     max_steps: int
+    variant: Variant | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """What results record of a suite whose tasks are variants."""
+
+    kinds: tuple[str, ...]  # in the order of its paper's table
+    prompts: str
+    unavailable: dict[str, int]  # by kind: the chosen variants that lack their assets
+    sampled_from: int | None = None  # the number of variants, if only a sample of them runs
+    sample_seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -185,6 +207,8 @@ class Suite(ABC):
     robot: RobotSpec
     tasks: tuple[Task, ...]
     init_states: int | None = None  # how many evaluation states a task has; None when there is no end to them
+    default_episodes: int | None = None  # takes the place of the default of `eval.episodes`
+    benchmark: Benchmark | None = None
     settle_steps: int = 0
     uses_opengl: bool = True  # whether a machine without a working OpenGL backend is refused
     tasks_per_worker: int | None = None  # the most that a worker should run at once, where each costs much memory
@@ -211,6 +235,20 @@ class Suite(ABC):
     def open_beside(self, others: Sequence[Simulator], cameras: tuple[str, ...], image_size: int) -> Simulator:
         """Open it in a process that has other suites' simulators, with which it may share what is costly."""
         return self.open(cameras, image_size)
+
+    def locate(self, task: int) -> tuple["Suite", int]:
+        """Return the suite that a task belongs to, and its number there. Only a mixture of suites overrides it."""
+        return self, task
+
+    def statistics_name(self, task: int) -> str:
+        """Return the name of the suite whose normalisation statistics a checkpoint should use for a task."""
+        suite, own_number = self.locate(task)
+        variant = suite.tasks[own_number].variant
+        return variant.suite if variant else suite.name
+
+    def default_tasks(self) -> list[int]:
+        """Return the tasks that `env.tasks=all` stands for."""
+        return list(range(len(self.tasks)))
 
     def scene_key(self, task: int) -> Hashable:
         """Tasks with equal keys run on one scene, and count as one against `tasks_per_worker`."""

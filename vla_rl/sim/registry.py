@@ -1,17 +1,17 @@
-"""Finding a suite by name, and its tasks by number or name."""
+"""Finding a suite by name."""
 
 import os
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from vla_rl.config import schema
 from vla_rl.config.extensions import SIMULATORS
 from vla_rl.config.limits import MAX_EPISODE_STEPS
-from vla_rl.config.options import Trait
+from vla_rl.config.options import Options, Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import expand_home
 from vla_rl.sim.backend import SimulatorBackend
+from vla_rl.sim.mixture import SuiteMixture, members_of
 from vla_rl.sim.mujoco_suite import MujocoSuite
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.robot import RobotSpec
@@ -25,28 +25,96 @@ def suite_names() -> list[str]:
     return list(dict.fromkeys([_DEFAULT_SUITE, *names]))
 
 
+def split_suites(typed: str) -> list[str]:
+    """Split `env.suite` at its commas, unless it is one path that holds some, alone or as in `gym:PATH:name`."""
+    paths = [part for part in (typed, *typed.split(":")) if "," in part]
+    if not paths or any(os.path.exists(expand_home(path)) for path in paths):  # noqa: PTH110  (as in `_resolve`)
+        return [typed]
+    return [name.strip() for name in typed.split(",")]
+
+
 def suite_name(typed: str) -> str:
     """Return a suite's canonical name. For a user's files, that is their absolute path."""
-    _, name = _resolve(typed)
-    return name
+    return ",".join(name for _, name in _resolve_all(typed))
 
 
 def imports_code(name: str) -> bool:
-    return any(backend.imports_code(name) for backend in _backends())
+    parts = [name, *(part.strip() for part in name.split(","))]
+    return any(backend.imports_code(part) for backend in _backends() for part in parts)
 
 
 def is_real_robot(typed: str) -> bool:
     """Tell without loading the suite, which would wait for the robot."""
-    return any(backend.real_robot and backend.canonical_name(typed) for backend in _backends())
+    robot_backends = [backend for backend in _backends() if backend.real_robot]
+    return any(backend.canonical_name(name) for backend in robot_backends for name in split_suites(typed))
+
+
+def find_suites(typed: str, env: schema.Env) -> list[Suite]:
+    """Load each of the suites that are named, with its simulator's own keys taken from `env`."""
+    resolved = _resolve_all(typed)
+    for key in env.changed_keys():
+        if all(key not in backend.options.model_fields for backend, _ in resolved):
+            warnings.warn(f"env.{key} has no effect on {suite_name(typed)}.", stacklevel=1)
+    return [_load(backend, name, env) for backend, name in resolved]
 
 
 def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
-    """Load a suite, with its simulator's own keys taken from `env`."""
-    env = env or schema.Env()
-    backend, name = _resolve(typed)
-    for key in env.unused_keys(backend.options):
-        warnings.warn(f"env.{key} has no effect on {name}.", stacklevel=1)
-    suite = backend.load(name, env.parse_options(backend.options, f"env.* for {name}"))
+    """Load a suite. Several become one."""
+    if len(split_suites(typed)) > 1 and is_real_robot(typed):
+        raise UserError(f"A real robot cannot train together with other suites, as in {typed}.")
+    return _as_one(find_suites(typed, env or schema.Env()))
+
+
+def find_robot(typed: str, env: schema.Env) -> RobotSpec | None:
+    """Return a suite's robot, if that can be known without running it. Of several suites, it is the first one's."""
+    (backend, name), *_ = _resolve_all(typed)
+    return backend.robot(name, _options(backend, name, env))
+
+
+def suite_for_planning(env: schema.Env) -> Suite:
+    """Return the suite's tasks and sizes without downloading anything. It may not be playable."""
+    resolved = _resolve_all(env.suite)
+    return _as_one([backend.load_without_assets(name, _options(backend, name, env)) for backend, name in resolved])
+
+
+def configured_suite(env: schema.Env) -> Suite:
+    return find_suite(env.suite, env)
+
+
+def evaluation_suite(config: schema.Config, training_suite: Suite) -> Suite:
+    """Return the suite that a run is evaluated on, which `eval.renderer` and `eval.perturbed` may change."""
+    if config.evaluation_env == config.env:
+        return training_suite
+    if not any(isinstance(suite, MujocoSuite) for suite in members_of(training_suite)):
+        warnings.warn(f"eval.renderer has no effect on {training_suite.name}.", stacklevel=1)
+        return training_suite
+    return configured_suite(config.evaluation_env)
+
+
+def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
+    """Return the keys of a suite's simulator that are off their defaults, and that can change how an episode goes."""
+    keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE) - env.keys_with(Trait.SELECTS)
+    if not keys:
+        return {}
+    options: dict[str, Any] = {}
+    for backend, own_name in _resolve_all(name):
+        options |= _options(backend, own_name, env).model_dump(mode="json", include=keys, exclude_defaults=True)
+    return options
+
+
+def without_renderer(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the one option that changes only the frames, and those hardly. Actions replay alike under either."""
+    return {key: value for key, value in options.items() if key != "renderer"}
+
+
+def _options(backend: SimulatorBackend, name: str, env: schema.Env) -> Options:
+    return env.parse_options(backend.options, f"env.* for {name}")
+
+
+def _load(backend: SimulatorBackend, name: str, env: schema.Env) -> Suite:
+    if "perturb" in env.unused_keys(backend.options):  # its results would be taken for perturbed ones
+        raise UserError(f"{name} cannot be perturbed. env.perturb is for LIBERO's suites, robosuite and tabletop.")
+    suite = backend.load(name, _options(backend, name, env))
     for task in suite.tasks:
         if task.max_steps > MAX_EPISODE_STEPS and not env.max_steps:
             raise UserError(
@@ -56,71 +124,15 @@ def find_suite(typed: str, env: schema.Env | None = None) -> Suite:
     return suite
 
 
-def find_robot(typed: str, env: schema.Env) -> RobotSpec | None:
-    """Return a suite's robot, if that can be known without running it."""
-    backend, name = _resolve(typed)
-    return backend.robot(name, env.parse_options(backend.options, f"env.* for {name}"))
+def _as_one(suites: list[Suite]) -> Suite:
+    return suites[0] if len(suites) == 1 else SuiteMixture(suites)
 
 
-def suite_for_planning(env: schema.Env) -> Suite:
-    """Return the suite's tasks and sizes without downloading anything. It may not be playable."""
-    backend, name = _resolve(env.suite)
-    return backend.load_without_assets(name, env.parse_options(backend.options, f"env.* for {name}"))
-
-
-def configured_suite(env: schema.Env) -> Suite:
-    return find_suite(env.suite, env)
-
-
-def evaluation_suite(config: schema.Config, training_suite: Suite) -> Suite:
-    """Return the suite that a run is evaluated on, which `eval.renderer` may have drawn otherwise."""
-    if config.evaluation_env == config.env:
-        return training_suite
-    if not isinstance(training_suite, MujocoSuite):
-        warnings.warn(f"eval.renderer has no effect on {training_suite.name}.", stacklevel=1)
-        return training_suite
-    return configured_suite(config.evaluation_env)
-
-
-def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
-    """Return the keys of a suite's simulator that are off their defaults, and that can change how an episode goes."""
-    keys = set(env.changed_keys()) - env.keys_with(Trait.MAY_CHANGE)
-    if not keys:
-        return {}
-    backend, _ = _resolve(name)
-    options = env.parse_options(backend.options, f"env.* for {name}")
-    return options.model_dump(mode="json", include=keys, exclude_defaults=True)
-
-
-def without_renderer(options: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the one option that changes only the frames, and those hardly. Actions replay alike under either."""
-    return {key: value for key, value in options.items() if key != "renderer"}
-
-
-def select_tasks(suite: Suite, wanted: Sequence[int | str] | None) -> list[int]:
-    """Return the numbers of the wanted tasks. None means all of them."""
-    if wanted is None:
-        wanted = range(len(suite.tasks))
-    numbers = [_task_number(suite, task) for task in wanted]
-    if len(set(numbers)) < len(numbers):
-        raise UserError(f"The tasks {list(wanted)} name one task twice.")
-    suite.check_tasks(numbers)
-    return numbers
-
-
-def _task_number(suite: Suite, task: int | str) -> int:
-    names = [known.name for known in suite.tasks]
-    if not isinstance(task, str):
-        if not 0 <= task < len(names):
-            raise UserError(f"{suite.name} has no task {task}. Its tasks are numbered 0 to {len(names) - 1}.")
-        if str(task) in names and names[task] != str(task):
-            warnings.warn(
-                f"Task {task} is taken by its number, so it is '{names[task]}' and not '{task}'.", stacklevel=1
-            )
-        return int(task)
-    if task not in names:
-        raise UserError(f"{suite.name} has no task '{task}'. {suggest(task, names)} For every task, set env.tasks=all.")
-    return names.index(task)
+def _resolve_all(typed: str) -> list[tuple[SimulatorBackend, str]]:
+    names = split_suites(typed)
+    if "" in names:
+        raise UserError(f"env.suite is '{typed}', which has a comma too many.")
+    return [_resolve(name) for name in names]
 
 
 def _backends() -> list[SimulatorBackend]:

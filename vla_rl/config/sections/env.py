@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from vla_rl.config.extensions import SIMULATORS, ExtensionPoint
-from vla_rl.config.fields import Location
+from vla_rl.config.fields import Location, one_or_several
 from vla_rl.config.limits import MAX_BATCH, MAX_EPISODE_STEPS, MAX_WORKERS, check_product
 from vla_rl.config.options import OpenSection
 
@@ -27,15 +27,23 @@ def _joined(given: Any) -> Any:
 Tasks = Annotated[Annotated[tuple[int | str, ...], Field(min_length=1)] | None, BeforeValidator(_task_list)]
 
 
+Weights = Annotated[
+    tuple[Annotated[float, Field(ge=1e-6, le=1e6)], ...], Field(min_length=1), BeforeValidator(one_or_several)
+]
+
+
 class Env(OpenSection):
     """The other `env.*` keys belong to the simulators, each in its `options.py`."""
 
     extension_point: ClassVar[ExtensionPoint] = SIMULATORS
 
     suite: Annotated[Location, BeforeValidator(_joined)] = Field(
-        "tabletop", description="A built-in suite, your scene or BDDL files, or `gym:...`."
+        "tabletop", description="A built-in suite, your scene or BDDL files, or `gym:...`. Several: `a,b`."
     )
     tasks: Tasks = Field(None, description="Numbers or names. Default: `all`.")
+    weights: Weights | None = Field(
+        None, description="With several suites, each one's part of the training episodes. Default: its number of tasks."
+    )
     workers: int = Field(
         2, ge=1, le=MAX_WORKERS, description="Simulator processes for each rank, or each rollout actor."
     )

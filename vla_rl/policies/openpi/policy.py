@@ -75,6 +75,8 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
         self._assumes_delta_columns = settings.delta_actions and settings.delta_columns is None
         reads_state = self.has_state_token or prompt_tokenizer.state_in_prompt or self.transforms.delta_columns
         self.state_size = len(norm_stats.state) if reads_state else 0
+        if reads_state and not self.transforms.adapt_to_pi:
+            self.raw_state_normalizer = norm_stats.state
         if self.has_state_token and self.state_size > self._state_width:
             raise UserError(
                 f"The statistics are for {self.state_size} state values, and this pi0 reads at most "

@@ -71,6 +71,7 @@ class OpenVlaPolicy(Policy):
         self.chunk = settings.chunk
         self.action_size = len(settings.action_normalizer)
         self.state_size = 0 if settings.state_normalizer is None else len(settings.state_normalizer)
+        self.raw_state_normalizer = settings.state_normalizer
         self.perceives = not settings.use_film
 
         self.language_model: Any = language_model(settings.config["text_config"], self.causal)

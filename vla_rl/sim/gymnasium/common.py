@@ -11,7 +11,7 @@ from vla_rl.config.limits import MAX_EPISODE_STEPS
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError, suggest
 from vla_rl.sim.protocol import Ending, Episode, Suite, View
-from vla_rl.sim.registry import find_suite
+from vla_rl.sim.registry import find_suite, split_suites
 from vla_rl.sim.units import convert_actions
 
 _RESET_OPTIONS = ("init_state", "settle_steps", "reset_index")
@@ -26,6 +26,8 @@ def load_suite(name: str, assets: str | None, stepping: str, max_steps: int | No
     keys = {"assets": str(assets) if assets else None, "stepping": stepping, **options}
     if max_steps:  # it only lets the suite state any limit of its own, since nothing here is sized by it
         keys["max_steps"] = min(max_steps, MAX_EPISODE_STEPS)
+    if len(split_suites(name)) > 1:
+        raise UserError(f"'{name}' names several suites. Make an environment of each.")
     return find_suite(name, validate(schema.Env, keys, name))
 
 

@@ -23,8 +23,8 @@ from vla_rl.sim.gymnasium.common import (
     to_robot_units,
 )
 from vla_rl.sim.protocol import Suite, View
-from vla_rl.sim.registry import select_tasks
 from vla_rl.sim.rendering.opengl import import_triton_first
+from vla_rl.sim.task_selection import select_tasks
 
 
 def make_env(

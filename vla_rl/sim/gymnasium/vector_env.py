@@ -27,7 +27,7 @@ from vla_rl.sim.gymnasium.common import (
 from vla_rl.sim.pool.base import Command, PoolSettings, StepResult
 from vla_rl.sim.pool.factory import open_pool
 from vla_rl.sim.protocol import Ending, Episode, Suite, View
-from vla_rl.sim.registry import select_tasks
+from vla_rl.sim.task_selection import select_tasks
 
 
 def make_vector_env(

@@ -8,7 +8,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,11 @@ class Problem:
     name: str  # of the class of LIBERO's that builds its room
     instruction: str
     object_types: tuple[str, ...]  # of the movable ones
-    text: str  # for LIBERO's parser
+    fixture_types: tuple[str, ...]
+    text: str  # for LIBERO's parser; it lacks the instruction
+
+    def renamed(self, name: str) -> "Problem":
+        return replace(self, name=name, text=self.text.replace(f"(problem {self.name})", f"(problem {name})", 1))
 
 
 def read_problem(path: Path) -> Problem:
@@ -140,7 +144,7 @@ def _check_problem(nodes: list[Node], path: Path) -> Problem:
 
     sections |= {":fixtures": _typed_list(fixtures), ":objects": _typed_list(objects), ":goal": [["and", *goal]]}
     text = _format(["define", *([name, *content] for name, content in sections.items())])
-    return Problem(_format(sections["problem"][-1]), instruction, tuple(objects), text)
+    return Problem(_format(sections["problem"][-1]), instruction, tuple(objects), tuple(fixtures), text)
 
 
 def _by_head(nodes: list[Node], kind: str) -> dict[str, list[Node]]:

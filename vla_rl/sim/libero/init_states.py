@@ -47,7 +47,7 @@ def _as_states(content: Any) -> np.ndarray:
     states = _stack_rows(content) if is_list_of_states else _as_numbers(content)
 
     if states.size == 0:
-        raise UserError("It holds none. Remove it to have starts drawn.")
+        raise UserError("It holds none. Restore it or, for a task of your own, remove it to have starts drawn.")
     if states.ndim not in (1, 2):
         raise UserError(f"It has the shape {list(states.shape)}. {_EXPECTED}")
     if not np.isfinite(states).all():

@@ -5,6 +5,7 @@ import runpy
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from vla_rl.sim.protocol import Capabilities, EvalProtocol, Expert, Task
 
 STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _BOWL_TASKS = (1, 4, 8)  # of libero_goal: onto the stove, the cabinet and the plate
-_NO_ASSETS = Path()  # until the backend has found them, which may take a download
+NO_ASSETS = Path()  # until the backend has found them, which may take a download
 _SCENE_PREFIX = re.compile(r"^[A-Z_]+SCENE\d+_")  # such as KITCHEN_SCENE3_
 
 
@@ -69,9 +70,9 @@ class LiberoSuite(PandaSuite):
         return self.assets
 
     def build(self, task: int) -> Any:
-        return self._build_problem(task, read_problem(self.bddl_files[task]))
+        return self.build_problem(task, read_problem(self.bddl_files[task]))
 
-    def _build_problem(self, task: int, problem: Problem) -> Any:
+    def build_problem(self, task: int, problem: Problem) -> Any:
         env_wrapper = self.import_simulator()
         bddl_file = self.bddl_files[task]
         _check_installed(problem, bddl_file)
@@ -115,7 +116,7 @@ def _check_installed(problem: Problem, bddl_file: Path) -> None:
     if unknown_types:
         raise UserError(
             f"{bddl_file} has objects of the type {name_some(unknown_types)}, which LIBERO lacks. "
-            "Check the spelling. Objects that a fork adds cannot be built."
+            "Check the spelling. A fork's objects are built only by the suites libero_plus and libero_pro."
         )
 
 
@@ -131,25 +132,30 @@ def _bowl_expert(world: Any) -> np.ndarray:
     return bowl_action(world)
 
 
+@cache
+def stock_tasks(suite: str) -> tuple[Task, ...]:
+    # The file is run, because importing it would import its package, and torch with it.
+    task_map = runpy.run_path(str(package_root() / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]
+    return tuple(Task(name, benchmark_instruction(name), STEP_LIMITS[suite]) for name in task_map[suite])
+
+
 def load_suite(name: str, options: LiberoOptions) -> LiberoSuite:
     """Load one of the benchmark's suites."""
     root = package_root()
-    # The file is run, because importing it would import its package, and torch with it.
-    task_map = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]
-    task_names = task_map[name]
+    tasks = stock_tasks(name)
     return LiberoSuite(
         name=name,
-        tasks=tuple(Task(task, _benchmark_instruction(task), STEP_LIMITS[name]) for task in task_names),
-        bddl_files=tuple(root / "bddl_files" / name / f"{task}.bddl" for task in task_names),
-        state_files=tuple(root / "init_files" / name / f"{task}.pruned_init" for task in task_names),
-        assets=_NO_ASSETS,
-        **shared_fields(options),
+        tasks=tasks,
+        bddl_files=tuple(root / "bddl_files" / name / f"{task.name}.bddl" for task in tasks),
+        state_files=tuple(root / "init_files" / name / f"{task.name}.pruned_init" for task in tasks),
+        assets=NO_ASSETS,
         init_states=50,
         protocols=suite_protocols(name),
+        **shared_fields(options),
     )
 
 
-def _benchmark_instruction(task_name: str) -> str:
+def benchmark_instruction(task_name: str) -> str:
     """Return the file's name as words, as the benchmark does. The text inside differs in 25 of the 40 main tasks."""
     return _SCENE_PREFIX.sub("", task_name).replace("_", " ")
 
@@ -168,7 +174,7 @@ def load_bddl(name: str, files: list[Path], options: LiberoOptions) -> LiberoSui
         tasks=tasks,
         bddl_files=tuple(files),
         state_files=state_files,
-        assets=_NO_ASSETS,
+        assets=NO_ASSETS,
         **shared_fields(options),
         init_states=min(state_counts, default=None),
     )

@@ -90,7 +90,7 @@ def _draw_rotation(rng: np.random.Generator, max_degrees: float) -> np.ndarray:
 
 
 def _draw_geom_gains(rng: np.random.Generator, model: Any, limit: float) -> np.ndarray:
-    """Return [geoms, 3]. A body's geoms change alike. The floor and each wall have no body, and change by themselves."""
+    """Return [geoms, 3]. A body's geoms change alike. Those without a body, such as walls, each draw their own."""
     body_gains, own_gains = (1 + limit * rng.uniform(-1, 1, (count, 3)) for count in (model.nbody, model.ngeom))
     has_body = model.geom_bodyid[:, None] > 0
     return np.where(has_body, body_gains[model.geom_bodyid], own_gains)

@@ -1,6 +1,8 @@
 """The keys `env.perturb.*`, which LIBERO and tabletop share."""
 
-from pydantic import Field
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from vla_rl.config.fields import Location
 from vla_rl.config.parsing import Section
@@ -31,7 +33,11 @@ class Perturb(Section):
         return any(self.model_dump(exclude={"share"}).values())
 
 
+def _null_is_off(given: Any) -> Any:
+    return {} if given is None else given
+
+
 class PerturbOptions(RendererOptions):
-    perturb: Perturb = Field(
+    perturb: Annotated[Perturb, BeforeValidator(_null_is_off)] = Field(
         Perturb(), description="LIBERO, tabletop: what is drawn anew for each episode, as in `env.perturb.light=0.5`."
     )
