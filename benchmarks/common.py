@@ -79,14 +79,14 @@ def run_in_new_process(function: Callable[..., T], *arguments: object) -> T:
         return executor.submit(function, *arguments).result()
 
 
-def make_base_policy(folder: Path) -> Path:
-    """Return the path of the quickstart's starting policy for seed 0. Train it by imitation if it is not there yet."""
+def make_base_policy(folder: Path, seed: int = 0) -> Path:
+    """Return the path of the quickstart's starting policy for a seed. Train it by imitation if it is not there yet."""
     demos = folder / "demos"
     base = folder / "base"
     if not demos.exists():
-        run_command([VLA_RL, "collect", "quickstart", "--out", demos])
+        run_command([VLA_RL, "collect", "quickstart", f"run.seed={seed}", "--out", demos])
     if not base.exists():
-        run_command([VLA_RL, "sft", demos, "quickstart", "--out", base])
+        run_command([VLA_RL, "sft", demos, "quickstart", f"run.seed={seed}", "--out", base])
     return base
 
 

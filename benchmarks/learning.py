@@ -27,7 +27,7 @@ from vla_rl.runtime.ranks import Ranks
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import EvalProtocol
-from vla_rl.sim.registry import find_suite
+from vla_rl.sim.registry import configured_suite, find_suite
 from vla_rl.sim.task_selection import select_tasks
 from vla_rl.train import train_loop
 
@@ -54,8 +54,9 @@ def train_until(config: Config, run: Path, iteration: int) -> int:
     """Start or resume a run, train up to an iteration, and return all its simulator steps so far."""
     run.mkdir(exist_ok=True)
     base = Checkpoint.find(str(config.policy.path))
-    tasks = select_tasks(SUITE, config.env.tasks)
-    spec = RunSpec(config.changed("run", iterations=iteration), base, SUITE, tasks)
+    suite = configured_suite(config.env)
+    tasks = select_tasks(suite, config.env.tasks)
+    spec = RunSpec(config.changed("run", iterations=iteration), base, suite, tasks)
     train_loop(spec, run, Ranks(), Silent())
     return sum(line["env_steps"] for line in read_metrics(run))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import read_json, reference, words
+from tests.support import read_json, reference, tiny, words
 from tests.support.training import graded_reward
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config, shipped_recipes
@@ -17,9 +17,12 @@ pytestmark = pytest.mark.usefixtures("libero_assets")
 RECIPES = [name for name in shipped_recipes() if name.startswith("libero_") and not name.endswith(("_smoke", "_cpu"))]
 
 
-def tiny_checkpoint(recipe, checkpoints):
+def tiny_checkpoint(recipe, checkpoints, tmp_path):
     """Return the tiny checkpoint of a recipe's family."""
-    family = load_config(recipe).policy.family
+    policy = load_config(recipe).policy
+    family = policy.family
+    if family == "openvla-oft" and policy.stats_key:
+        return tiny.openvla(tmp_path / "own statistics", suites=[policy.stats_key])
     if "_l1_" in recipe:
         return checkpoints / "l1"
     if family.startswith("openvla"):
@@ -49,9 +52,9 @@ def test_every_family_has_a_recipe():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_fits_its_family(checkpoints, recipe):
+def test_a_recipe_fits_its_family(checkpoints, tmp_path, recipe):
     config = load_config(recipe, ["policy.horizon=10"] if "_pi0" in recipe else [])
-    policy = Checkpoint.find(tiny_checkpoint(recipe, checkpoints)).load(
+    policy = Checkpoint.find(tiny_checkpoint(recipe, checkpoints, tmp_path)).load(
         config.policy, config.env.suite, torch.device("meta")
     )
     assert (policy.family, "libero" in policy.stats_key) == (config.policy.family, True)
@@ -60,7 +63,8 @@ def test_a_recipe_fits_its_family(checkpoints, recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains(checkpoints, tmp_path, recipe):
-    base = tiny_checkpoint(recipe, checkpoints)
+    base = tiny_checkpoint(recipe, checkpoints, tmp_path)
+    run = tmp_path / "run"
     settings = words(
         policy__path=base,
         run__iterations=2,
@@ -68,6 +72,7 @@ def test_a_recipe_trains(checkpoints, tmp_path, recipe):
         env__workers=1,
         env__tasks=0,
         env__max_steps=12,
+        rollout__max_steps=12,
         rollout__episodes=2,
         rollout__batch_size=2,
         algo__group_size=2,
@@ -78,9 +83,9 @@ def test_a_recipe_trains(checkpoints, tmp_path, recipe):
         eval__videos=0,
         **({"policy__horizon": 10} if "_pi0" in recipe else {}),
     )
-    train(load_config(recipe, settings), tmp_path, Silent(), graded_reward)
-    assert read_metrics(tmp_path)[-1]["grad_norm"] > 0
-    assert open_weights(tmp_path / "latest/merged").fingerprint() != open_weights(base).fingerprint()
+    train(load_config(recipe, settings), run, Silent(), graded_reward)
+    assert read_metrics(run)[-1]["grad_norm"] > 0
+    assert open_weights(run / "latest/merged").fingerprint() != open_weights(base).fingerprint()
 
 
 @pytest.mark.slow

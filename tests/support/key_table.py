@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from vla_rl.config.options import OpenSection
+from vla_rl.config.parsing import Section
 from vla_rl.config.schema import Config
 
 PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
@@ -27,7 +28,13 @@ def _section_table(section, model):
         fields |= model.built_in_fields()
     lines = ["", f"### {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in fields.items():
-        lines.append(f"| `{section}.{key}` | {_default(field)} | {_meaning(field)} |")
+        is_nested = isinstance(field.default, Section)
+        rows = (
+            {f"{key}.{name}": inner for name, inner in field.annotation.model_fields.items()}
+            if is_nested
+            else {key: field}
+        )
+        lines += [f"| `{section}.{name}` | {_default(row)} | {_meaning(row)} |" for name, row in rows.items()]
     return lines
 
 

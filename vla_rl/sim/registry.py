@@ -52,6 +52,9 @@ def is_real_robot(typed: str) -> bool:
 def find_suites(typed: str, env: schema.Env) -> list[Suite]:
     """Load each of the suites that are named, with its simulator's own keys taken from `env`."""
     resolved = _resolve_all(typed)
+    for backend, name in resolved:
+        if "perturb" in env.unused_keys(backend.options):  # its results would be taken for perturbed ones
+            raise UserError(f"{name} cannot be perturbed. env.perturb is for LIBERO's suites, robosuite and tabletop.")
     for key in env.changed_keys():
         if all(key not in backend.options.model_fields for backend, _ in resolved):
             warnings.warn(f"env.{key} has no effect on {suite_name(typed)}.", stacklevel=1)
@@ -112,8 +115,6 @@ def _options(backend: SimulatorBackend, name: str, env: schema.Env) -> Options:
 
 
 def _load(backend: SimulatorBackend, name: str, env: schema.Env) -> Suite:
-    if "perturb" in env.unused_keys(backend.options):  # its results would be taken for perturbed ones
-        raise UserError(f"{name} cannot be perturbed. env.perturb is for LIBERO's suites, robosuite and tabletop.")
     suite = backend.load(name, _options(backend, name, env))
     for task in suite.tasks:
         if task.max_steps > MAX_EPISODE_STEPS and not env.max_steps:

@@ -132,7 +132,7 @@ class CompiledScene(SharedScene[SceneState]):
 
     @property
     def table_centre(self) -> np.ndarray:
-        names = ("workspace_offset", "table_offset")  # LIBERO's, and robosuite's
+        names = ("workspace_offset", "table_offset", "bin1_pos")  # LIBERO's, then robosuite's
         return np.array(next(getattr(self.env, name) for name in names if hasattr(self.env, name)), float)
 
     def written_pose(self, camera: str) -> tuple[np.ndarray, np.ndarray]:

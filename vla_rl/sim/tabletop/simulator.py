@@ -59,10 +59,11 @@ class TabletopWorld(World):
         return Ending.SUCCESS if self.first_unmet_condition() is None else None
 
     def snapshot(self) -> Any:
-        return copy.copy(self.data)
+        return copy.copy(self.data), self._appearance
 
     def restore(self, snapshot: Any) -> None:
-        self.data = copy.copy(snapshot)
+        data, self._appearance = snapshot
+        self.data = copy.copy(data)
 
     def state(self) -> np.ndarray:
         axis_angle = np.empty(3)

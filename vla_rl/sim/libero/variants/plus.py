@@ -23,6 +23,7 @@ from vla_rl.sim.libero.variants.plus_list import (
     parse_name,
     read_list,
 )
+from vla_rl.sim.libero.variants.python_source import check_object_types
 from vla_rl.sim.libero.variants.suite import VARIANT_PROTOCOLS, Entry, VariantSuite
 from vla_rl.sim.protocol import Task, Variant
 
@@ -111,6 +112,7 @@ class _Reader:
             if parsed.kind == "language":
                 entry = entry._replace(task=replace(task, instruction=self._reworded(problem, stock)))
             extras = self._find_extras(parsed, problem)
+            check_object_types(problem, bddl_file, extras.distractors or {})
         except MissingAsset as error:
             return entry._replace(missing=str(error)), _Extras(parsed.changes)
         except UserError as error:

@@ -12,12 +12,9 @@ from unittest.mock import patch
 import numpy as np
 
 from vla_rl.errors import UserError
-from vla_rl.files import read_limited
 from vla_rl.sim.libero.suite import NO_ASSETS
-from vla_rl.sim.libero.variants.plus_list import MAX_SOURCE_BYTES, read_literal
+from vla_rl.sim.libero.variants.python_source import ClassText, object_type, read_classes, read_literal
 
-_CLASS = re.compile(r"^class (\w+)\((\w+)\):", re.MULTILINE)
-_COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _ROOM_LITERAL = re.compile(r"""["'](scene_xml|floor_style|wall_style)["']\s*:\s*["']([^"'\n]+)["']""")
 _OBJECT_PATH = re.compile(r"""["']assets/([^"'\n]+\.xml)["']""")
 _TEXTURE_NAMES = {"floor": "texplane", "wall": "tex-wall"}  # in a scene's XML
@@ -32,11 +29,6 @@ class Room(NamedTuple):
     stock_problem: str  # the class of LIBERO's that it restyles
     scene_xml: Path
     textures: dict[str, Path]  # by their names in the XML
-
-
-class _Class(NamedTuple):
-    base: str
-    body: str
 
 
 class Catalogue:
@@ -79,9 +71,9 @@ class Catalogue:
         )
 
     @cached_property
-    def _problems(self) -> dict[str, _Class]:
+    def _problems(self) -> dict[str, ClassText]:
         files = sorted((self._root / "envs" / "problems").glob("[!._]*.py"))
-        return {name.lower(): found for file in files for name, found in _read_classes(file).items()}
+        return {name.lower(): found for file in files for name, found in read_classes(file).items()}
 
     @cached_property
     def _styles(self) -> dict[str, Any]:
@@ -91,19 +83,11 @@ class Catalogue:
     @cached_property
     def _objects(self) -> dict[str, str]:
         files = {}
-        for class_name, found in _read_classes(self._root / "envs" / "objects" / "custom_objects.py").items():
+        for class_name, found in read_classes(self._root / "envs" / "objects" / "custom_objects.py").items():
             path = _OBJECT_PATH.search(found.body)
             if path:
-                type_name = re.sub(r"(?<!^)(?=[A-Z0-9])", "_", class_name).lower()  # CanOfSoda_1 is can_of_soda__1
-                files[type_name] = path[1]
+                files[object_type(class_name)] = path[1]
         return files
-
-
-def _read_classes(path: Path) -> dict[str, _Class]:
-    """The rooms' files have 160,000 lines, whose syntax trees would take seconds to build."""
-    source = read_limited(path, MAX_SOURCE_BYTES, "LIBERO-Plus's files").decode(errors="replace")
-    _, *parts = _CLASS.split(_COMMENT.sub("", source))
-    return {name: _Class(base, body) for name, base, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True)}
 
 
 @contextmanager

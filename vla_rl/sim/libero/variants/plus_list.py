@@ -1,20 +1,19 @@
 """LIBERO-Plus's list of variants, and what their names say."""
 
-import ast
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from vla_rl.errors import UserError
-from vla_rl.files import read_json, read_limited
+from vla_rl.files import read_json
 from vla_rl.sim.libero.options import BASE_SUITES
 from vla_rl.sim.libero.variants.copies import PLUS
+from vla_rl.sim.libero.variants.python_source import read_literal
 
 KINDS = ("camera", "robot", "language", "light", "background", "noise", "layout")  # in the order of the paper's table
 CLASSIFICATION_FILE = "benchmark/task_classification.json"
-MAX_SOURCE_BYTES = 2**24
 _TASK_MAP_FILE = "benchmark/libero_suite_task_map.py"  # the same names in the same order, without their levels
 
 _VIEW = r"_view_(?P<view>\d{1,3}(_\d{1,3}){4})_initstate_(?P<home>\d{1,3})(_noise_(?P<noise>\d{1,2}))?"
@@ -73,17 +72,6 @@ def read_list(root: Path) -> dict[str, list[Listed]]:
         raise
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{path} should list the variants of {', '.join(BASE_SUITES)}. {PLUS.advice}") from None
-
-
-def read_literal(path: Path, variable: str) -> Any:
-    """Return the literal that a Python file assigns to a variable, without running the file."""
-    source = read_limited(path, MAX_SOURCE_BYTES, "LIBERO-Plus's files")
-    try:
-        assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
-        values = [node.value for node in assignments if ast.unparse(node.targets[0]) == variable]
-        return ast.literal_eval(values[-1])
-    except (SyntaxError, ValueError, TypeError, IndexError, RecursionError, MemoryError):
-        raise UserError(f"{path} should give {variable} as a plain literal. Restore the file.") from None
 
 
 def parse_name(name: str, stock_names: list[str]) -> ParsedName | None:

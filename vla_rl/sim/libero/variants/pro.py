@@ -12,6 +12,7 @@ from vla_rl.sim.libero.options import BASE_SUITES, ProOptions
 from vla_rl.sim.libero.suite import NO_ASSETS, stock_tasks
 from vla_rl.sim.libero.variants.copies import PRO
 from vla_rl.sim.libero.variants.pro_objects import OBJECTS, registered_objects
+from vla_rl.sim.libero.variants.python_source import check_object_types
 from vla_rl.sim.libero.variants.suite import VARIANT_PROTOCOLS, Entry, VariantSuite
 from vla_rl.sim.protocol import Task, Variant
 
@@ -75,6 +76,7 @@ def _read_entry(root: Path, stock: Task, variant: Variant, options: ProOptions, 
     try:
         with warnings.catch_warnings(action="ignore"):  # the published files' slips are part of the benchmark
             problem = read_problem(bddl_file)
+        check_object_types(problem, bddl_file, OBJECTS)
     except UserError as error:
         return entry._replace(damage=str(error))
 
