@@ -123,7 +123,7 @@ def test_the_hand_starts_where_it_was_drawn_and_stays_there(name, libero_assets)
         for episode in filter(suite.perturbation, episodes):
             moved = EpisodeRunner(simulator, episode, suite).world.state() - stock_start
             np.testing.assert_allclose(moved[:3], suite.perturbation(episode).hand_offset(), atol=0.015)
-            assert np.abs(moved[3:6]).max() < 0.05
+            assert np.abs(moved[3:6]).max() < 0.02
 
 
 def test_paraphrases_are_drawn_beside_the_instruction(tmp_path):
