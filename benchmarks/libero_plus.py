@@ -27,7 +27,7 @@ PERTURB = {
     "share": 0.7,
 }
 EVALUATING = ("eval.renderer=cpu", "eval.videos=0")
-VARIANTS = ("env.suite=libero_plus", "env.tasks=all", "env.base_suites=goal", "env.base_tasks=1,4,8", "env.sample=200")
+VARIANTS = ("env.suite=libero_plus", "env.tasks=all", "env.base_suites=goal", "env.base_tasks=1,4,8", "env.sample=150")
 
 
 def train_both(plain: Path, perturbed: Path) -> None:
