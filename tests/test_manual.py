@@ -36,7 +36,7 @@ def anchors(page):
 @each_page
 def test_links_keys_and_recipes_exist(page):
     text = page.read_text()
-    keys = flatten(Config())
+    keys = {".".join(key.split(".")[:2]) for key in flatten(Config())}
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vla_rl.config.options import Trait
 from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
@@ -97,7 +98,7 @@ def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
         )
     if is_real_robot(card.suite):
         raise UserError(f"This checkpoint was trained on a real robot. To move that again, add env.suite={card.suite}.")
-    if "tasks" in user_keys:
+    if user_keys & {"tasks", *config.env.keys_with(Trait.SELECTS)}:
         return config.changed("env", suite=card.suite)
     return config.changed("env", suite=card.suite, tasks=card.tasks)
 

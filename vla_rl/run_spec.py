@@ -85,8 +85,7 @@ class RunSpec:
         suite = self.suite
         env = TrainingEnv(max_steps=config.env.max_steps, options=episode_options(suite.name, config.env))
         base_files = self.guard.inputs["policy.path"] if self.guard else None
-        benchmarks = [member.name for member in members_of(suite) if member.benchmark]
-        perturbations = stage_perturbations(suite.name, config.env, benchmarks)
+        perturbations = stage_perturbations(suite.name, config.env)
         return Exporter(
             self.base,
             policy,

@@ -11,9 +11,12 @@ import torch
 
 from tests.support import read_json
 from vla_rl import UserError, load_policy, make_env
+from vla_rl.checkpoint.config_changes import find_conflicts
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config import schema
 from vla_rl.files import shipped
+from vla_rl.model_files.card import ModelCard, read_card, write_card
+from vla_rl.model_files.training_env import warn_of_other_training_env
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.task_statistics import TaskStatistics
@@ -58,7 +61,7 @@ def oft(checkpoints, suites, tmp_path):
     """A checkpoint that reads the state, with different statistics for the two suites."""
     folder = shutil.copytree(checkpoints / "l1", tmp_path / "oft")
     statistics = read_json(folder / "dataset_statistics.json")["quiz"]
-    by_suite = {suites[0]: statistics, suites[1]: with_other_statistics(statistics)}
+    by_suite = {suites[0]: statistics, suites[1]: with_other_statistics(statistics), "recorded": statistics}
     (folder / "dataset_statistics.json").write_text(json.dumps(by_suite))
     return folder
 
@@ -151,6 +154,7 @@ def test_each_suite_acts_as_it_does_alone_with_its_own_statistics(family, oft, c
 
 def test_a_run_on_two_suites_reports_each_and_is_evaluated_on_both(cli, oft, suites, tmp_path):
     (tmp_path / "reward.py").write_text(SEES_STATES)
+    write_card(oft, ModelCard(suite="tabletop", policy={"stats_key": "recorded"}))
     run = tmp_path / "run"
     settings = {
         "policy__path": oft,
@@ -176,10 +180,12 @@ def test_a_run_on_two_suites_reports_each_and_is_evaluated_on_both(cli, oft, sui
         assert {"suite_success/tabletop", "suite_success/short.yaml", "success/short.yaml/lift_red_block"} <= set(line)
     assert "By suite" in (run / "report.html").read_text()
 
+    with pytest.warns(UserWarning, match="trained with the default env.max_steps"):
+        warn_of_other_training_env(read_card(run / "latest/merged"), "tabletop", schema.Env(max_steps=3))
     cli("eval", run / "latest/merged", "--out", tmp_path / "eval", eval__episodes=1, eval__videos=0, env__workers=1)
     for folder in (run / "eval/after", tmp_path / "eval"):
         results = read_json(folder / "results.json")
-        assert [suite["settings"]["policy"]["stats_key"] for suite in results["suites"]] == suites
+        assert [suite["settings"]["policy"]["stats_key"] for suite in results["suites"]] == ["recorded", suites[1]]
         assert [task["max_steps"] for task in results["tasks"]] == [40, 6]
     with pytest.raises(UserError, match="several sets of action statistics"):
         load_policy(run / "latest/merged")
@@ -204,3 +210,24 @@ def test_liberos_suites_share_one_limit_on_scenes(libero_assets):
             simulator.start(Episode(task, 0, 9))
         caches = {id(member._scenes): len(member._scenes) for member in simulator._simulators.values()}
     assert list(caches.values()) == [1]
+
+
+def test_the_files_of_several_suites_may_move(suites, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    moved = shutil.move(suites[1], tmp_path / "elsewhere")
+    before = {"env.suite": ",".join(suites)}
+    assert not find_conflicts(before, {"env.suite": f"tabletop,{moved}"}, files_may_move=True)
+    assert find_conflicts(before, {"env.suite": f"robosuite,{moved}"}, files_may_move=True) == ["env.suite"]
+
+
+@pytest.mark.slow
+def test_the_suites_may_change_until_the_first_save(cli, checkpoints, suites, tmp_path):
+    other = shutil.copy(suites[1], tmp_path / "other.yaml")
+    settings = {"policy__path": checkpoints / "compact", "run__dir": tmp_path / "run", "env__tasks": 0}
+    settings |= {"run__iterations": 1, "rollout__episodes": 2, "eval__episodes": 1, "eval__videos": 0}
+    for chosen in (suites[:1], suites, [str(other), suites[1]], suites[1:]):
+        cli("train", env__suite=",".join(chosen), **settings)
+        assert [suite["suite"] for suite in read_json(tmp_path / "run/eval/before/results.json")["suites"]] == chosen
+        shutil.rmtree(tmp_path / "run/saves")
+        for name in ("latest", "best"):
+            (tmp_path / "run" / name).unlink(missing_ok=True)

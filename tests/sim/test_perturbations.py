@@ -178,10 +178,12 @@ def test_a_perturbed_run_resumes_exactly_and_its_results_say_so(cli, quickstart,
     }
     cli("train", run__dir=tmp_path / "whole", run__iterations=2, **settings | {"eval__videos": 1})
     for iterations in (1, 2):
+        (tmp_path / f"moved {iterations}").mkdir()
+        path = settings["env__perturb__paraphrases"] = path.rename(tmp_path / f"moved {iterations}" / path.name)
         cli("train", run__dir=tmp_path / "resumed", run__iterations=iterations, eval__perturbed=False, **settings)
     assert reproducible_metrics(tmp_path / "whole") == reproducible_metrics(tmp_path / "resumed")
 
-    drawn = {"light": 0.5, "noise": 20, "paraphrases": str(path)}
+    drawn = {"light": 0.5, "noise": 20, "paraphrases": path.name}
     before, after = (read_json(tmp_path / "whole/eval" / stage / "results.json") for stage in ("before", "after"))
     assert (before["trained_on_perturbations"], after["trained_on_perturbations"]) == ([], [drawn])
     assert after["suites"][0]["settings"]["env"] == {"perturb": drawn}
@@ -189,7 +191,7 @@ def test_a_perturbed_run_resumes_exactly_and_its_results_say_so(cli, quickstart,
     assert "env" not in read_json(tmp_path / "resumed/eval/after/results.json")["suites"][0]["settings"]
 
     printed = cli("train", run__dir=tmp_path / "whole", status=2, **settings | {"env__perturb__light": 0.4})
-    assert "env.perturb was" in printed
+    assert "env.perturb.light was 0.5 and is now 0.4" in printed
 
     plain = {key: value for key, value in settings.items() if "perturb" not in key}
     plain["policy__path"] = tmp_path / "whole/latest/merged"

@@ -13,11 +13,15 @@ import pytest
 
 from tests.support import read_json
 from vla_rl import UserError, make_env
+from vla_rl.config import schema
 from vla_rl.config.schema import Env
+from vla_rl.evaluation.results import build_results, merge_results
 from vla_rl.evaluation.statistics import wilson_interval
+from vla_rl.policies.loading import Checkpoint
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.libero.suite import stock_tasks
 from vla_rl.sim.libero.variants.selection import sample_variants
-from vla_rl.sim.protocol import Episode, Variant
+from vla_rl.sim.protocol import Ending, Episode, Variant
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.task_selection import select_tasks
 
@@ -168,6 +172,24 @@ def test_a_twentieth_of_the_variants_estimates_the_whole_within_its_interval():
     assert fmean(low <= truth <= high for low, high in (wilson_interval(count, 200) for count in successes)) >= 0.95
 
 
+def test_a_sample_of_pro_mixes_its_tasks_and_its_interval_counts_variants():
+    suite = find_suite("libero_pro", Env(sample=0.1))
+    tasks = select_tasks(suite, None)
+    assert len({suite.tasks[task].variant.task for task in tasks}) > 5
+
+    def results(chosen):
+        endings = {task: Ending.SUCCESS if index < 4 else Ending.TIME_LIMIT for index, task in enumerate(chosen)}
+        played = [Trajectory(Episode(task, 0, 9, state), endings[task]) for task in chosen for state in range(50)]
+        settings = {"protocol": "openvla", "step_limits": dict.fromkeys(map(str, chosen), 9)}
+        return build_results("model", suite, chosen, settings, played, [], 0)
+
+    assert results(tasks)["interval"] == pytest.approx(wilson_interval(4, 16))
+    assert merge_results({"pro": results(tasks)})["interval"] == pytest.approx(wilson_interval(4, 16))
+    named = results(tasks[:8])
+    assert named["suites"][0]["benchmark"]["sampled_from"] is None
+    assert named["interval"] == pytest.approx(wilson_interval(200, 400))
+
+
 @pytest.mark.parametrize(("name", "key"), [("libero_plus", "plus_dir"), ("libero_pro", "pro_dir")])
 def test_a_wrong_folder_is_named(name, key, tmp_path, monkeypatch, robustness_benchmarks):
     other_benchmark = robustness_benchmarks[name == "libero_plus"]
@@ -267,7 +289,7 @@ def test_variants_take_turns_on_one_scene_without_a_trace(small_plus):
 
 def test_evaluating_and_comparing_give_the_table_by_kind_and_level(cli, checkpoints, small_plus, tmp_path):
     settings = {"env__suite": "libero_plus", "env__plus_dir": small_plus, "env__renderer": "cpu"}
-    settings |= {"env__max_steps": 2, "env__workers": 1, "eval__videos": 0}
+    settings |= {"env__max_steps": 2, "env__workers": 1, "eval__videos": 0, "eval__episodes": 10}
     printed = cli("eval", checkpoints / "compact", "--out", tmp_path / "all", **settings)
     assert "4 of 6 variants, with the corrected prompts" in printed
     results = read_json(tmp_path / "all/results.json")
@@ -293,3 +315,21 @@ def test_evaluating_and_comparing_give_the_table_by_kind_and_level(cli, checkpoi
     assert [(kind["kind"], kind["gained"]) for kind in comparison["kinds"]] == [("camera", 0), ("noise", 1)]
     assert comparison["unpaired"] == 2
     assert comparison["differences"] == ["The sides differ in env.prompts: corrected and published."]
+
+
+def test_list_takes_the_folder(cli, small_plus):
+    assert len(cli("list", "libero_plus", env__plus_dir=small_plus).splitlines()) == len(LEVELS)
+
+
+@pytest.mark.slow
+def test_imitating_variants_is_recorded_and_its_statistics_serve_every_stock_suite(cli, checkpoints, tmp_path):
+    cli("collect", "--out", tmp_path / "demos", env__tasks=0, demos__episodes=2, env__workers=1)
+    settings = {"policy__family": "openvla", "sft__steps": 1, "sft__statistics": "dataset", "env__suite": "libero_plus"}
+    cli("sft", tmp_path / "demos", "--out", tmp_path / "first", policy__path=checkpoints / "tokens", **settings)
+    model = Checkpoint.find(tmp_path / "first/merged")
+    assert model.meta_model(schema.Policy(), "libero_10").stats_key == "libero_plus"
+
+    settings |= {"env__suite": "tabletop", "env__perturb__light": 0.5}
+    cli("sft", tmp_path / "demos", "--out", tmp_path / "second", policy__path=model.folder, **settings)
+    perturbations = Checkpoint.find(tmp_path / "second/merged").card.perturbations
+    assert perturbations == ({"variants": "libero_plus"}, {"light": 0.5})

@@ -14,6 +14,7 @@ from vla_rl.model_files.card import ModelCard, read_card
 from vla_rl.model_files.checksums import checksum, checksum_folder
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.sim.protocol import Suite
+from vla_rl.sim.registry import split_suites
 from vla_rl.sim.units import units_coincide
 
 # Keys that start with one of these say how long, where and how fast a run goes, and not what it learns.
@@ -27,7 +28,7 @@ _CHANGEABLE_PREFIXES = (
     "cluster.", "faults.", "log.", "eval.",
 )  # fmt: skip
 _FILE_KEYS = (
-    "env.suite", "env.wrapper", "reward.function", "reward.model",
+    "env.suite", "env.wrapper", "env.perturb.paraphrases", "reward.function", "reward.model",
     "critic.path", "algo.name", "algo.loss", "policy.family",
 )  # fmt: skip
 
@@ -93,6 +94,11 @@ def _saved_card(run: Path) -> ModelCard:
 
 def _has_moved(old_value: str, new_value: str) -> bool:
     """Return whether two values such as `gym:folder/file.py:Name` differ only in where their file is."""
+    old_suites = split_suites(old_value)
+    new_suites = split_suites(new_value)
+    if len(old_suites) == len(new_suites) > 1:
+        return all(map(_has_moved, old_suites, new_suites))
+
     old_parts = old_value.split(":")
     new_parts = new_value.split(":")
     if len(old_parts) != len(new_parts):

@@ -20,7 +20,7 @@ from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, save_adapter, whole_tensor_key
 from vla_rl.policies.task_statistics import TaskStatistics
-from vla_rl.sim.registry import split_suites
+from vla_rl.sim.registry import statistics_names
 from vla_rl.sim.robot import RobotSpec
 
 _EXPLORATION_PREFIX = "exploration."
@@ -56,17 +56,16 @@ class Exporter:
         # These describe this machine, not the model.
         local_keys = {"path", "dtype", "quantization", *options.keys_with(Trait.LOCAL)}
         local_keys |= {"action_units", "allow_mismatch"}  # the card has a field for one, and the other is not inherited
-        statistics_suites = statistics.names if statistics else tuple(split_suites(suite))
         loaded_for = statistics.names[0] if statistics else suite
         recorded = base.options(options, loaded_for).model_dump(mode="json", exclude=local_keys, exclude_unset=True)
         if not recorded.get("family"):
             recorded["family"] = base.family(options, loaded_for).name
-        has_several_sets = statistics is not None and statistics.other_policies(policy)
-        recorded["stats_key"] = None if has_several_sets else policy.stats_key
+        stats_keys = _stats_keys(policy, suite, statistics)
+        recorded["stats_key"] = None if len(set(stats_keys.values())) > 1 else policy.stats_key
         self._card = ModelCard(
             policy=recorded,
             suite=suite,
-            statistics_suites=() if statistics_suites == (suite,) else statistics_suites,
+            stats_keys={} if stats_keys.keys() == {suite} else stats_keys,
             tasks=tasks,
             perturbations=(*base.card.perturbations, *perturbations),
             env=env,
@@ -118,3 +117,10 @@ class Exporter:
 
         base = BaseReference.at(self._base.name, folder, self.fingerprint, self._base_files.checksums)
         write_card(folder, self._card.model_copy(update={"base": base}))
+
+
+def _stats_keys(policy: Policy, suite: str, statistics: TaskStatistics | None) -> dict[str, str]:
+    """Return the statistics that each suite was trained with. Imitating a dataset uses one set for all."""
+    if policy.stats_key is None:
+        return {}
+    return statistics.keys(policy) if statistics else dict.fromkeys(statistics_names(suite), policy.stats_key)

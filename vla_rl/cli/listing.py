@@ -8,10 +8,11 @@ from pathlib import Path
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("suite", metavar="SUITE", nargs="?", help="a built-in suite, or your own files")
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="its env.* keys")
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import shipped_recipes
+    from vla_rl.config.recipes import load_config, shipped_recipes
     from vla_rl.display import Terminal
     from vla_rl.sim.registry import find_suite, is_real_robot, suite_names
 
@@ -20,7 +21,7 @@ def run(arguments: Namespace) -> None:
         display.say("Its tasks are those of the robot that connects. `vla-rl doctor` waits for one, and checks them.")
         return
     if arguments.suite:
-        suite = find_suite(arguments.suite)
+        suite = find_suite(arguments.suite, load_config(None, arguments.settings).env)
         for index, task in enumerate(suite.tasks):
             display.say(f"{index:>3}  {task.name}: {task.instruction} ({task.max_steps} steps)")
         return

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from vla_rl.config.schema import Config
 
 
+FOR_RECORDS = "for records"  # the context in which options are dumped for a card or for results
+
+
 class Trait(Enum):
     """Marks an option, as in `Annotated[str, Trait.LOCAL]`."""
 

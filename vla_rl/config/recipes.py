@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from vla_rl.config.commands import check_installed, warn_of_unread_keys
-from vla_rl.config.parsing import parse_yaml, read_yaml, validate
+from vla_rl.config.parsing import Section, parse_yaml, read_yaml, validate
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import shipped
@@ -88,8 +88,15 @@ def _has_own_metrics(folder: Path) -> bool:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    sections = config.model_dump(mode="json", exclude={"format"})
-    return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+    """Return every value by its key. A section within a section, such as `env.perturb`, gives its own keys."""
+    values: dict[str, Any] = {}
+    for section, keys in config.model_dump(mode="json", exclude={"format"}).items():
+        for key, value in keys.items():
+            if isinstance(getattr(getattr(config, section), key), Section):
+                values |= {f"{section}.{key}.{name}": inner for name, inner in value.items()}
+            else:
+                values[f"{section}.{key}"] = value
+    return values
 
 
 def as_yaml(config: Config) -> str:

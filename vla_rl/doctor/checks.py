@@ -151,7 +151,8 @@ def check_checkpoint(context: CheckContext) -> str:
     policy = spec.load_policy()
     finding = f"{policy.family} in {base.name}"
     if policy.stats_key:
-        finding += f", statistics {', '.join(map(repr, spec.statistics.keys(policy)))}"
+        keys = dict.fromkeys(spec.statistics.keys(policy).values())
+        finding += f", statistics {', '.join(map(repr, keys))}"
     return finding
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from vla_rl.evaluation.identity import is_same_suite
 from vla_rl.evaluation.results import Results, read_results, settings_by_suite, tasks_by_name
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.evaluation.statistics import PairedOutcome, paired
+from vla_rl.evaluation.variants import sampled_suites
 from vla_rl.files import write_json
 
 FORMAT = 3
@@ -36,10 +38,11 @@ def compare(first: Path, second: Path, folder: Path, settings: EvalSettings, dis
 
     first_outcomes = _outcomes(first_results)
     second_outcomes = _outcomes(second_results)
-    pairs = _pair_outcomes(first_outcomes, second_outcomes)
+    sampled = sampled_suites([*first_results["suites"], *second_results["suites"]])
+    pairs = _pair_outcomes(first_outcomes, second_outcomes, sampled)
     if not pairs:
         raise UserError(f"{first} and {second} have no episode in common. Evaluate both on the same suite and tasks.")
-    task_comparisons = _compare_tasks(first_results, pairs)
+    task_comparisons = _compare_tasks(first_results, _pair_outcomes(first_outcomes, second_outcomes, sampled=()))
     differences = describe_differences(first_results, second_results)
     for difference in differences:
         warnings.warn(difference, stacklevel=1)
@@ -92,11 +95,14 @@ def _outcomes(results: Results) -> dict[_EpisodeKey, bool]:
     return outcomes
 
 
-def _pair_outcomes(first: dict[_EpisodeKey, bool], second: dict[_EpisodeKey, bool]) -> dict[_EpisodeKey, PairedOutcome]:
+def _pair_outcomes(
+    first: dict[_EpisodeKey, bool], second: dict[_EpisodeKey, bool], sampled: Collection[str]
+) -> dict[_EpisodeKey, PairedOutcome]:
+    """In the `sampled` suites, it is whole variants that were drawn, so each counts as one start."""
     pairs = {}
     for key in first:
         if key in second:
-            start = (key.suite, key.task, key.init_state)
+            start = (key.suite, key.task, None if key.suite in sampled else key.init_state)
             pairs[key] = PairedOutcome(start, first[key], second[key])
     return pairs
 

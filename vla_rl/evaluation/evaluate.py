@@ -164,7 +164,7 @@ class Evaluation:
         """Return the values that are in force, of those keys that the checkpoint's family takes."""
         keys = {"family": self._policy_options.family or self._family.name, "action_units": policy.action_units}
         if policy.stats_key is not None:
-            keys["stats_key"] = ", ".join(self._statistics.keys(policy))
+            keys["stats_key"] = ", ".join(dict.fromkeys(self._statistics.keys(policy).values()))
         for key in ("chunk", "horizon"):
             if key in self._family.options.model_fields:
                 keys[key] = getattr(policy, key)

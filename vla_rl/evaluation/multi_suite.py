@@ -11,7 +11,7 @@ from vla_rl.evaluation.evaluate import Evaluation
 from vla_rl.evaluation.results import RESULTS_FILE, merge_results, read_results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import safe_name, write_json
-from vla_rl.folders import lock_folder, require_new
+from vla_rl.folders import lock_folder, require_new, set_aside_content
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.runtime.ranks import Launch, run_alone
 from vla_rl.sim.mixture import suite_label
@@ -31,10 +31,12 @@ def evaluate_suites(
     evaluations: list[Evaluation], out: Path, display: Display, launch: Launch = run_alone, replace: bool = False
 ) -> dict[str, Any]:
     """Run the evaluations, and return their joint results. If there are several, each gets a subfolder of `out`."""
+    folders = [safe_name(suite_label(evaluation.suite)) for evaluation in evaluations]
+    if replace:
+        _set_aside_other_suites(out, folders, display)
     if len(evaluations) == 1:
         return evaluations[0].run(out, display, replace, launch)
 
-    folders = [safe_name(suite_label(evaluation.suite)) for evaluation in evaluations]
     if len(set(folders)) < len(folders):
         raise UserError(f"Two of the suites have the same name: {', '.join(folders)}.")
     _require_own_folder(out, folders)
@@ -46,6 +48,16 @@ def evaluate_suites(
     results = merge_results(results_by_folder)
     write_json(out / RESULTS_FILE, results)
     return results
+
+
+def _set_aside_other_suites(out: Path, folders: list[str], display: Display) -> None:
+    """One suite's evaluation lies in `out` itself, and it replaces another suite's there by itself."""
+    own_logs = {out / LOG_FILE} if len(folders) == 1 else {out / folder / LOG_FILE for folder in folders}
+    logs = {*out.glob(LOG_FILE), *out.glob(f"*/{LOG_FILE}")}
+    logs -= {*out.glob(f"*.*/{LOG_FILE}")}  # those that were set aside before: no suite's folder has a dot
+    if logs - own_logs:
+        kept = set_aside_content(out, "earlier", LOG_FILE)
+        display.say(f"Evaluating afresh. The evaluation of other suites is now {kept}.")
 
 
 def _require_own_folder(out: Path, folders: list[str]) -> None:

@@ -9,8 +9,7 @@ from vla_rl.sim.protocol import Episode, EvalProtocol, Suite
 
 
 def episodes_per_task(settings: schema.Eval, suite: Suite) -> int:
-    is_default = settings.episodes == schema.Eval().episodes  # a run's config.yaml spells every default out
-    return suite.default_episodes if is_default and suite.default_episodes else settings.episodes
+    return suite.fixed_episodes or settings.episodes
 
 
 def check_settings(settings: schema.Eval, suite: Suite) -> None:

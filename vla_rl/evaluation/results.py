@@ -11,7 +11,7 @@ from typing import Any
 from vla_rl.errors import UserError
 from vla_rl.evaluation.results_schema import check_results
 from vla_rl.evaluation.statistics import summarize
-from vla_rl.evaluation.variants import describe_benchmark
+from vla_rl.evaluation.variants import describe_benchmark, sampled_suites
 from vla_rl.evaluation.video import Video
 from vla_rl.files import check_format, read_json
 from vla_rl.rollout.trajectory import Trajectory
@@ -70,6 +70,8 @@ def build_results(
     for trajectory in counted:
         outcomes[trajectory.episode.task].append(trajectory.success)
     benchmark = {"benchmark": describe_benchmark(suite, tasks, counted)} if suite.benchmark else {}
+    if benchmark:
+        totals = benchmark["benchmark"]["table"][0]["total"]
     return {
         "format": FORMAT,
         "checkpoint": checkpoint_name,
@@ -105,7 +107,12 @@ def merge_results(results_by_folder: dict[str, dict[str, Any]]) -> dict[str, Any
             rows[key] += results[key]
 
     all_results = list(results_by_folder.values())
-    totals = summarize([record["success"] for record in rows["records"]])
+    sampled = sampled_suites(rows["suites"])
+    clusters = [
+        (record["suite"], record["task"]) if record["suite"] in sampled else index
+        for index, record in enumerate(rows["records"])
+    ]
+    totals = summarize([record["success"] for record in rows["records"]], clusters)
     distinct_protocols = dict.fromkeys(results["protocol"] for results in all_results)
     return all_results[0] | rows | totals | {"protocol": ", ".join(distinct_protocols)}
 

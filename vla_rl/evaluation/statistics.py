@@ -19,7 +19,7 @@ class PairedOutcome(NamedTuple):
     second: bool
 
 
-def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     """Return the Wilson score interval of a success rate."""
     if not episodes:
         return 0.0, 1.0
@@ -32,15 +32,19 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
     return low, high
 
 
-def summarize(outcomes: Sequence[bool]) -> dict[str, Any]:
-    """Return the counts, the success rate and its interval, under the keys of `results.json`."""
+def summarize(outcomes: Sequence[bool], clusters: Sequence[Hashable] | None = None) -> dict[str, Any]:
+    """Return the counts, the success rate and its interval, under the keys of `results.json`.
+
+    Outcomes with equal `clusters` were sampled together. The interval takes the worst case, that they always agree.
+    """
     successes = sum(outcomes)
     episodes = len(outcomes)
+    design_effect = sum(size**2 for size in Counter(clusters).values()) / episodes if clusters else 1  # Kish's
     return {
         "successes": successes,
         "episodes": episodes,
         "success_rate": successes / max(1, episodes),
-        "interval": list(wilson_interval(successes, episodes)),
+        "interval": list(wilson_interval(successes / design_effect, episodes / design_effect)),
     }
 
 

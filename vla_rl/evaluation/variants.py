@@ -1,8 +1,8 @@
 """The table of a robustness benchmark: success by kind, for all variants, for each stock suite and for each level."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 from vla_rl.evaluation.statistics import summarize
 from vla_rl.rollout.trajectory import Trajectory
@@ -10,7 +10,11 @@ from vla_rl.sim.protocol import Suite, Variant
 
 EXAMPLES_FOLDER = "examples"
 
-_Outcome = tuple[Variant, bool]
+
+class _Outcome(NamedTuple):
+    variant: Variant
+    success: bool
+    cluster: int  # shared by the episodes that were sampled together
 
 
 def example_tasks(suite: Suite, tasks: Sequence[int]) -> dict[int, str]:
@@ -25,40 +29,62 @@ def example_tasks(suite: Suite, tasks: Sequence[int]) -> dict[int, str]:
 
 def describe_benchmark(suite: Suite, tasks: Sequence[int], trajectories: list[Trajectory]) -> dict[str, Any]:
     """Return the entry `benchmark` of a suite's results."""
-    assert suite.benchmark
-    variants = {task: variant for task in tasks if (variant := suite.tasks[task].variant)}
-    outcomes = [(variants[trajectory.episode.task], trajectory.success) for trajectory in trajectories]
+    benchmark = suite.benchmark
+    assert benchmark
+    if len(tasks) != benchmark.sample_size:  # `env.tasks` chose among the sample
+        benchmark = replace(benchmark, sample_size=None, sampled_from=None, sample_seed=None)
+    is_sample = benchmark.sample_size is not None
+    variants = {task: variant for task in sorted(tasks) if (variant := suite.tasks[task].variant)}
+    outcomes = [
+        _Outcome(variants[trajectory.episode.task], trajectory.success, trajectory.episode.task if is_sample else index)
+        for index, trajectory in enumerate(trajectories)
+    ]
 
+    examples = []
+    for task, file in example_tasks(suite, tasks).items():
+        names = {"file": file, "name": suite.tasks[task].name, "instruction": suite.tasks[task].instruction}
+        examples.append(asdict(variants[task]) | names)
+    return {
+        "kinds": list(benchmark.kinds),
+        "prompts": benchmark.prompts,
+        "variants": len(tasks),
+        "all_variants": len(suite.tasks),
+        "unavailable": benchmark.unavailable,
+        "sampled_from": benchmark.sampled_from,
+        "sample_seed": benchmark.sample_seed,
+        "table": _table(list(variants.values()), outcomes),
+        "examples": examples,
+    }
+
+
+def sampled_suites(suites: Sequence[dict[str, Any]]) -> set[str]:
+    """Name those of the results' suites of which a sample ran. There, a variant's episodes count as one draw."""
+    return {suite["suite"] for suite in suites if (suite.get("benchmark") or {}).get("sampled_from")}
+
+
+def _table(variants: list[Variant], outcomes: list[_Outcome]) -> list[dict[str, Any]]:
     table = [_row("All", outcomes)]
-    for name in dict.fromkeys(variants[task].suite for task in sorted(variants)):
-        table.append(_row(name, [(variant, success) for variant, success in outcomes if variant.suite == name]))
-    levels = {variant.level for variant in variants.values()}
+    for name in dict.fromkeys(variant.suite for variant in variants):
+        table.append(_row(name, [outcome for outcome in outcomes if outcome.variant.suite == name]))
+    levels = {variant.level for variant in variants}
     if levels != {None}:
         for level in sorted(levels, key=lambda level: (level is None, level)):
             title = f"Level {level}" if level else "No level"
-            table.append(_row(title, [(variant, success) for variant, success in outcomes if variant.level == level]))
-
-    examples = [
-        asdict(variants[task])
-        | {"file": file, "name": suite.tasks[task].name, "instruction": suite.tasks[task].instruction}
-        for task, file in example_tasks(suite, tasks).items()
-    ]
-    counts = {"variants": len(tasks), "all_variants": len(suite.tasks)}
-    return (
-        asdict(suite.benchmark) | counts | {"kinds": list(suite.benchmark.kinds), "table": table, "examples": examples}
-    )
+            table.append(_row(title, [outcome for outcome in outcomes if outcome.variant.level == level]))
+    return table
 
 
 def _row(title: str, outcomes: list[_Outcome]) -> dict[str, Any]:
     """The total is pooled over episodes, as in the papers."""
-    by_kind: dict[str, list[bool]] = {}
-    for variant, success in outcomes:
-        by_kind.setdefault(variant.kind, []).append(success)
-    return {
-        "title": title,
-        "kinds": {kind: summarize(successes) for kind, successes in by_kind.items()},
-        "total": summarize([success for _, success in outcomes]),
-    }
+    by_kind: dict[str, list[_Outcome]] = {}
+    for outcome in outcomes:
+        by_kind.setdefault(outcome.variant.kind, []).append(outcome)
+    kinds = {kind: _summarize(of_kind) for kind, of_kind in by_kind.items()}
+    return {"title": title, "kinds": kinds, "total": _summarize(outcomes)}
+
+
+def _summarize(outcomes: list[_Outcome]) -> dict[str, Any]:
+    return summarize([outcome.success for outcome in outcomes], [outcome.cluster for outcome in outcomes])
 
 
 def describe_coverage(benchmark: dict[str, Any]) -> str:

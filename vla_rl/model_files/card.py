@@ -77,7 +77,7 @@ class ModelCard(Section):
     format: int = FORMAT
     policy: dict[str, Any] = {}  # noqa: RUF012  (the `policy.*` keys that it was trained with)
     suite: str | None = None
-    statistics_suites: tuple[str, ...] = ()  # the suites that `suite` is made of, or whose tasks it varies
+    stats_keys: dict[str, str] = {}  # noqa: RUF012  (by the suites that `suite` is made of, or whose tasks it varies)
     tasks: tuple[str, ...] | None = None
     perturbations: tuple[dict[str, Any], ...] = ()  # of each stage of its training that had any, its bases' first
     env: TrainingEnv | None = None  # formats 1 and 2 have none

@@ -1,27 +1,36 @@
 """The `env.*` keys that a checkpoint was trained with: its perturbations, and those that are now otherwise."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vla_rl.config import schema
 from vla_rl.model_files.card import ModelCard
-from vla_rl.sim.registry import episode_options, imports_code, without_renderer
+from vla_rl.sim.registry import (
+    benchmark_names,
+    episode_options,
+    imports_code,
+    option_keys,
+    split_suites,
+    without_renderer,
+)
 
 
-def stage_perturbations(suite: str, env: schema.Env, benchmarks: Sequence[str] = ()) -> tuple[dict[str, Any], ...]:
-    """Return what a stage of training adds to a card's `perturbations`. `benchmarks` are those that it trains on."""
+def stage_perturbations(suite: str, env: schema.Env) -> tuple[dict[str, Any], ...]:
+    """Return what a stage of training adds to a card's `perturbations`."""
     perturbations = dict(episode_options(suite, env).get("perturb", {}))
+    benchmarks = benchmark_names(suite)
     if benchmarks:
         perturbations["variants"] = ",".join(benchmarks)
     return (perturbations,) if perturbations.keys() - {"share"} else ()
 
 
 def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> None:
-    if card.env is None or not _is_comparable(card.suite or "", suite):
+    trained_on = split_suites(card.suite or "")
+    if card.env is None or not any(_is_comparable(name, own) for name in trained_on for own in split_suites(suite)):
         return
-    trained = without_renderer(card.env.options)
+    own_keys = option_keys(suite)  # the others are those of the suites that it trained on besides
+    trained = {key: value for key, value in without_renderer(card.env.options).items() if key in own_keys}
     current = without_renderer(episode_options(suite, env))
     if card.tasks is not None:  # one that only imitated has met no step limit
         trained["max_steps"] = card.env.max_steps

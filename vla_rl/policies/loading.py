@@ -118,7 +118,9 @@ class Checkpoint:
         """Return the keys that the checkpoint was trained with, overridden by those that the user set."""
         card = self.card
         recorded = dict(card.policy)
-        if suite not in (None, card.suite, *card.statistics_suites) and not card.has_own_robot:
+        if suite in card.stats_keys:
+            recorded["stats_key"] = card.stats_keys[suite]
+        elif suite not in (None, card.suite) and not card.has_own_robot:
             recorded.pop("stats_key", None)  # another suite's statistics are never used unasked
         chosen = given.model_dump(exclude_unset=True, exclude_none=True)
         if ":" in str(recorded.get("family")) and "family" not in chosen:  # a checkpoint does not get to choose code

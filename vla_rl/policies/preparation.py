@@ -42,7 +42,10 @@ class Preparation:
             prepared = family.prepare(self._source, self._options, folder, data)
             base_card = self._base.card
             options = base_card.policy | prepared.options
-            write_card(folder, ModelCard(policy=options, suite=self._suite, merged=base_card.merged))
+            card = ModelCard(
+                policy=options, suite=self._suite, merged=base_card.merged, perturbations=base_card.perturbations
+            )
+            write_card(folder, card)
             for path in self._base.folder.resolve().iterdir():
                 # Other loaders would take the old statistics for the right ones.
                 outdated = any(path.name == name or any(path.rglob(name)) for name in family.statistics_files)

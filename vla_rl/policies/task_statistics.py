@@ -52,10 +52,10 @@ class TaskStatistics:
             others[name] = other
         return {task: others[name] for task, name in self.suites.items() if name in others}
 
-    def keys(self, policy: Policy) -> list[str]:
-        """Return the `stats_key` of each set that is in use."""
-        policies = [policy, *self.other_policies(policy).values()]
-        return list(dict.fromkeys(each.stats_key for each in policies if each.stats_key))
+    def keys(self, policy: Policy) -> dict[str, str]:
+        """Return each suite's `stats_key`, for a policy that has one."""
+        others = self.other_policies(policy)
+        return {name: str(others.get(task, policy).stats_key) for task, name in self.suites.items()}
 
 
 def translate_state(state: np.ndarray, source: Policy, target: Policy) -> np.ndarray:

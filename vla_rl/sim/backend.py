@@ -14,6 +14,7 @@ class SimulatorBackend(ABC):
 
     suites: ClassVar[tuple[str, ...]] = ()  # the names that `vla-rl list` shows
     options: ClassVar[type[Options]] = Options  # its own `env.*` keys
+    varied_suites: ClassVar[tuple[str, ...]] = ()  # for a robustness benchmark: those whose tasks it varies
     # Whether it drives real robots: loading waits for one, one process runs them, and they play no trial episode.
     real_robot: ClassVar[bool] = False
 

@@ -44,7 +44,8 @@ class Benchmark:
     kinds: tuple[str, ...]  # in the order of its paper's table
     prompts: str
     unavailable: dict[str, int]  # by kind: the chosen variants that lack their assets
-    sampled_from: int | None = None  # the number of variants, if only a sample of them runs
+    sample_size: int | None = None  # if only a sample of the variants runs
+    sampled_from: int | None = None
     sample_seed: int | None = None
 
 
@@ -207,7 +208,7 @@ class Suite(ABC):
     robot: RobotSpec
     tasks: tuple[Task, ...]
     init_states: int | None = None  # how many evaluation states a task has; None when there is no end to them
-    default_episodes: int | None = None  # takes the place of the default of `eval.episodes`
+    fixed_episodes: int | None = None  # takes the place of `eval.episodes`, where the benchmark leaves no choice
     benchmark: Benchmark | None = None
     settle_steps: int = 0
     uses_opengl: bool = True  # whether a machine without a working OpenGL backend is refused

@@ -7,7 +7,7 @@ from typing import Any
 from vla_rl.config import schema
 from vla_rl.config.extensions import SIMULATORS
 from vla_rl.config.limits import MAX_EPISODE_STEPS
-from vla_rl.config.options import Options, Trait
+from vla_rl.config.options import FOR_RECORDS, Options, Trait
 from vla_rl.errors import UserError, suggest
 from vla_rl.files import expand_home
 from vla_rl.sim.backend import SimulatorBackend
@@ -36,6 +36,22 @@ def split_suites(typed: str) -> list[str]:
 def suite_name(typed: str) -> str:
     """Return a suite's canonical name. For a user's files, that is their absolute path."""
     return ",".join(name for _, name in _resolve_all(typed))
+
+
+def statistics_names(typed: str) -> list[str]:
+    """Return every name that `Suite.statistics_name` may give, without loading the suites."""
+    names = [each for backend, name in _resolve_all(typed) for each in backend.varied_suites or (name,)]
+    return list(dict.fromkeys(names))
+
+
+def benchmark_names(typed: str) -> list[str]:
+    """Return those of the suites whose tasks are variants of others'."""
+    return [name for backend, name in _resolve_all(typed) if backend.varied_suites]
+
+
+def option_keys(typed: str) -> set[str]:
+    """Return the `env.*` keys that belong to the suites' simulators."""
+    return {key for backend, _ in _resolve_all(typed) for key in backend.options.model_fields}
 
 
 def imports_code(name: str) -> bool:
@@ -101,7 +117,8 @@ def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
         return {}
     options: dict[str, Any] = {}
     for backend, own_name in _resolve_all(name):
-        options |= _options(backend, own_name, env).model_dump(mode="json", include=keys, exclude_defaults=True)
+        own_options = _options(backend, own_name, env)
+        options |= own_options.model_dump(mode="json", include=keys, exclude_defaults=True, context=FOR_RECORDS)
     return options
 
 

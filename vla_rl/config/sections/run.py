@@ -43,7 +43,7 @@ class Log(Section):
 
 
 class Eval(Section):
-    episodes: int = Field(50, ge=1, le=MAX_EPISODES, description="Per task.")
+    episodes: int = Field(50, ge=1, le=MAX_EPISODES, description="Per task. LIBERO-Plus always has one.")
     seeds: int = Field(1, ge=1, le=MAX_EPISODES, description="Runs of each start, with consecutive seeds.")
     protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")

@@ -33,6 +33,7 @@ from vla_rl.sim.robot import LIBERO_ROBOT
 
 FORMAT = 2  # the version of config.json
 _UNKNOWN_WORD_ID = 0
+_MAX_NAMED_INSTRUCTIONS = 5  # LIBERO-Plus has 1,537 rewordings
 _PART_OF_MODULE: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
 # The deviation of a soft label, in bins. Neighbouring bins share a label, which teaches that they are neighbours.
 _LABEL_SPREAD = 0.75
@@ -99,6 +100,7 @@ class CompactPolicy(Policy):
         self.view = View(config.cameras, config.image_size, resize, keep_aspect=not is_format_1)
         self.action_units = "unit_range" if is_format_1 else "robot"
         self._word_ids = {word: index for index, word in enumerate(config.vocabulary, start=_UNKNOWN_WORD_ID + 1)}
+        self._named_instructions: set[str] = set()  # in warnings
 
         # These four attributes are the names in saved checkpoints. `eyes` has an encoder for each camera.
         self.language = InstructionEncoder(len(self._word_ids) + 1)
@@ -141,8 +143,16 @@ class CompactPolicy(Policy):
             return [_UNKNOWN_WORD_ID]
         unknown = [word for word in words if word not in self._word_ids]
         if unknown:
-            warnings.warn(f"This compact policy never saw the words {unknown} of '{instruction}'.", stacklevel=2)
+            self._warn_of_unknown_words(unknown, instruction)
         return [self._word_ids.get(word, _UNKNOWN_WORD_ID) for word in words]
+
+    def _warn_of_unknown_words(self, unknown: list[str], instruction: str) -> None:
+        if len(self._named_instructions) < _MAX_NAMED_INSTRUCTIONS:
+            self._named_instructions.add(instruction)
+        if instruction in self._named_instructions:
+            warnings.warn(f"This compact policy never saw the words {unknown} of '{instruction}'.", stacklevel=3)
+        else:
+            warnings.warn("This compact policy never saw the words of further instructions.", stacklevel=3)
 
     def act(self, inputs: Inputs, temperature: float, rngs: Sequence[np.random.Generator]) -> Decision:
         logits, features = self(inputs)

@@ -6,7 +6,7 @@ from pathlib import Path
 from vla_rl.sim.backend import SimulatorBackend
 from vla_rl.sim.libero.assets import find_assets
 from vla_rl.sim.libero.base_suite import shared_fields
-from vla_rl.sim.libero.options import LiberoOptions, PlusOptions, ProOptions
+from vla_rl.sim.libero.options import BASE_SUITES, LiberoOptions, PlusOptions, ProOptions
 from vla_rl.sim.libero.robosuite_tasks import RobosuiteSuite
 from vla_rl.sim.libero.suite import NO_ASSETS, STEP_LIMITS, LiberoSuite, load_bddl, load_suite
 from vla_rl.sim.libero.variants import plus, pro
@@ -47,6 +47,7 @@ class LiberoBackend(SimulatorBackend):
 class PlusBackend(SimulatorBackend):
     suites = (plus.NAME,)
     options = PlusOptions
+    varied_suites = BASE_SUITES
 
     def robot(self, name: str, options: PlusOptions) -> RobotSpec:
         return LIBERO_ROBOT
@@ -62,6 +63,7 @@ class PlusBackend(SimulatorBackend):
 class ProBackend(SimulatorBackend):
     suites = (pro.NAME,)
     options = ProOptions
+    varied_suites = BASE_SUITES
 
     def robot(self, name: str, options: ProOptions) -> RobotSpec:
         return LIBERO_ROBOT

@@ -1,10 +1,12 @@
 """The keys `env.perturb.*`, which LIBERO and tabletop share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
 from vla_rl.config.fields import Location
+from vla_rl.config.options import FOR_RECORDS
 from vla_rl.config.parsing import Section
 from vla_rl.sim.rendering.options import RendererOptions
 
@@ -27,6 +29,14 @@ class Perturb(Section):
     arm: float = Field(0, ge=0, le=0.15, description="Metres by which the hand starts aside along x and y, and higher.")
     paraphrases: Location | None = Field(None, description="A YAML file that lists other wordings for each task.")
     share: float = Field(1, gt=0, le=1, description="Of the episodes, the share that is perturbed. The rest are clean.")
+
+    @model_serializer(mode="wrap")
+    def _dump(self, handler: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:
+        """Records hold only the file's name, since its checksum tells it from others wherever it is."""
+        content = dict(handler(self))
+        if self.paraphrases and info.context == FOR_RECORDS:
+            content["paraphrases"] = Path(self.paraphrases).name
+        return content
 
     @property
     def is_on(self) -> bool:

@@ -46,7 +46,7 @@ class _Extras(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class PlusSuite(VariantSuite):
     extras: tuple[_Extras, ...]  # for each task
-    default_episodes = 1
+    fixed_episodes = 1
 
     def variation(self, task: int) -> "Variation":
         from vla_rl.sim.libero.variants.plus_variation import PlusVariation

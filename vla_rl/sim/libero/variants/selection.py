@@ -27,7 +27,7 @@ def filter_variants(name: str, variants: Sequence[Variant], kinds: Sequence[str]
 
 
 def sample_variants(variants: Sequence[Variant], population: list[int], sample: float, seed: int) -> list[int]:
-    """Take variants at even steps from a list that is ordered by kind, level, suite and task, and else at random.
+    """Take variants at even steps from a list that is ordered by kind, level and suite, and else at random.
 
     All have the same chance, so the plain mean is unbiased, and each kind and level gets its share to within one.
     """
@@ -35,9 +35,9 @@ def sample_variants(variants: Sequence[Variant], population: list[int], sample: 
     if size > len(population):
         raise UserError(f"env.sample is {size:,}, but only {len(population):,} variants are chosen and can run.")
 
-    def stratum(number: int) -> tuple[str, int, str, int]:
+    def stratum(number: int) -> tuple[str, int, str]:
         variant = variants[number]
-        return variant.kind, variant.level or 0, variant.suite, variant.task
+        return variant.kind, variant.level or 0, variant.suite
 
     rng = np.random.default_rng(seed)
     ordered = sorted(rng.permutation(population).tolist(), key=stratum)

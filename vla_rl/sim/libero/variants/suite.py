@@ -56,7 +56,9 @@ class VariantSuite(LiberoSuite):
         sampled = runnable
         if options.sample and runnable:
             sampled = sample_variants(variants, runnable, options.sample, options.sample_seed)
-            benchmark = replace(benchmark, sampled_from=len(runnable), sample_seed=options.sample_seed)
+            benchmark = replace(
+                benchmark, sample_size=len(sampled), sampled_from=len(runnable), sample_seed=options.sample_seed
+            )
             chosen = sorted({*chosen} - {*runnable} | {*sampled})
         return cls(
             name=name,
