@@ -113,7 +113,7 @@ def test_every_count_that_sizes_work_has_a_limit_of_its_own():
     cost_nothing = {
         "run": ["iterations", "save_every", "keep_saves", "patience"],
         "policy": ["delta_columns"],
-        "env": ["gripper_columns"],
+        "env": ["gripper_columns", "base_tasks", "levels"],
         "rollout": ["top_k"],
         "algo": ["critic_warmup"],
         "learner": ["warmup_steps"],

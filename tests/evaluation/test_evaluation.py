@@ -89,7 +89,7 @@ def test_results_videos_and_the_models_view(quickstart, cli, tmp_path):
     )
     assert f"{results['successes']} of 12" in printed
     assert f"Videos: {tmp_path / 'videos'}" in printed
-    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (3, "standard", "3.3.7")
+    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (4, "standard", "3.3.7")
     assert [video["success"] for video in results["videos"]] == sorted(
         record["success"] for record in results["records"]
     )

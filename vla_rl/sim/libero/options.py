@@ -59,7 +59,7 @@ class VariantOptions(LiberoOptions):
     sample: Annotated[_Sample | None, Trait.SELECTS] = Field(
         None, description="Plus, PRO: a stratified sample of so many variants or, below 1, of this share."
     )
-    sample_seed: Annotated[int, Trait.SELECTS] = Field(0, ge=0, description="Decides that sample.")
+    sample_seed: Annotated[int, Trait.SELECTS] = Field(0, ge=0, lt=2**32, description="Decides that sample.")
     prompts: Literal["corrected", "published"] = Field(
         "corrected", description="Plus, PRO: `published` keeps the faults of the benchmarks' own prompts."
     )
