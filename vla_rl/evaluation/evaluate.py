@@ -185,7 +185,8 @@ class Evaluation:
 
         def log_episode(trajectory: Trajectory) -> None:
             held_folder.check()
-            _require_unchanged(self._env_files)  # a worker may read them at any time
+            task_files = self._env_files.only(self.suite.files_of(trajectory.episode.task))
+            _require_unchanged(task_files)  # a worker may read them at any time
             episode_log.append(trajectory)
 
         batch_size = min(settings.batch_size, len(self.episodes))  # the same after an interruption

@@ -1,5 +1,6 @@
 """Noticing that an input changes while a command is using it."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
@@ -12,12 +13,21 @@ class WatchedFiles:
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
         self._paths = dict(paths)
+        self._names = {path: name for name, path in paths.items()}
         self._stamps = {name: file_stamp(path) for name, path in paths.items()}
         self.checksums = checksum_files(paths)
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> Self:
         return cls(name_files(paths))
+
+    def only(self, paths: Iterable[Path]) -> Self:
+        """Return a watch of some of the files, as they were at first."""
+        names = [self._names[path] for path in paths]
+        watch = copy.copy(self)
+        watch._paths = {name: self._paths[name] for name in names}
+        watch.checksums = {name: self.checksums[name] for name in names}
+        return watch
 
     def current_checksums(self) -> Checksums:
         """A file that is gone is left out."""

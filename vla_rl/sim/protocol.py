@@ -233,6 +233,10 @@ class Suite(ABC):
         """The user's own files whose contents decide episodes, such as scenes, initial states and Python modules."""
         return ()
 
+    def files_of(self, task: int) -> tuple[Path, ...]:
+        """Return those of `user_files` that one task depends on. Override it where they are thousands."""
+        return self.user_files
+
     def open_beside(self, others: Sequence[Simulator], cameras: tuple[str, ...], image_size: int) -> Simulator:
         """Open it in a process that has other suites' simulators, with which it may share what is costly."""
         return self.open(cameras, image_size)

@@ -100,8 +100,7 @@ class LiberoWorld(World):
         self._steps = 0
         self._sensor = _Sensor(scene, cameras)
         self._observable = Observable("state", self._sensor, sampling_rate=LIBERO_ROBOT.fps)
-        moves_hand = perturbation is not None and perturbation.limits.arm > 0
-        hand_offset = perturbation.hand_offset() if perturbation and moves_hand else None
+        hand_offset = perturbation.hand_offset() if perturbation and perturbation.limits.arm else None
         rng = self.enter().reset(episode, variation, hand_offset)
 
         appearance = None

@@ -77,6 +77,10 @@ class VariantSuite(LiberoSuite):
     def user_files(self) -> tuple[Path, ...]:
         return tuple(file for file in super().user_files if file.is_file())
 
+    def files_of(self, task: int) -> tuple[Path, ...]:
+        entry = self.entries[task]
+        return entry.bddl_file, entry.state_file, *self.perturber.files
+
     def scene_key(self, task: int) -> Hashable:
         entry = self.entries[task]
         return entry.scene, entry.state_file
