@@ -26,7 +26,7 @@ from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.tuning import TuningSettings
 from vla_rl.rewards.model import RewardModelConfig, make_reward_network, write_reward_model
 from vla_rl.runtime.ranks import Launch, Ranks, run_alone
-from vla_rl.sim.registry import statistics_names
+from vla_rl.sim.registry import statistics_names, suite_name
 
 _VALIDATE_ONE_IN = 10  # one episode in this many is held out for validation
 
@@ -38,7 +38,7 @@ def train_reward(config: Config, rollouts: Path, out: Path, display: Display, la
             "A reward model is built on a policy's network. Set policy.path to the one that you will train."
         )
     base = Checkpoint.trainable(config.policy.path)
-    suite = statistics_names(config.env.suite)[0]  # it reads all states by one set of statistics
+    suite, *_ = statistics_names(suite_name(config.env.suite))  # it reads all states by one set of statistics
     meta_model = base.meta_model(config.policy, suite)
     dataset = Dataset.open(rollouts, meta_model.view.cameras, config.demos)
     meta_model.check_observations(str(rollouts), dataset.robot, meta_model.allowed_mismatches)

@@ -300,7 +300,7 @@ def test_a_worker_keeps_its_last_scenes_built(monkeypatch, limit, builds):
     simulator = find_suite("libero_goal", Env(tasks_per_worker=limit)).open((), 64)
     monkeypatch.setattr("vla_rl.sim.libero.simulator.CompiledScene", Scene)
     monkeypatch.setattr("vla_rl.sim.libero.simulator.LiberoWorld", lambda *arguments: None)
-    monkeypatch.setattr("vla_rl.sim.libero.simulator.gc.collect", lambda: None)  # these scenes form no cycles
+    monkeypatch.setattr("vla_rl.sim.libero.scene_cache.gc.collect", lambda: None)  # these scenes form no cycles
     for task in (0, 1, 0, 2, 0, 1):
         simulator.start(Episode(task, 0, 10))
     assert built == builds

@@ -29,8 +29,9 @@ def warn_of_other_training_env(card: ModelCard, suite: str, env: schema.Env) -> 
     trained_on = split_suites(card.suite or "")
     if card.env is None or not any(_is_comparable(name, own) for name in trained_on for own in split_suites(suite)):
         return
-    own_keys = option_keys(suite)  # the others are those of the suites that it trained on besides
-    trained = {key: value for key, value in without_renderer(card.env.options).items() if key in own_keys}
+    trained = without_renderer(card.env.options)
+    if len(trained_on) > 1:  # some keys may be those of the other suites
+        trained = {key: trained[key] for key in trained if key in option_keys(suite)}
     current = without_renderer(episode_options(suite, env))
     if card.tasks is not None:  # one that only imitated has met no step limit
         trained["max_steps"] = card.env.max_steps

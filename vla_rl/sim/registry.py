@@ -38,15 +38,15 @@ def suite_name(typed: str) -> str:
     return ",".join(name for _, name in _resolve_all(typed))
 
 
-def statistics_names(typed: str) -> list[str]:
+def statistics_names(canonical: str) -> list[str]:
     """Return every name that `Suite.statistics_name` may give, without loading the suites."""
-    names = [each for backend, name in _resolve_all(typed) for each in backend.varied_suites or (name,)]
+    names = [each for name in split_suites(canonical) for each in _varied_suites(name) or (name,)]
     return list(dict.fromkeys(names))
 
 
 def benchmark_names(typed: str) -> list[str]:
     """Return those of the suites whose tasks are variants of others'."""
-    return [name for backend, name in _resolve_all(typed) if backend.varied_suites]
+    return [suite_name(name) for name in split_suites(typed) if _varied_suites(name)]
 
 
 def option_keys(typed: str) -> set[str]:
@@ -125,6 +125,11 @@ def episode_options(name: str, env: schema.Env) -> dict[str, Any]:
 def without_renderer(options: dict[str, Any]) -> dict[str, Any]:
     """Leave out the one option that changes only the frames, and those hardly. Actions replay alike under either."""
     return {key: value for key, value in options.items() if key != "renderer"}
+
+
+def _varied_suites(name: str) -> tuple[str, ...]:
+    benchmarks = [backend for backend in _backends() if backend.varied_suites]
+    return next((backend.varied_suites for backend in benchmarks if backend.canonical_name(name)), ())
 
 
 def _options(backend: SimulatorBackend, name: str, env: schema.Env) -> Options:
