@@ -17,7 +17,7 @@ from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.display import Silent
 
 SEEDS = (0, 1, 2)
-SIMULATOR_STEPS = 600_000
+SIMULATOR_STEPS = 900_000
 PERTURB = {
     "camera_angle": 45,
     "camera_distance": 0.3,

@@ -59,5 +59,5 @@ def test_a_task_name_stays_text_in_the_report(tmp_path):
 
 @pytest.mark.parametrize("videos", [[], [{"file": "videos/0.mp4"}]])
 def test_a_runs_summary_names_videos_only_if_there_are_some(tmp_path, videos):
-    results = summarize([True, False]) | {"videos": videos}
+    results = summarize([True, False]) | {"videos": videos, "suites": [{"suite": "tabletop"}]}
     assert ("Videos:" in describe_outcome(results, results, tmp_path)) == bool(videos)
