@@ -18,6 +18,7 @@ from vla_rl.display import Silent
 
 SEEDS = (0, 1, 2)
 SIMULATOR_STEPS = 900_000
+STEP_LIMIT = 40  # of the quickstart's tasks
 PERTURB = {
     "camera_angle": 45,
     "camera_distance": 0.3,
@@ -29,7 +30,8 @@ PERTURB = {
     "arm": 0.1,
 }
 TRAINING = {"plain": {}, "perturbed": PERTURB}
-EPISODES = {"clean": {}, "perturbed": PERTURB}
+STRONGER = {key: round(1.4 * limit, 2) for key, limit in PERTURB.items()}  # about the most that the keys allow
+EPISODES = {"clean": {}, "perturbed": PERTURB, "stronger": STRONGER}
 
 
 def train_for_steps(folder: Path, seed: int, training: str) -> Measurement:
@@ -37,7 +39,7 @@ def train_for_steps(folder: Path, seed: int, training: str) -> Measurement:
     run = folder / training
     settings = {"policy.path": folder / "base", "run.seed": seed, "env.perturb": TRAINING[training]}
     config = configure_one_core("quickstart", settings)
-    most_steps_an_iteration = config.rollout.episodes * 40
+    most_steps_an_iteration = config.rollout.episodes * STEP_LIMIT
     iterations = len(read_metrics(run)) if (run / "latest").exists() else 0
     steps = train_until(config, run, max(1, iterations))
     while steps < SIMULATOR_STEPS:
