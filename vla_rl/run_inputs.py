@@ -1,6 +1,7 @@
-"""The files that a run depends on, with their checksums."""
+"""What a run starts from, and the files that it depends on, with their checksums."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from vla_rl.checkpoint.inputs import Inputs
 from vla_rl.config.schema import Config
@@ -9,7 +10,24 @@ from vla_rl.plugins import source_files
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.rewards.model import reward_model_files
-from vla_rl.sim.protocol import Suite
+from vla_rl.sim.protocol import Suite, View
+
+
+class Start(NamedTuple):
+    checkpoint: Checkpoint | None = None  # `policy.path`
+    bare_view: View | None = None  # if that is a bare model: what the policy that is made of it will see
+
+    @property
+    def policy(self) -> Checkpoint | None:
+        """The checkpoint that RL starts from, or None if the run must first imitate the expert."""
+        return None if self.bare_view else self.checkpoint
+
+
+def find_start(config: Config, suite: Suite, tasks: list[int]) -> Start:
+    if config.policy.path is None:
+        return Start()
+    checkpoint = Checkpoint.to_train(config.policy)
+    return Start(checkpoint, checkpoint.bare_view(config.policy, suite.statistics_name(tasks[0])))
 
 
 def find_inputs(config: Config, suite: Suite, tasks: list[int], base: Checkpoint | None) -> dict[str, WatchedFiles]:

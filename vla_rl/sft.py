@@ -1,5 +1,6 @@
 """Supervised fine-tuning: a new compact policy from scratch, or adapters on any checkpoint."""
 
+import shutil
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
-from vla_rl.checkpoint.unfinished import marked_unfinished, record_start, remove_unfinished
+from vla_rl.checkpoint.unfinished import DATASET_SUMMARY, marked_unfinished, record_start, remove_unfinished
 from vla_rl.config.schema import Config, Demos, Env
 from vla_rl.data.dataset import Dataset
 from vla_rl.data.matching import match_environment, match_policy
@@ -27,7 +28,6 @@ from vla_rl.policies.agent import Agent
 from vla_rl.policies.family import FromScratchFamily
 from vla_rl.policies.identity import checkpoint_files
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.options import CameraOptions
 from vla_rl.policies.preparation import Preparation
 from vla_rl.policies.registry import from_scratch_family
 from vla_rl.policies.tuning import TuningSettings, make_trainable
@@ -40,11 +40,26 @@ def fine_tune(config: Config, demos: Path, out: Path, display: Display, launch: 
     """Without `policy.path`, `out` becomes a new checkpoint. With it, `out` gets `adapter/` and `merged/`."""
     if config.policy.path:
         with lock_folder(out):
-            _write_adapter(config, config.policy.path, demos, out, display, launch)
+            _write_adapter(config, demos, out, display, launch)
         display.say(f"Model: {out / 'merged'}")
     else:
         _write_new_policy(config, demos, out, display, launch)
         display.say(f"Model: {out}")
+
+
+def make_starting_policy(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
+    """Make `out` a whole checkpoint, from nothing or from the bare model at `policy.path`."""
+    if not config.policy.path:
+        fine_tune(config, demos, out, display, launch)
+        return
+    with new_folder(out) as folder:
+        stages = folder / "stages"
+        stages.mkdir()
+        _write_adapter(config, demos, stages, display, launch)
+        for path in [*(stages / "merged").iterdir(), *(stages / name for name in DATASET_SUMMARY)]:
+            path.replace(folder / path.name)
+        shutil.rmtree(stages)
+    display.say(f"Model: {out}")
 
 
 def _write_new_policy(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
@@ -94,11 +109,11 @@ def _train_new_policy(
         card.write_card(folder, model_card)
 
 
-def _write_adapter(config: Config, base_path: str, demos: Path, out: Path, display: Display, launch: Launch) -> None:
+def _write_adapter(config: Config, demos: Path, out: Path, display: Display, launch: Launch) -> None:
     """Write into `out` directly, and not into a scratch folder, since the adapter records where `out/start` is."""
     remove_unfinished(out)
     require_new(out)
-    base = Checkpoint.trainable(base_path)
+    base = Checkpoint.to_train(config.policy)
     suite = suite_name(config.env.suite)
     _warn_of_default_suite(config.env, base.card)
     warn_if_part_of_run(base.folder, "the new adapter")
@@ -135,10 +150,13 @@ def _warn_of_default_suite(settings: Env, base_card: card.ModelCard) -> None:
 
 def _known_cameras(base: Checkpoint, config: Config, suite: str) -> tuple[str, ...]:
     """Return the base's cameras. If it cannot be loaded before it is prepared, only those that are named are known."""
+    bare_view = base.bare_view(config.policy, suite)
+    if bare_view:
+        return bare_view.cameras
     try:
         return base.meta_model(config.policy, suite).view.cameras
     except UserError:  # any other cause comes up again when the prepared base is loaded
-        return base.options(config.policy, suite).parse_options(CameraOptions, "policy.*").cameras or ()
+        return getattr(base.options(config.policy, suite), "cameras", None) or ()
 
 
 def _named_environment(settings: Env) -> NamedRobot | None:

@@ -44,10 +44,10 @@ from vla_rl.reporting.logger import RunLogger
 from vla_rl.reporting.metrics import episode_metrics
 from vla_rl.reporting.trackers import open_trackers
 from vla_rl.rewards import SuccessReward, success_reward
-from vla_rl.run_inputs import find_inputs, first_checksums
+from vla_rl.run_inputs import Start, find_inputs, find_start, first_checksums
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Launch, Ranks
-from vla_rl.sft import fine_tune
+from vla_rl.sft import make_starting_policy
 from vla_rl.sim.mixture import members_of
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import configured_suite, evaluation_suite, is_real_robot
@@ -63,18 +63,19 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     tasks = select_tasks(suite, config.env.tasks)
     resumed_config = keep_saved_keys(config, run)
     check_run(resumed_config, suite, tasks, run)
-    given_base = Checkpoint.trainable(config.policy.path) if config.policy.path else None
+    start = find_start(resumed_config, suite, tasks)
+    given_base = start.policy
     inputs = find_inputs(resumed_config, suite, tasks, given_base)
     check_inputs(run, first_checksums(inputs), saved_iteration(run))
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        report_hardware(cluster, [suite, eval_suite], count_parameters(given_base), display)
+        report_hardware(cluster, [suite, eval_suite], count_parameters(start.checkpoint), display)
         record_inputs(run, first_checksums(inputs), saved_iteration(run))
         base = given_base
         if base is None:
-            base = Checkpoint.trainable(_imitate_expert(config, run, display, cluster.run))
+            base = Checkpoint.trainable(_imitate_expert(config, start, run, display, cluster.run))
             inputs = find_inputs(config, suite, tasks, base)
             record_inputs(run, first_checksums(inputs), saved_iteration(run))
         guard = RunGuard(run, inputs)
@@ -181,14 +182,14 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
                 raise UserError(explain_stall(metrics, stalled_iterations, run))
 
 
-def _imitate_expert(config: Config, run: Path, display: Display, launch: Launch) -> str:
-    """Make a starting policy for a run that was given none, and return its path."""
+def _imitate_expert(config: Config, start: Start, run: Path, display: Display, launch: Launch) -> str:
+    """Make a starting policy for a run that was given none, or a bare model. Return its path."""
     base = run / "base"
     demos = run / "demos"
     if not has_content(base):
         if not has_content(demos):
-            collect(CollectSettings.from_config(config), demos, display)
-        fine_tune(config, demos, base, display, launch)
+            collect(CollectSettings.from_config(config).for_view(start.bare_view), demos, display)
+        make_starting_policy(config, demos, base, display, launch)
     return str(base)
 
 

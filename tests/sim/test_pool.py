@@ -13,8 +13,8 @@ from tests.support.quiz import QuizSuite
 from vla_rl import make_env, make_vector_env
 from vla_rl.config.schema import Faults
 from vla_rl.errors import WorkerError
-from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openvla.images import EvalTransform
+from vla_rl.policies.padded_resize import ResizeWithPad
 from vla_rl.sim.pool.base import PoolSettings
 from vla_rl.sim.pool.worker_pool import WorkerPool
 from vla_rl.sim.protocol import Episode, View

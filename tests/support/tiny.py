@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from tests.support import tiny_vlms
 from vla_rl import load_policy
 from vla_rl.policies.compact.policy import CompactConfig, CompactPolicy
 from vla_rl.policies.openpi import network as openpi
@@ -40,6 +41,12 @@ KINDS = {
     "pi0": Kind("pi0", _PI | {"preset": "pi0_libero"}),
     "pi05": Kind("pi05", _PI | {"preset": "pi05_libero"}),
     "pi05-noise": Kind("pi05", _PI | {"preset": "pi05_default", "flow": "noise"}),
+    "smolvla": Kind("smolvla", {"flow_steps": 3}),
+    "vlm-qwen": Kind("vlm-qwen", {}),
+    "vlm-paligemma": Kind("vlm-paligemma", {}),
+    "vlm-smolvlm": Kind("vlm-smolvlm", {"flow_steps": 3}),
+    "vlm-moe": Kind("vlm-moe", {}),
+    "vlm-keypoints": Kind("vlm-keypoints", {}),
 }
 
 
@@ -51,6 +58,7 @@ def build_all(root):
     openvla(root / "film", l1=True, film=True)
     pi(root / "pi0", "pi0")
     pi(root / "pi05", "pi05")
+    tiny_vlms.build_all(root)
     return root
 
 

@@ -101,7 +101,7 @@ def predictions(policy):
     rng = np.random.default_rng(0)
     images = list(rng.integers(256, size=(2, 32, 32, 3), dtype=np.uint8))
     state = rng.uniform(-0.5, 0.5, 8)
-    noise = rng.standard_normal((policy.horizon, 32))
+    noise = rng.standard_normal((policy.horizon, getattr(policy, "width", 32)))
     return np.stack([policy.predict(images, text, state=state, noise=noise) for text in ("go left", "go right now")])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vla_rl.errors import UserError
 from vla_rl.model_files import peft_config, rlinf
+from vla_rl.model_files.shards import SHARD_FILES
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.lora.adapter import TENSOR_FILES, UPSTREAM_FOLDER
 from vla_rl.policies.registry import companion_patterns, extra_weight_files
@@ -15,10 +16,6 @@ from vla_rl.policies.source import CONFIG_FILE, has_model_config
 
 # An adapter beside the base's shards is already merged into them, and would invite a second merge.
 _ADAPTER_FILES = (UPSTREAM_FOLDER, peft_config.CONFIG_FILE, *TENSOR_FILES)
-_SHARD_FILES = (
-    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
-    "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json",
-)  # fmt: skip
 # What RLinf, verl, LeRobot, openpi, transformers, accelerate and DeepSpeed keep for resuming. It is large, and belongs
 # to the weights before the merge.
 _TRAINER_STATE = (
@@ -86,7 +83,7 @@ def _walk(folder: Path, enclosing: Collection[Path]) -> Iterator[Path]:
 
 def _is_unused_shard(path: Path, base: Path, weights: Weights) -> bool:
     """Return whether a file is another copy of the weights, or its index. Other loaders might take it, unmerged."""
-    if path.parent != base or not any(path.match(pattern) for pattern in _SHARD_FILES):
+    if path.parent != base or not any(path.match(pattern) for pattern in SHARD_FILES):
         return False
     first_shard = weights.files[0].path
     is_index_in_use = path.name.endswith(f"{first_shard.suffix}.index.json")

@@ -9,7 +9,7 @@ from vla_rl.folders import HeldFolder, remove_files
 from vla_rl.model_files import card
 
 _MARKER = ".unfinished"
-_DATASET_SUMMARY = ("preview.png", "dataset.json")
+DATASET_SUMMARY = ("preview.png", "dataset.json")
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def remove_unfinished(out: Path) -> None:
     if marker.stat().st_size:
         listed = read_json(marker).get("start", [])
         remove_files(out / "start", [name for name in _files_in(out / "start") if name in listed])
-    for name in (*_DATASET_SUMMARY, _MARKER):
+    for name in (*DATASET_SUMMARY, _MARKER):
         (out / name).unlink(missing_ok=True)
 
 

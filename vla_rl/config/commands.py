@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Collection
 
+from vla_rl.config.extensions import FAMILIES
+from vla_rl.config.options import BareModelOptions
 from vla_rl.config.schema import Config, Demos
 from vla_rl.errors import name_some
 
@@ -91,5 +93,7 @@ def _unread_in_this_mode(command: str, config: Config) -> tuple[tuple[str, ...],
     if command == "sft":
         return ("lora.", "tune.", "sft.statistics"), "without policy.path"
     if command == "train" and config.policy.path:
-        return ("compact.", "demos.", "sft."), "with policy.path"
+        bare_families = [options.family_name for options in FAMILIES.built_in("options", BareModelOptions)]
+        may_imitate = config.policy.family in bare_families
+        return ("compact.",) if may_imitate else ("compact.", "demos.", "sft."), "with policy.path"
     return (), ""

@@ -43,6 +43,12 @@ class Options(Section):
     """The keys of one extension. A built-in one keeps them in its `options.py`, which must not import torch."""
 
 
+class BareModelOptions(Options):
+    """The keys of a family that can start from a bare model. `train` then imitates the expert first."""
+
+    family_name: ClassVar[str] = ""
+
+
 class AlgorithmOptions(Options):
     """An algorithm's own `algo.*` keys, and its rules for the rest of a recipe."""
 

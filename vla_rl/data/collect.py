@@ -62,6 +62,12 @@ class CollectSettings:
             device=config.run.device,
         )
 
+    def for_view(self, view: View | None) -> Self:
+        """Record what a policy with this view reads. One without cameras gets the usual frames, for the preview."""
+        if view is None or not view.cameras:
+            return self
+        return replace(self, compact=self.compact.model_copy(update={"cameras": view.cameras, "image_size": view.size}))
+
 
 class _RecordingJobs(NamedTuple):
     """The work for the simulators. Each call of `record(simulator, argument)` gives one demonstration."""

@@ -17,6 +17,7 @@ from vla_rl.data.values import unreadable_as_user_error
 from vla_rl.files import write_json
 from vla_rl.policies.family import TrainingData
 from vla_rl.policies.normalizer import compute_statistics
+from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.robot_record import robot_to_json
 from vla_rl.sim.units import ActionUnits, convert_actions
@@ -25,6 +26,8 @@ FORMAT = 2
 _PREVIEW_EPISODES = 4
 
 Window = list[LoadedEpisode]  # the episodes whose frames are in memory together
+
+_SAMPLED_EPISODES = 16
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,18 @@ class Dataset:
             ones = (1.0,) * robot.action_size
             robot = replace(robot, action_low=tuple(-one for one in ones), action_high=ones, bounds_measured=False)
         states = [episode.states for episode in self.episodes]
-        return TrainingData(robot, states, [episode.labels for episode in self.episodes])
+        return TrainingData(robot, states, [episode.labels for episode in self.episodes], self.sample_images)
+
+    def sample_images(self, view: View, count: int) -> np.ndarray:
+        """Return up to `count` steps' images as a view makes them, from episodes that are spread over the dataset."""
+        stride = math.ceil(len(self.episodes) / _SAMPLED_EPISODES)
+        episodes = self.episodes[::stride]
+        images = []
+        for episode in episodes:
+            frames = self.frames(episode)
+            steps = np.linspace(0, episode.steps - 1, max(1, count // len(episodes)), dtype=int)
+            images += [[view.observe(frames[camera][step]) for camera in view.cameras] for step in steps]
+        return np.array(images)
 
     def _measured(self) -> Self:
         """Take from the data what the files do not say of the robot."""

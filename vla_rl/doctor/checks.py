@@ -29,7 +29,9 @@ from vla_rl.files import cache_dir
 from vla_rl.folders import has_content, require_unlocked
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
+from vla_rl.policies.family import TrainingData
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.policies.preparation import Preparation
 from vla_rl.policies.registry import from_scratch_family, published_model
 from vla_rl.reporting.hardware import (
     count_parameters,
@@ -38,7 +40,7 @@ from vla_rl.reporting.hardware import (
     warn_of_cpu,
     warn_of_renderers,
 )
-from vla_rl.run_inputs import find_inputs, first_checksums
+from vla_rl.run_inputs import find_inputs, find_start, first_checksums
 from vla_rl.run_spec import RunSpec
 from vla_rl.sim.mixture import members_of
 from vla_rl.sim.pool.base import PoolSettings
@@ -47,6 +49,7 @@ from vla_rl.sim.protocol import Episode, Suite, View
 from vla_rl.sim.registry import configured_suite, evaluation_suite, split_suites
 from vla_rl.sim.rendering.info import RendererInfo
 from vla_rl.sim.task_selection import select_tasks
+from vla_rl.sim.units import scaling_bounds
 
 _REPORTED_PACKAGES = ("vla-rl", "torch", "transformers", "peft", "mujoco")
 _DEFAULT_IMAGE_SIZE = 256  # of the test frame, when there is no policy to ask
@@ -94,7 +97,7 @@ def _model_parameters(config: Config) -> int:
     """Return the size of the checkpoint or else its family's published one. It is 0 if neither is known."""
     with suppress(UserError, OSError):  # the `checkpoint` check reports these
         if config.policy.path:
-            return count_parameters(Checkpoint.trainable(config.policy.path))
+            return count_parameters(Checkpoint.to_train(config.policy))
     with suppress(UserError):
         return sum(parameter.numel() for parameter in published_model(config.policy).parameters())
     return 0
@@ -139,11 +142,15 @@ def check_checkpoint(context: CheckContext) -> str:
     config = context.config
     check_policy(config, context.suite, context.tasks, context.run)
     own_base = context.run / "base"
-    if config.policy.path is None and not has_content(own_base):
+    start = find_start(config, context.suite, context.tasks)
+    if start.policy is None and not has_content(own_base):
+        if start.checkpoint:
+            _use_untrained_head(context, start.checkpoint)
+            return "a bare model, so the run imitates the expert first. A random head stands in here"
         family_name = _use_random_policy(context)
         return f"none, so the run imitates the expert first. A random {family_name} policy stands in here"
 
-    base = Checkpoint.trainable(config.policy.path or str(own_base))
+    base = start.policy or Checkpoint.trainable(str(own_base))
     if saved_iteration(context.run):
         inputs = find_inputs(config, context.suite, context.tasks, base)
         check_inputs(context.run, first_checksums(inputs), saved_iteration(context.run))
@@ -170,6 +177,15 @@ def _use_random_policy(context: CheckContext) -> str:
     family.save(policy, folder)
     _use_base(context, Checkpoint.trainable(str(folder)))
     return family.name
+
+
+def _use_untrained_head(context: CheckContext, bare_model: Checkpoint) -> None:
+    """Do the same for a bare model, with the statistics of two made-up steps."""
+    config = context.config
+    robot = context.suite.robot
+    data = TrainingData(robot, [np.zeros((2, robot.state_size))], [np.array(scaling_bounds(robot))])
+    preparation = Preparation(bare_model, config.policy, context.suite.name, "dataset", robot)
+    _use_base(context, preparation.write(context.scratch / "base", data, config.run.seed))
 
 
 def _use_base(context: CheckContext, base: Checkpoint) -> RunSpec:

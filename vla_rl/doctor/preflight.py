@@ -29,10 +29,11 @@ from vla_rl.reporting.html import check_report
 from vla_rl.reporting.trackers import check_trackers
 from vla_rl.rewards.function import RewardFunction
 from vla_rl.rewards.model import read_reward_model_config
+from vla_rl.run_inputs import find_start
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.profiling import GIB
 from vla_rl.sim.mixture import members_of
-from vla_rl.sim.protocol import Suite
+from vla_rl.sim.protocol import Suite, View
 from vla_rl.sim.registry import evaluation_suite, is_real_robot
 from vla_rl.sim.rendering.opengl import choose_backend
 
@@ -104,10 +105,14 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
 
     Return the agent on the meta device, or None if the run must first make a policy by imitating the expert.
     """
-    if config.policy.path is None:
+    start = find_start(config, suite, tasks)
+    if start.bare_view:
+        _check_bare_model(config, start.bare_view, suite, tasks)
+        return None
+    if start.policy is None:
         _check_new_policy(config, suite, tasks)
         return None
-    spec = RunSpec(config, Checkpoint.trainable(config.policy.path), suite, tasks)
+    spec = RunSpec(config, start.policy, suite, tasks)
     agent = spec.build_agent()
     agent.policy.check_robot(suite.name, suite.robot)
     spec.statistics.other_policies(agent.policy)  # which refuses a suite that it has no statistics for
@@ -116,6 +121,18 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     spec.open_reward_model(agent.policy)
     warn_if_part_of_run(spec.base.folder, "this run or its adapter")
     return agent
+
+
+def _check_bare_model(config: Config, view: View, suite: Suite, tasks: list[int]) -> None:
+    if not suite.capabilities.expert:
+        raise UserError(
+            f"{config.policy.path} cannot act yet, and {suite.name} has no scripted expert for it to imitate. "
+            "Train it on demonstrations with `vla-rl sft` first."
+        )
+    if config.demos.source == "policy":
+        raise UserError(f"{config.policy.path} cannot act yet, so it cannot demonstrate. Unset demos.source.")
+    suite.require_expert(tasks)
+    view.check(suite.robot)
 
 
 def _check_new_policy(config: Config, suite: Suite, tasks: list[int]) -> None:

@@ -43,7 +43,7 @@ def evaluation_episodes(
     return [
         Episode(
             task,
-            protocol.seed + repeat,
+            protocol.seed + (repeat * episodes + index if protocol.seed_per_episode else repeat),
             max_steps or protocol.max_steps or suite.tasks[task].max_steps,
             init_state=index,
             reset_index=index if protocol.seed_once_per_task else 0,

@@ -1,6 +1,7 @@
 """Finding models and datasets by their names on the Hugging Face hub."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,18 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@\w[\w.-]*(/\w[\w.-]*)*)?")
 _SNAPSHOT_FOLDER = re.compile(
     r"(.*/)?models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})/?"
 )
+# The same weights for other runtimes, which are never read. They can be several times the size of the model.
+_EXPORTED_FILES = [
+    "onnx/*",
+    "openvino/*",
+    "coreml/*",
+    "*.onnx",
+    "*.gguf",
+    "*.tflite",
+    "*.msgpack",
+    "*.ot",
+    "tf_model*.h5",
+]
 # A model loads without these, so a cache that lacks only them is good enough when the hub cannot be reached.
 _OPTIONAL_MODEL_FILES = [
     "lora_adapter/*", "*dcp_checkpoint/*", "*training_state/*", "*optimizer.pt",
@@ -37,12 +50,12 @@ def name_of_snapshot(path: str) -> str | None:
     return f"{match['owner']}/{match['name']}@{match['commit']}" if match else None
 
 
-def download(name: str | Path, repo_type: str = "model") -> Path:
-    """Download a repository to the hub's cache, and return its folder."""
+def download(name: str | Path, repo_type: str = "model", only: Sequence[str] | None = None) -> Path:
+    """Download a repository to the hub's cache, or `only` the files that match some patterns. Return its folder."""
     from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
 
     try:
-        return _download_or_find_in_cache(name, repo_type)
+        return _download_or_find_in_cache(name, repo_type, only)
     except RevisionNotFoundError:
         repository, revision = split_revision(name)
         raise UserError(f"{repository} has no branch, tag or commit '{revision}' on the hub.") from None
@@ -55,7 +68,7 @@ def download(name: str | Path, repo_type: str = "model") -> Path:
         ) from None
 
 
-def _download_or_find_in_cache(name: str | Path, repo_type: str) -> Path:
+def _download_or_find_in_cache(name: str | Path, repo_type: str, only: Sequence[str] | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -63,10 +76,11 @@ def _download_or_find_in_cache(name: str | Path, repo_type: str) -> Path:
     arguments: dict[str, Any] = {"repo_type": repo_type}
     if revision:
         arguments["revision"] = revision
+    if only:
+        arguments["allow_patterns"] = list(only)
     if repo_type != "model":
         return Path(snapshot_download(repository, **arguments))
     with suppress(LocalEntryNotFoundError):
-        return Path(snapshot_download(repository, **arguments))
-    return Path(
-        snapshot_download(repository, local_files_only=True, ignore_patterns=_OPTIONAL_MODEL_FILES, **arguments)
-    )
+        return Path(snapshot_download(repository, ignore_patterns=_EXPORTED_FILES, **arguments))
+    not_needed = [*_EXPORTED_FILES, *_OPTIONAL_MODEL_FILES]
+    return Path(snapshot_download(repository, local_files_only=True, ignore_patterns=not_needed, **arguments))

@@ -12,6 +12,10 @@ from vla_rl.model_files.tensor_files import TensorFile, is_present, open_tensor_
 from vla_rl.model_files.unmerged_lora import UnmergedLoraFile, has_unmerged_lora, without_peft_wrappers
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 
+SHARD_FILES = (
+    "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
+    "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
 _JAX_MARKERS = ("params", "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
 _NOT_SHARDS = (".", "policy_preprocessor", "policy_postprocessor", "adapter_model", "optimizer", EXPLORATION_FILE)
 

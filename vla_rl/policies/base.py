@@ -111,8 +111,11 @@ class Policy(nn.Module, ABC):
     discrete: ClassVar[bool] = False  # whether actions are tokens
     # For tensor parallelism, two patterns of linear layers: those that are split by output (column-wise), and those
     # that then sum the parts (row-wise).
-    split_layers: ClassVar[tuple[str, str] | None] = None
+    split_layers: tuple[str, str] | None = None
     autocasts_blocks: ClassVar[bool] = False  # whether every linear layer of its `blocks` runs under `autocast`
+    runs_on_fake_tensors: ClassVar[bool] = True  # whether its passes depend on shapes alone, for the memory estimate
+    # Whether it also learns what fills up a chunk: the last action repeated past the episode's end, and zero columns.
+    imitates_padding: ClassVar[bool] = True
     perceives: bool = False  # whether it has `perceive`, which needs vision towers that read nothing but the images
     state_size: int = 0  # 0 when the state is not read
     # Set it if this is all that statistics do to the state. Suites that train together can then each have their own.
@@ -342,11 +345,16 @@ class Policy(nn.Module, ABC):
         for camera, image in arrays:
             if self.robot and "camera_sizes" not in self.allowed_mismatches:
                 warn_of_other_aspect(image, camera, self.view, self.robot)
-            frames.append(preprocess_frame(image, camera, self.view, self.robot))
+            frames.append(self.preprocess(image, camera))
         if len({frame.shape for frame in frames}) > 1:
             raise UserError("This policy does not resize its images, so they must all have one size.")
         prompt = self.prompts([instruction])[0]
-        return Query(np.stack(frames), state, prompt, noise)
+        stacked_frames = np.stack(frames) if frames else np.zeros(self.view.shape(), np.uint8)
+        return Query(stacked_frames, state, prompt, noise)
+
+    def preprocess(self, frame: np.ndarray, camera: str) -> np.ndarray:
+        """Return what the network reads of a frame that is given to `predict`."""
+        return preprocess_frame(frame, camera, self.view, self.robot)
 
 
 def _pad_prompts(prompts: list[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Distribution(Protocol):
@@ -127,6 +127,17 @@ class Laplace(Gaussian):
     def entropy(self) -> Tensor:
         entropy = (2 * self._safe_deviation).log() + 1
         return entropy * self._is_random
+
+
+class LearnedScale(nn.Module):
+    """The scale of the exploration noise, with one parameter for each of an action's values."""
+
+    def __init__(self, action_size: int, initial_scale: float) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.full((action_size,), math.log(initial_scale)))
+
+    def forward(self) -> Tensor:
+        return self.log_scale.exp()
 
 
 def standard_normal(rngs: Sequence[np.random.Generator], shape: Sequence[int], device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ Every family is asked about every checkpoint, so a `family.py` imports its netwo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ from vla_rl.config.options import Options
 from vla_rl.model_files.tensor_files import TensorFile
 from vla_rl.policies.base import Policy
 from vla_rl.policies.source import Source
-from vla_rl.sim.protocol import EvalProtocol
+from vla_rl.sim.protocol import EvalProtocol, View
 from vla_rl.sim.robot import RobotSpec
 
 
@@ -25,6 +25,8 @@ class TrainingData(NamedTuple):
     robot: RobotSpec  # with its bounds in the units of the actions
     states: list[np.ndarray]
     actions: list[np.ndarray]
+    # Returns up to so many steps' images from all over the dataset, as uint8 [steps, cameras, height, width, 3].
+    sample_images: Callable[[View, int], np.ndarray] | None = None
 
 
 class Prepared(NamedTuple):
@@ -48,6 +50,13 @@ class Family(ABC):
     @abstractmethod
     def load(self, source: Source, options: Any) -> Policy:
         """Build the policy on the meta device, and pass it to `source.fill`."""
+
+    def check_config(self, config: dict[str, Any], name: str) -> None:  # noqa: B027  (optional)
+        """Refuse the model called `name` by its config.json alone, before its weights are downloaded or opened."""
+
+    def bare_view(self, source: Source, options: Any) -> View | None:
+        """For a bare model, which has nothing yet that gives actions, return what a policy made of it would see."""
+        return None
 
     def explain_unsupported(self, source: Source) -> str | None:
         """Say what to do with a checkpoint that no family matches, if it is this one's in another layout."""
@@ -85,17 +94,10 @@ class Family(ABC):
         return protocol
 
 
-class PretrainedFamily(Family):
-    """A family of published models, which scale states and actions by a dataset's statistics."""
+class TunableFamily(Family):
+    """A family that scales states and actions by a dataset's statistics, and so can be prepared for another."""
 
     statistics_files: ClassVar[tuple[str, ...]] = ()  # of a base, which must not be kept beside new statistics
-
-    @abstractmethod
-    def published_model(self, options: Any, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
-        """Build the network at its published size on the meta device, without any file, for measuring.
-
-        `depths` replaces the numbers of language layers and of vision layers.
-        """
 
     @abstractmethod
     def prepare(self, source: Source, options: Any, out: Path, data: TrainingData) -> Prepared:
@@ -104,6 +106,17 @@ class PretrainedFamily(Family):
     def missing_parts(self, source: Source, options: Any, robot: RobotSpec) -> tuple[str, ...]:
         """Return the names of the modules that the checkpoint lacks for these options, or has for another robot."""
         return ()
+
+
+class PretrainedFamily(TunableFamily):
+    """A family of published policies, whose size is known."""
+
+    @abstractmethod
+    def published_model(self, options: Any, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
+        """Build the network at its published size on the meta device, without any file, for measuring.
+
+        `depths` replaces the numbers of language layers and of vision layers.
+        """
 
 
 class FromScratchFamily(Family):

@@ -5,7 +5,7 @@ Time runs from 1, noise, to 0, actions: step k of N starts at 1 - k/N. B is the 
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -18,6 +18,9 @@ from vla_rl.policies.base import Decision, Inputs, Policy
 from vla_rl.policies.distributions import Gaussian, standard_normal
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.observations import read_noise
+
+_NEW_STATISTICS_ADVICE = "To fine-tune it for this one, set sft.statistics=dataset."
+_MAX_NORMALIZED_ACTION = 100  # a network learned values of about 1
 
 
 class TimeSampling(NamedTuple):
@@ -60,6 +63,18 @@ def check_action_width(action_size: int, width: int) -> None:
         )
 
 
+def check_action_scale(name: str, actions: np.ndarray, normalizer: Normalizer, skipped: Collection[int] = ()) -> None:
+    """Refuse the dataset called `name` if a column moves that hardly did for the checkpoint: it cannot learn to."""
+    normalized = normalizer.normalize(torch.from_numpy(actions)).numpy()
+    magnitudes = np.percentile(np.abs(normalized), 99, axis=0)
+    for column, magnitude in enumerate(magnitudes):
+        if magnitude > _MAX_NORMALIZED_ACTION and column not in skipped:
+            raise UserError(
+                f"The actions of {name} in column {column} are far outside the checkpoint's statistics, which may "
+                f"be another robot's. {_NEW_STATISTICS_ADVICE}"
+            )
+
+
 class NoiseHead(nn.Sequential):
     """Predicts each value's deviation for flow-noise, from the hidden state that its velocity was read from."""
 
@@ -73,6 +88,13 @@ class NoiseHead(nn.Sequential):
     def forward(self, hidden: Tensor) -> Tensor:
         log_range = math.log(self.max_deviation / self.min_deviation)
         return self.min_deviation * torch.exp(log_range * (super().forward(hidden) + 1) / 2)
+
+
+def seeded_noise_head(width: int, action_width: int) -> NoiseHead:
+    """Return a new head, which is the same on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return NoiseHead(width, action_width)
 
 
 class FlowContext(Protocol):
@@ -123,6 +145,12 @@ class FlowPolicy(Policy, Generic[ContextT]):
         """Undo `actions_to_model`."""
         return actions
 
+    def check_fits(self, name: str, action_size: int, state_size: int) -> None:
+        try:
+            super().check_fits(name, action_size, state_size)
+        except UserError as error:
+            raise UserError(f"{error} {_NEW_STATISTICS_ADVICE}") from None
+
     def features(self, inputs: Inputs) -> Tensor:
         return self.context(inputs).features
 
@@ -161,14 +189,21 @@ class FlowPolicy(Policy, Generic[ContextT]):
         return self.actions_to_robot(self.action_normalizer.unnormalize(normalized.numpy()), state)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        time = self.time_sampling.sample(len(actions), self.device)
+        noise = torch.randn(*actions.shape[:2], self.width, device=self.device)
+        return self.flow_matching_loss(inputs, actions, noise, time)
+
+    def flow_matching_loss(self, inputs: Inputs, actions: np.ndarray, noise: Tensor, time: Tensor) -> Tensor:
+        """Return `imitation_loss` for the noise [B, horizon, width] and the times [B] that were drawn."""
         model_actions = self.actions_to_model(actions, inputs.state.cpu().numpy())
         normalized = self.action_normalizer.normalize(torch.from_numpy(model_actions).to(self.device))
         target = pad(normalized, (0, self.width - self.action_size))
-        time = self.time_sampling.sample(len(target), self.device)
-        noise = torch.randn_like(target)
         noisy_actions = target.lerp(noise, time[:, None, None])
         velocity, _ = self.velocity(self.context(inputs), noisy_actions, time)
-        return (velocity - (noise - target)).square().mean(-1)
+        errors = velocity - (noise - target)
+        if not self.imitates_padding:
+            errors = errors[..., : self.action_size]
+        return errors.square().mean(-1)
 
     def transition(
         self, context: ContextT, x: Tensor, step: Tensor, random_step: Tensor, temperature: float

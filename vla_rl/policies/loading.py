@@ -11,6 +11,7 @@ from vla_rl.config import schema
 from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
+from vla_rl.files import read_json
 from vla_rl.model_files import hub
 from vla_rl.model_files.card import FILE as CARD_FILE
 from vla_rl.model_files.card import ModelCard, read_card
@@ -19,9 +20,17 @@ from vla_rl.model_files.tensor_files import is_present
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Family
 from vla_rl.policies.lora.adapter import Adapter, has_adapter_files, is_adapter
-from vla_rl.policies.registry import extra_weight_files, family_options, find_family, open_weights, recorded_options
-from vla_rl.policies.source import Source, find_folder
+from vla_rl.policies.registry import (
+    extra_weight_files,
+    families,
+    family_options,
+    find_family,
+    open_weights,
+    recorded_options,
+)
+from vla_rl.policies.source import CONFIG_FILE, Source, find_folder
 from vla_rl.runtime.devices import choose_device
+from vla_rl.sim.protocol import View
 
 _META = torch.device("meta")
 
@@ -102,6 +111,17 @@ class Checkpoint:
             raise UserError(f"{path} is an adapter. Train on its merged model, which `vla-rl merge` writes.")
         return checkpoint
 
+    @classmethod
+    def to_train(cls, given: schema.Policy) -> "Checkpoint":
+        """Open `policy.path` as `trainable` does. The family that is named may first refuse it by its config."""
+        assert given.path
+        family = families().get(str(given.family))
+        if family and type(family).check_config is not Family.check_config:
+            config_path = find_folder(given.path, only=[CONFIG_FILE]) / CONFIG_FILE
+            if is_present(config_path):
+                family.check_config(read_json(config_path), given.path)
+        return cls.trainable(given.path)
+
     @property
     def card(self) -> ModelCard:
         if self.adapter and self.adapter.card.base:
@@ -140,6 +160,12 @@ class Checkpoint:
 
     def family(self, given: schema.Policy, suite: str | None) -> Family:
         return find_family(self.source(given, suite))
+
+    def bare_view(self, given: schema.Policy, suite: str | None) -> View | None:
+        """Return what a policy made of this model would see, if it is a bare one. Only imitation can make it act."""
+        source = self.source(given, suite)
+        family = find_family(source)
+        return family.bare_view(source, family_options(family, source))
 
     def meta_model(self, given: schema.Policy, suite: str | None) -> Policy:
         """Return the policy on the meta device: its files and options are checked, and its weights are not read."""

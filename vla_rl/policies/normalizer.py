@@ -12,6 +12,7 @@ from vla_rl.errors import UserError
 
 # The two statistics that each mode reads. All modes but `zscore` map them to -1 and 1.
 MODES = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "decile": ("q10", "q90"), "bounds": ("min", "max")}
+PADDED_SIZE = 32  # statistics may be padded with zeros to the width of a flow policy's network
 _RANGE_MARGIN = 0.1  # of a range's width: a value within this of its ends loses little by being clipped
 _MOST_OUT_OF_RANGE = 0.1  # the share of a column's values that may lie further out
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

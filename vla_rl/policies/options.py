@@ -10,10 +10,16 @@ from vla_rl.config.options import Options, Trait
 MAX_HORIZON = 1024
 MAX_VALUES = 1024  # of an action or a state
 MAX_FLOW_STEPS = 1000
+MAX_LAYERS = 1024
+MIN_IMAGE_SIZE = 8
+MAX_IMAGE_SIZE = 2048
 
 
-class StatisticsOptions(Options):
+class StatsKeyOptions(Options):
     stats_key: str | None = Field(None, description="Which action statistics. Default: those of `env.suite`.")
+
+
+class StatisticsOptions(StatsKeyOptions):
     normalization: Literal["zscore", "quantile", "bounds"] | None = Field(
         None, description="Which statistics scale states and actions. Default: quantiles, or the preset's."
     )
@@ -31,15 +37,49 @@ class CameraOptions(Options):
     )
 
 
-class CameraAndChunkOptions(CameraOptions):
+class ChunkOptions(Options):
     chunk: int | None = Field(
-        None, ge=1, le=MAX_HORIZON, description="OFT: actions predicted. pi0: how many of them are executed."
+        None, ge=1, le=MAX_HORIZON, description="OFT, vlm: actions predicted. pi0, SmolVLA: how many are executed."
     )
+
+
+class CameraAndChunkOptions(ChunkOptions, CameraOptions):
+    pass
+
+
+class HorizonOptions(Options):
+    horizon: int | None = Field(
+        None, ge=1, le=MAX_HORIZON, description="pi0, SmolVLA: actions predicted. Default: from the files or preset."
+    )
+
+
+class ImageSizeOptions(Options):
+    image_size: int | None = Field(
+        None,
+        ge=MIN_IMAGE_SIZE,
+        le=MAX_IMAGE_SIZE,
+        description="vlm, a new SmolVLA: the side of the frames that it reads. Default: its vision tower's.",
+    )
+
+
+class StateInPromptOptions(Options):
+    state_in_prompt: bool | None = Field(None, description="pi0.5, vlm: write the state into the prompt as digits.")
+
+
+class HeadOptions(Options):
+    head: Literal["tokens", "l1", "regression", "flow"] | None = Field(
+        None, description="vlm: `tokens` (default), `regression` or `flow`. OFT: `tokens` or `l1`, as its files hold."
+    )
+
+
+class RegressionOptions(Options):
+    distribution: Literal["laplace", "gaussian"] = Field("laplace", description="A regression head's noise for RL.")
+    initial_scale: float = Field(0.1, gt=0, description="Where that noise's learned scale starts.")
 
 
 class FlowOptions(Options):
-    flow: Literal["sde", "noise"] = Field("sde", description="pi0: explore by flow-SDE or by flow-noise.")
+    flow: Literal["sde", "noise"] = Field("sde", description="A flow policy explores by flow-SDE or by flow-noise.")
     flow_steps: int | None = Field(
-        None, ge=1, le=MAX_FLOW_STEPS, description="pi0: denoising steps, in evaluation too. Default: 10."
+        None, ge=1, le=MAX_FLOW_STEPS, description="Its denoising steps, in evaluation too. Default: 10."
     )
-    noise_level: float = Field(0.5, gt=0, description="pi0: flow-SDE's eta.")
+    noise_level: float = Field(0.5, gt=0, description="Flow-SDE's eta.")

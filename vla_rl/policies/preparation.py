@@ -9,7 +9,7 @@ from vla_rl.config import schema
 from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.folders import new_folder
 from vla_rl.model_files.card import ModelCard, write_card
-from vla_rl.policies.family import PretrainedFamily, TrainingData
+from vla_rl.policies.family import TrainingData, TunableFamily
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.options import StatisticsOptions
 from vla_rl.policies.registry import family_options, find_family
@@ -29,14 +29,14 @@ class Preparation:
         self._family = find_family(self._source)
         self._options = family_options(self._family, self._source)
         self.new_parts: tuple[str, ...] = ()  # they start from random weights, so they train in full
-        if isinstance(self._family, PretrainedFamily):
+        if isinstance(self._family, TunableFamily):
             self.new_parts = self._family.missing_parts(self._source, self._options, robot)
         self.needed = self._is_needed(given, statistics)
 
     def write(self, out: Path, data: TrainingData, seed: int) -> Checkpoint:
         """Write the prepared checkpoint. What its base recorded of another robot no longer holds."""
         family = self._family
-        assert isinstance(family, PretrainedFamily)
+        assert isinstance(family, TunableFamily)
         torch.manual_seed(seed)
         with new_folder(out) as folder:
             prepared = family.prepare(self._source, self._options, folder, data)
@@ -56,12 +56,14 @@ class Preparation:
         return Checkpoint.find(out)
 
     def _is_needed(self, given: schema.Policy, statistics: str | None) -> bool:
-        can_prepare = isinstance(self._family, PretrainedFamily)
+        can_prepare = isinstance(self._family, TunableFamily)
         if statistics == "dataset" and not can_prepare:
             name = self._source.options.family or self._family.name
             raise UserError(f"{name} has no statistics to replace. Unset sft.statistics.")
         if statistics == "checkpoint" and self.new_parts:
-            raise UserError(f"A new {self.new_parts[0]} needs the dataset's statistics. Unset sft.statistics.")
+            raise UserError(
+                f"A new {self.new_parts[0].rstrip('.')} needs the dataset's statistics. Unset sft.statistics."
+            )
         if statistics == "dataset" or self.new_parts:
             return True
         stats_key = given.parse_options(StatisticsOptions, "policy.*").stats_key

@@ -28,10 +28,11 @@ TOKENIZER_FILE = "paligemma_tokenizer.model"
 STATISTICS_FILE = "norm_stats.json"
 
 
-def find_folder(name: str | Path) -> Path:
+def find_folder(name: str | Path, only: Sequence[str] | None = None) -> Path:
     """Return a checkpoint's folder. `name` is a local path, or a hub model, which is downloaded to the hub's cache.
 
     Links are resolved here, once, so that all files come from one save even if a run moves its `latest` meanwhile.
+    With `only`, no other files than those that match these patterns are downloaded.
     """
     path = follow_lost_link(expand_home(name))
     resolved = Path(os.path.realpath(path))
@@ -46,7 +47,7 @@ def find_folder(name: str | Path) -> Path:
         raise UserError(
             f"There is no folder {path}. A checkpoint is a folder, or a hub name such as openvla/openvla-7b."
         )
-    return hub.download(name).resolve()
+    return hub.download(name, only=only).resolve()
 
 
 def has_model_config(folder: Path) -> bool:

@@ -27,6 +27,7 @@ from vla_rl.sim.units import convert_actions
 Progress = Callable[[int, int], None]  # is told how many are done, and of how many
 OnResult = Callable[[Episode, StepResult], None]
 
+_LARGE_POLICY = 10**7  # parameters
 _POLLS_PER_WAIT = 50
 
 
@@ -115,7 +116,7 @@ class Collector:
         self._pool.submit(self._start_episodes(waiting))
         progress(finished, len(episodes))
 
-        with torch_threads(max(1, torch.get_num_threads() // 2)):  # the simulators need cores too
+        with torch_threads(_inference_threads(self._agent.policy)):
             while self._running:
                 self._wait_for_batch(ready)
                 batch, ended = self._take_batch(ready, on_result)
@@ -292,3 +293,10 @@ class Collector:
                 "The policy's outputs are not finite. Its weights are damaged, or the learning rate is too high."
             )
         return columns, prefix_output
+
+
+def _inference_threads(policy: Policy) -> int:
+    """Leave half of the cores to the simulators, unless those mostly wait for a large network on the CPU."""
+    threads = torch.get_num_threads()
+    is_large = sum(parameter.numel() for parameter in policy.parameters()) >= _LARGE_POLICY
+    return threads if is_large and policy.device.type == "cpu" else max(1, threads // 2)

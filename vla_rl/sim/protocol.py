@@ -190,6 +190,7 @@ class EvalProtocol:
     policy_options: dict[str, Any] = field(default_factory=dict)  # `policy.*` keys, in force when it is named
     render_size: int | None = None  # of the frames that a policy then resizes. None: the policy's own
     settle_opens_gripper: bool = True
+    seed_per_episode: bool = False  # so that episode i has the seed `seed + i`
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vla_rl.data.dataset import Window
@@ -12,7 +13,10 @@ from vla_rl.policies.agent import Agent
 
 
 class Imitation:
-    """Every step of every demonstration starts a chunk. One that runs past the end repeats the last action."""
+    """Every step of every demonstration starts a chunk.
+
+    One that runs past the end repeats the last action, unless the policy leaves those rows out.
+    """
 
     label = "Imitating"
 
@@ -37,4 +41,18 @@ class Imitation:
             labels = window[episode_index].episode.labels
             chunks.append(labels.take(step + offsets, axis=0, mode="clip"))
         inputs = self._build_inputs(window, examples)
-        return self._agent.imitate(inputs, np.array(chunks)).mean(1)
+        losses = self._agent.imitate(inputs, np.array(chunks))
+        if self._agent.policy.imitates_padding:
+            return losses.mean(1)
+
+        steps_left = np.array([window[episode_index].episode.steps - step for episode_index, step in examples])
+        is_inside = torch.from_numpy(offsets < steps_left[:, None]).to(losses.device)
+        return (losses * is_inside).sum(1) / _mean_rows_inside(window, len(offsets))
+
+
+def _mean_rows_inside(window: Window, horizon: int) -> float:
+    """Return how many of a chunk's rows are inside its episode, on average. Dividing by it weighs all rows alike."""
+    lengths = np.array([loaded.episode.steps for loaded in window])
+    longest_chunks = np.minimum(lengths, horizon)
+    rows = longest_chunks * lengths - longest_chunks * (longest_chunks - 1) / 2
+    return float(rows.sum() / lengths.sum())

@@ -10,13 +10,12 @@ from vla_rl.config import schema
 from vla_rl.config.options import Options
 from vla_rl.config.parsing import validate
 from vla_rl.files import check_format
+from vla_rl.policies.action_bins import demonstrated_range
 from vla_rl.policies.compact.policy import FORMAT, CompactConfig, CompactPolicy, split_words
 from vla_rl.policies.family import FromScratchFamily, TrainingData
 from vla_rl.policies.source import Source
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.units import scaling_bounds
-
-_RANGE_MARGIN = 0.1  # of the demonstrated range, on each side: room for RL to find other actions
 
 
 class Compact(FromScratchFamily):
@@ -75,11 +74,5 @@ def _action_range(robot: RobotSpec, data: TrainingData | None) -> tuple[tuple[fl
     if data is None:
         low, high = scaling_bounds(robot)
     else:
-        actions = np.concatenate(data.actions)
-        margin = _RANGE_MARGIN * np.ptp(actions, axis=0)
-        low = actions.min(0) - margin
-        high = actions.max(0) + margin
-        if not robot.bounds_measured:
-            low = low.clip(robot.action_low, robot.action_high)
-            high = high.clip(robot.action_low, robot.action_high)
+        low, high = demonstrated_range(robot, np.concatenate(data.actions))
     return tuple(zip(low.tolist(), high.tolist(), strict=True))

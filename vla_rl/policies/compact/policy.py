@@ -16,6 +16,7 @@ from vla_rl.config.parsing import Section
 from vla_rl.errors import UserError
 from vla_rl.files import write_json
 from vla_rl.model_files.tensor_files import save_tensors
+from vla_rl.policies.action_bins import soft_label_loss
 from vla_rl.policies.base import Decision, FrozenPrefix, Inputs, Part, Policy
 from vla_rl.policies.compact.network import (
     KEYPOINTS,
@@ -35,8 +36,6 @@ FORMAT = 2  # the version of config.json
 _UNKNOWN_WORD_ID = 0
 _MAX_NAMED_INSTRUCTIONS = 5  # LIBERO-Plus has 1,537 rewordings
 _PART_OF_MODULE: dict[str, Part] = {"eyes": "vision", "language": "language", "trunk": "language", "head": "head"}
-# The deviation of a soft label, in bins. Neighbouring bins share a label, which teaches that they are neighbours.
-_LABEL_SPREAD = 0.75
 _MAX_SIZE = 2**15  # so that the product of a layer's sizes cannot overflow
 _MAX_IMAGE_SIZE = 2048  # as for any view
 _FLOAT32 = torch.finfo(torch.float32)
@@ -172,16 +171,9 @@ class CompactPolicy(Policy):
         return low + (normalized + 1) / 2 * (high - low)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        """Return the cross-entropy with soft labels, which are Gaussian around each demonstrated value."""
-        num_bins = self.settings.bins
-        targets = torch.from_numpy(self._normalize(actions)).to(inputs.state).clamp(-1, 1)
-        target_bins = (targets + 1) / 2 * (num_bins - 1)  # not rounded
-        distance = (torch.arange(num_bins, device=targets.device) - target_bins[..., None]) / _LABEL_SPREAD
-        labels = (-(distance**2) / 2).softmax(-1)
-
+        targets = torch.from_numpy(self._normalize(actions)).to(inputs.state)
         logits, _ = self(inputs)
-        log_probs = Tokens(logits, 1.0).log_probs
-        return -(labels * log_probs).sum(-1).mean(-1)
+        return soft_label_loss(logits, targets).mean(-1)
 
     def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
         low, high = np.transpose(self.settings.action_range or [(-1, 1)] * self.action_size)

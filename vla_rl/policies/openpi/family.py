@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from vla_rl.files import read_json, write_json
 from vla_rl.policies.base import Policy
 from vla_rl.policies.family import Prepared, PretrainedFamily, TrainingData
-from vla_rl.policies.openpi.lerobot.processors import POSTPROCESSOR_FILE, PREPROCESSOR_FILE
+from vla_rl.policies.lerobot.checkpoint import mark_merged
+from vla_rl.policies.lerobot.processors import PROCESSOR_PATTERNS
 from vla_rl.policies.openpi.options import Pi0Options, Pi05Options
 from vla_rl.policies.openpi.preparation import prepare
 from vla_rl.policies.openpi.tensor_names import other_spellings
-from vla_rl.policies.source import CONFIG_FILE, STATISTICS_FILE, TOKENIZER_FILE, Source
+from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import EvalProtocol
 
 _REPLAN_STEPS = 5  # the actions of each prediction that openpi and RLinf execute
@@ -52,14 +52,10 @@ class Pi0(PretrainedFamily):
         return prepare(source, options, self.name, out, data)
 
     def companion_patterns(self, folder: Path) -> list[str]:
-        processor_patterns = [f"{Path(name).stem}*" for name in (PREPROCESSOR_FILE, POSTPROCESSOR_FILE)]
-        return [TOKENIZER_FILE, f"**/{STATISTICS_FILE}", *processor_patterns]
+        return [TOKENIZER_FILE, f"**/{STATISTICS_FILE}", *PROCESSOR_PATTERNS]
 
     def mark_merged(self, folder: Path) -> None:
-        path = folder / CONFIG_FILE
-        config = read_json(path) if path.exists() else {}
-        if config.get("type") == self.name and config.get("use_peft"):
-            write_json(path, config | {"use_peft": False})
+        mark_merged(folder, self.name)
 
     def other_spellings(self, name: str) -> list[str]:
         is_ours = name.startswith(("paligemma_with_expert.", "time_mlp", "action_time_mlp"))

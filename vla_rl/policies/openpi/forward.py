@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from vla_rl.policies.openpi.images import BAR_MARKER, BELOW_BLACK, Bars
+from vla_rl.policies.padded_resize import BAR_MARKER, BELOW_BLACK, Bars
 
 
 class _WriteOnceCache(DynamicCache):

@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import torch
 from accelerate import init_empty_weights
 
 from vla_rl.errors import UserError
 from vla_rl.policies.base import Policy
-from vla_rl.policies.flow import NoiseHead
-from vla_rl.policies.openpi.images import ResizeWithPad
-from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint, is_lerobot
-from vla_rl.policies.openpi.lerobot.statistics import BUFFER_PREFIXES
+from vla_rl.policies.flow import NoiseHead, seeded_noise_head
+from vla_rl.policies.lerobot.statistics import BUFFER_PREFIXES
+from vla_rl.policies.openpi.lerobot.checkpoint import Pi0LeRobotCheckpoint, is_lerobot
 from vla_rl.policies.openpi.network import build, spare_tensors
 from vla_rl.policies.openpi.norm_stats import NormStats, read_norm_stats
 from vla_rl.policies.openpi.options import Pi0Options
@@ -21,6 +19,7 @@ from vla_rl.policies.openpi.recorded import check_architecture
 from vla_rl.policies.openpi.settings import read_settings, uses_libero_preset
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer, find_tokenizer_file, load_tokenizer
+from vla_rl.policies.padded_resize import ResizeWithPad
 from vla_rl.policies.source import STATISTICS_FILE, TOKENIZER_FILE, Source
 from vla_rl.sim.protocol import View
 
@@ -85,7 +84,7 @@ def load(source: Source, options: Pi0Options, family: str) -> Policy:
 
 def _read_conventions(source: Source, options: Pi0Options, family: str) -> tuple[Pi0Settings, NormStats]:
     if is_lerobot(source.config):
-        checkpoint = LeRobotCheckpoint(source, options, family)
+        checkpoint = Pi0LeRobotCheckpoint(source, options, family)
         return checkpoint.settings(), checkpoint.norm_stats()
     settings = read_settings(source, options, family)
     return settings, read_norm_stats(source, options, settings)
@@ -110,11 +109,8 @@ def _round_rope_to_bfloat16(network: Any) -> None:
 
 
 def _load_noise_head(source: Source, expert_width: int, action_width: int) -> NoiseHead:
-    """Return the head that RLinf trained, if the checkpoint has it, or else a new one. Every rank gets the same."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        head = NoiseHead(expert_width, action_width)
-
+    """Return the head that RLinf trained, if the checkpoint has it, or else a new one."""
+    head = seeded_noise_head(expert_width, action_width)
     weights = source.weights
     if not any(name.startswith("noise_head.") for name in weights.specs):
         return head

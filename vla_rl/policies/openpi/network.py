@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PI0Config, PI0ForConditionalGeneration, PI05Config, PI05ForConditionalGeneration
 
-from vla_rl.policies.openpi.flow_config import FlowConfig
+from vla_rl.policies.flow_config import FlowConfig
 from vla_rl.policies.openpi.tensor_names import EMBEDDING, OLDER_EMBEDDING, UNUSED, TensorNames
 
 # transformers' names for the three stacks of layers.

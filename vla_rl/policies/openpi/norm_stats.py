@@ -12,14 +12,13 @@ from vla_rl.files import read_json
 from vla_rl.model_files import card
 from vla_rl.model_files.rlinf import find_run_config
 from vla_rl.model_files.tensor_files import is_present
-from vla_rl.policies.normalizer import MODES, Normalizer, read_columns
+from vla_rl.policies.normalizer import MODES, PADDED_SIZE, Normalizer, read_columns
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
 from vla_rl.policies.openpi.settings import uses_libero_preset
 from vla_rl.policies.source import STATISTICS_FILE, Source
 from vla_rl.sim.robot import LIBERO_ROBOT
 
-PADDED_SIZE = 32  # openpi may pad statistics with zeros to the width of its network
 _EPSILON = 1e-6
 
 _TOP_LEVEL = "."  # the asset id of a file that lies in the folder itself, and so is the only choice

@@ -7,25 +7,23 @@ from pydantic import Field, NonNegativeInt
 from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
 from vla_rl.policies.options import (
-    MAX_HORIZON,
     MAX_VALUES,
     AttentionOptions,
     CameraAndChunkOptions,
     FlowOptions,
+    HorizonOptions,
+    StateInPromptOptions,
     StatisticsOptions,
 )
 
 MAX_TOKENS = 8192  # Gemma's context
 
 
-class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, StatisticsOptions):
+class Pi0Options(HorizonOptions, FlowOptions, CameraAndChunkOptions, AttentionOptions, StatisticsOptions):
     preset: str | None = Field(None, description="pi0: the conventions that it was trained with.")
     tokenizer: Annotated[Location | None, Trait.LOCAL] = Field(None, description="pi0: PaliGemma's SentencePiece file.")
     stats_path: Annotated[Location | None, Trait.LOCAL] = Field(
         None, description="pi0: a `norm_stats.json` from elsewhere."
-    )
-    horizon: int | None = Field(
-        None, ge=1, le=MAX_HORIZON, description="pi0: actions predicted. Default: from the files or preset."
     )
     action_size: int | None = Field(
         None, ge=1, le=MAX_VALUES, description="pi0: values per action. Default: the preset's."
@@ -53,5 +51,5 @@ class Pi0Options(FlowOptions, CameraAndChunkOptions, AttentionOptions, Statistic
     )
 
 
-class Pi05Options(Pi0Options):
-    state_in_prompt: bool | None = Field(None, description="pi0.5: write the state into the prompt as digits.")
+class Pi05Options(StateInPromptOptions, Pi0Options):
+    pass

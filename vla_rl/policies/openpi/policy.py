@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from vla_rl.errors import UserError
 from vla_rl.policies.base import FrozenPrefix, Inputs, Part, is_image_features
-from vla_rl.policies.flow import FlowPolicy
+from vla_rl.policies.flow import FlowPolicy, check_action_scale
 from vla_rl.policies.openpi.forward import Prefix, run_action_expert, run_prefix, run_vision_tower
 from vla_rl.policies.openpi.norm_stats import NormStats
 from vla_rl.policies.openpi.presets import Pi0Settings
@@ -19,9 +19,6 @@ from vla_rl.policies.openpi.tokenizer import PromptTokenizer
 from vla_rl.policies.openpi.transforms import Transforms
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
-
-_MAX_NORMALIZED_ACTION = 100  # the network learned values of about 1
-_NEW_STATISTICS_ADVICE = "To fine-tune it for this one, set sft.statistics=dataset."
 
 
 class Pi0Context(NamedTuple):
@@ -138,23 +135,9 @@ class Pi0Policy(FlowPolicy[Pi0Context]):
                 f"{list(robot.delta_columns)}. Set policy.delta_columns to those that it was trained with."
             )
 
-    def check_fits(self, name: str, action_size: int, state_size: int) -> None:
-        try:
-            super().check_fits(name, action_size, state_size)
-        except UserError as error:
-            raise UserError(f"{error} {_NEW_STATISTICS_ADVICE}") from None
-
     def check_demonstrations(self, name: str, actions: np.ndarray) -> None:
-        """Nothing is clipped, but a column that hardly moved for the checkpoint cannot learn to. Deltas are skipped."""
         targets = replace(self.transforms, delta_columns=()).actions_to_model(actions[:, None], actions[:, :0])
-        normalized = self.action_normalizer.normalize(torch.from_numpy(targets[:, 0])).numpy()
-        magnitudes = np.percentile(np.abs(normalized), 99, axis=0)
-        for column, magnitude in enumerate(magnitudes):
-            if magnitude > _MAX_NORMALIZED_ACTION and column not in self.transforms.delta_columns:
-                raise UserError(
-                    f"The actions of {name} in column {column} are far outside the checkpoint's statistics, which may "
-                    f"be another robot's. {_NEW_STATISTICS_ADVICE}"
-                )
+        check_action_scale(name, targets[:, 0], self.action_normalizer, skipped=self.transforms.delta_columns)
 
     def part(self, name: str) -> Part | None:
         if not name.startswith("network."):

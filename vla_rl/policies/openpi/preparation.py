@@ -5,13 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from vla_rl.errors import UserError
 from vla_rl.files import safe_name, write_json
+from vla_rl.policies.dataset_statistics import Statistics, action_statistics, state_statistics
 from vla_rl.policies.family import Prepared, TrainingData
 from vla_rl.policies.flow import check_action_width
-from vla_rl.policies.openpi.dataset_statistics import Statistics, action_statistics, state_statistics
-from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint, is_lerobot
-from vla_rl.policies.openpi.lerobot.writer import write_lerobot_files
+from vla_rl.policies.lerobot.writer import NewRobot, write_lerobot_files
+from vla_rl.policies.openpi.lerobot.checkpoint import Pi0LeRobotCheckpoint, is_lerobot
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import LIBERO_ASSET_ID, Pi0Settings
 from vla_rl.policies.openpi.settings import read_settings, uses_libero_preset
@@ -21,6 +24,8 @@ from vla_rl.policies.openpi.transforms import Transforms
 from vla_rl.policies.source import STATISTICS_FILE, Source
 from vla_rl.sim.robot import LIBERO_ROBOT, RobotSpec
 
+_MAX_CHUNKS = 20_000  # the statistics of delta actions are taken over about this many chunks at most
+_FRAME_SIZE = 224
 _OPENPI_STATISTICS = ("mean", "std", "q01", "q99", "min", "max")
 
 
@@ -29,25 +34,40 @@ def prepare(source: Source, options: Pi0Options, family: str, out: Path, data: T
     if options.stats_path:
         raise UserError("policy.stats_path and sft.statistics=dataset both give statistics. Remove one.")
     robot = data.robot
-    lerobot = LeRobotCheckpoint(source, options, family) if is_lerobot(source.config) else None
+    lerobot = Pi0LeRobotCheckpoint(source, options, family) if is_lerobot(source.config) else None
     settings = _lerobot_settings(lerobot, options, robot) if lerobot else read_settings(source, options, family)
     _check_sizes(source, settings, family, robot)
     transforms = _choose_transforms(settings, robot)
-    states = state_statistics(data, transforms)
-    actions = action_statistics(data, transforms, settings.horizon)
+    raw_states = np.concatenate(data.states, dtype=np.float64)
+    states = state_statistics(transforms.state_to_model(torch.from_numpy(raw_states)).numpy())
+    actions = action_statistics(_targets(data, transforms, settings.horizon), np.concatenate(data.actions))
 
     recorded: dict[str, Any] = {"stats_key": None, "action_size": robot.action_size, "state_size": robot.state_size}
     if settings.delta_actions:
         recorded["delta_columns"] = list(transforms.delta_columns)
     if lerobot:
-        write_lerobot_files(source, lerobot, out, robot, options.cameras, transforms.delta_columns, states, actions)
+        new_robot = NewRobot(robot, options.cameras, _FRAME_SIZE, states, actions, transforms.delta_columns)
+        write_lerobot_files(source, lerobot, out, new_robot)
     else:
         recorded["stats_key"] = _asset_id(source.suite, options, settings)
         _write_openpi_asset(out / "assets" / recorded["stats_key"], states, actions)
     return Prepared(recorded)
 
 
-def _lerobot_settings(checkpoint: LeRobotCheckpoint, options: Pi0Options, robot: RobotSpec) -> Pi0Settings:
+def _targets(data: TrainingData, transforms: Transforms, horizon: int) -> np.ndarray:
+    """Return the actions [steps, size] as the network is to predict them."""
+    chunk_length = horizon if transforms.delta_columns else 1
+    stride = 1 + sum(map(len, data.actions)) // _MAX_CHUNKS if transforms.delta_columns else 1
+    targets = []
+    for states, actions in zip(data.states, data.actions, strict=True):
+        starts = np.arange(0, len(actions), stride)
+        chunk_steps = starts[:, None] + np.arange(chunk_length)
+        chunks = actions.take(chunk_steps, axis=0, mode="clip")  # the last action repeats past the end
+        targets.append(transforms.actions_to_model(chunks, states[starts]).reshape(-1, actions.shape[1]))
+    return np.concatenate(targets)
+
+
+def _lerobot_settings(checkpoint: Pi0LeRobotCheckpoint, options: Pi0Options, robot: RobotSpec) -> Pi0Settings:
     """The relative columns of a base say nothing about a robot of another size."""
     settings = checkpoint.settings()
     if options.delta_columns is None and settings.action_size != robot.action_size:

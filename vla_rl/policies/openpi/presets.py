@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from vla_rl.policies.clients import ClientConventions
 from vla_rl.policies.flow import TimeSampling
+from vla_rl.policies.flow_config import FlowConfig
 from vla_rl.policies.openpi import aloha
-from vla_rl.policies.openpi.flow_config import FlowConfig
-from vla_rl.policies.openpi.images import Bars
+from vla_rl.policies.padded_resize import Bars
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 LIBERO_ASSET_ID = "physical-intelligence/libero"

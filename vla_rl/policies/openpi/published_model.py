@@ -6,7 +6,6 @@ from accelerate import init_empty_weights
 from vla_rl.policies.base import Policy
 from vla_rl.policies.flow import NoiseHead
 from vla_rl.policies.normalizer import Normalizer
-from vla_rl.policies.openpi.images import ResizeWithPad
 from vla_rl.policies.openpi.network import ACTION_EXPERT, LANGUAGE_MODEL, VISION_TOWER, build
 from vla_rl.policies.openpi.norm_stats import NormStats
 from vla_rl.policies.openpi.options import Pi0Options
@@ -15,6 +14,7 @@ from vla_rl.policies.openpi.presets import PRESETS
 from vla_rl.policies.openpi.settings import apply_overrides
 from vla_rl.policies.openpi.tensor_names import TensorNames
 from vla_rl.policies.openpi.tokenizer import PromptTokenizer
+from vla_rl.policies.padded_resize import ResizeWithPad
 from vla_rl.policies.source import leave_unread
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT

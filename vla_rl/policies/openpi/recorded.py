@@ -15,12 +15,12 @@ from pydantic import Field
 from vla_rl.config.parsing import validate
 from vla_rl.errors import UserError
 from vla_rl.model_files.rlinf import find_run_config
-from vla_rl.policies.openpi.flow_config import FlowConfig
+from vla_rl.policies.flow_config import FlowConfig
 from vla_rl.policies.openpi.options import Pi0Options
 from vla_rl.policies.openpi.presets import Pi0Settings
-from vla_rl.policies.openpi.unknown_keys import warn_of_unknown_keys
 from vla_rl.policies.options import MAX_HORIZON
 from vla_rl.policies.source import Source
+from vla_rl.policies.unknown_keys import warn_of_unknown_keys
 
 _METADATA_FILE = "metadata.pt"
 # The keys of openpi's and RLinf's configs, and the `policy.*` keys that mean the same.

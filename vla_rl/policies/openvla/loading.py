@@ -10,7 +10,7 @@ from transformers.utils import is_flash_attn_2_available
 from vla_rl.errors import MissingStatistics, UserError
 from vla_rl.files import read_json
 from vla_rl.policies.base import Policy
-from vla_rl.policies.distributions import Gaussian, Laplace
+from vla_rl.policies.distributions import Gaussian, Laplace, LearnedScale
 from vla_rl.policies.images import Resize
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.openvla import model_config
@@ -25,7 +25,7 @@ from vla_rl.policies.openvla.other_trainers import (
     ModelFiles,
     warn_of_what_the_files_cannot_tell,
 )
-from vla_rl.policies.openvla.policy import LearnedScale, build_policy
+from vla_rl.policies.openvla.policy import build_policy
 from vla_rl.policies.source import CONFIG_FILE, Source, has_model_config
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT

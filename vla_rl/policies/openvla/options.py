@@ -2,16 +2,22 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from vla_rl.config.fields import Location
 from vla_rl.config.options import Trait
-from vla_rl.policies.options import AttentionOptions, CameraAndChunkOptions, CameraOptions, StatisticsOptions
+from vla_rl.policies.options import (
+    AttentionOptions,
+    CameraAndChunkOptions,
+    CameraOptions,
+    HeadOptions,
+    RegressionOptions,
+    StatisticsOptions,
+)
 
 
-class OpenVlaOptions(CameraOptions, AttentionOptions, StatisticsOptions):
+class OpenVlaOptions(HeadOptions, CameraOptions, AttentionOptions, StatisticsOptions):
     eval_transform: bool = Field(True, description="OpenVLA, OFT: apply the JPEG round trip and the centre crop.")
-    head: Literal["tokens", "l1"] | None = Field(None, description="OFT: the head that you expect the files to hold.")
     gripper: Literal["openvla", "none"] | None = Field(
         None,
         description="OpenVLA, OFT: whether the last action value is OpenVLA's gripper. Default: by the statistics.",
@@ -20,13 +26,17 @@ class OpenVlaOptions(CameraOptions, AttentionOptions, StatisticsOptions):
         None, description="OpenVLA, OFT: the checkpoint that has the JSON files that another trainer's save lacks."
     )
 
+    @field_validator("head")
+    @classmethod
+    def _is_ofts(cls, head: str | None) -> str | None:
+        if head not in (None, "tokens", "l1"):
+            raise ValueError(f"OpenVLA and OFT have the heads `tokens` and `l1`, not `{head}`.")
+        return head
+
 
 class OftTokenOptions(CameraAndChunkOptions, OpenVlaOptions):
     stop_token: bool = Field(True, description="OFT: false for checkpoints that RLinf's own variant tuned.")
 
 
-class OftOptions(OftTokenOptions):
+class OftOptions(RegressionOptions, OftTokenOptions):
     """Adds the keys that only the L1 head takes."""
-
-    distribution: Literal["laplace", "gaussian"] = Field("laplace", description="OFT's L1 head: the noise for RL.")
-    initial_scale: float = Field(0.1, gt=0, description="OFT's L1 head: where that noise's learned scale starts.")

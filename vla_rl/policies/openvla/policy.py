@@ -3,12 +3,11 @@
 B is the batch.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
@@ -118,17 +117,6 @@ class OftTokenPolicy(_TokenPolicy):
 
     def score(self, inputs: Inputs, choice: Tensor, temperature: float) -> Decision:
         return self._decision(self.read_slots(inputs), choice, temperature)
-
-
-class LearnedScale(nn.Module):
-    """The scale of the exploration noise, with one parameter for each of an action's values."""
-
-    def __init__(self, action_size: int, initial_scale: float) -> None:
-        super().__init__()
-        self.log_scale = nn.Parameter(torch.full((action_size,), math.log(initial_scale)))
-
-    def forward(self) -> Tensor:
-        return self.log_scale.exp()
 
 
 class OftContinuousPolicy(OpenVlaPolicy):

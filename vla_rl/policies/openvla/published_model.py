@@ -6,12 +6,12 @@ import numpy as np
 from accelerate import init_empty_weights
 
 from vla_rl.policies.base import Policy
-from vla_rl.policies.distributions import Laplace
+from vla_rl.policies.distributions import Laplace, LearnedScale
 from vla_rl.policies.images import Resize
 from vla_rl.policies.normalizer import Normalizer
 from vla_rl.policies.openvla.base import LIBERO_CHUNK, OpenVlaSettings
 from vla_rl.policies.openvla.options import OftOptions
-from vla_rl.policies.openvla.policy import LearnedScale, build_policy
+from vla_rl.policies.openvla.policy import build_policy
 from vla_rl.policies.source import leave_unread
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import LIBERO_ROBOT

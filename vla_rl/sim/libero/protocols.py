@@ -10,14 +10,13 @@ PROTOCOLS = (
     EvalProtocol("simplevla", max_steps=512),
     # RLinf's seeds depend on its worker layout. This is its first worker with seed 0, on a new environment.
     EvalProtocol("rlinf", max_steps=512, settle_steps=15),
+    EvalProtocol("lerobot", seed=1000, seed_per_episode=True, render_size=360),
 )
-_RLINF_LONG_STEPS = 520
+_OWN_STEP_LIMITS = {("rlinf", "libero_10"): 520, ("lerobot", "libero_spatial"): 280}  # by protocol and suite
 
 
 def suite_protocols(suite_name: str) -> tuple[EvalProtocol, ...]:
-    if suite_name != "libero_10":
-        return PROTOCOLS
     return tuple(
-        replace(protocol, max_steps=_RLINF_LONG_STEPS) if protocol.name == "rlinf" else protocol
+        replace(protocol, max_steps=_OWN_STEP_LIMITS.get((protocol.name, suite_name), protocol.max_steps))
         for protocol in PROTOCOLS
     )

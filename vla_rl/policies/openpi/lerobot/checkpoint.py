@@ -6,21 +6,34 @@ from typing import Any
 
 from vla_rl.errors import UserError
 from vla_rl.model_files.card import read_card
-from vla_rl.policies.clients import ClientConventions
+from vla_rl.policies.lerobot.checkpoint import LeRobotCheckpoint, config_folder
+from vla_rl.policies.lerobot.config import ACTION
+from vla_rl.policies.lerobot.processors import (
+    AbsoluteActions,
+    NewLine,
+    Normalize,
+    RelativeActions,
+    Rename,
+    StatePrompt,
+    StepKinds,
+    Tokenize,
+    Unnormalize,
+)
+from vla_rl.policies.normalizer import PADDED_SIZE
 from vla_rl.policies.openpi import aloha
-from vla_rl.policies.openpi.images import Bars
-from vla_rl.policies.openpi.lerobot import processors
-from vla_rl.policies.openpi.lerobot.cameras import find_cameras
-from vla_rl.policies.openpi.lerobot.config import ACTION, read_config
-from vla_rl.policies.openpi.lerobot.processors import POSTPROCESSOR_FILE, PREPROCESSOR_FILE, Processor
-from vla_rl.policies.openpi.lerobot.statistics import StoredStatistics
+from vla_rl.policies.openpi.lerobot.config import read_config
 from vla_rl.policies.openpi.lerobot.version import Version, evident_version, likely_version, parse_version
-from vla_rl.policies.openpi.norm_stats import PADDED_SIZE, NormStats
+from vla_rl.policies.openpi.norm_stats import NormStats
 from vla_rl.policies.openpi.options import MAX_TOKENS, Pi0Options
 from vla_rl.policies.openpi.presets import PRESETS, Pi0Settings
 from vla_rl.policies.openpi.settings import apply_overrides
-from vla_rl.policies.source import TOKENIZER_FILE, Source
+from vla_rl.policies.padded_resize import Bars
+from vla_rl.policies.source import CONFIG_FILE, TOKENIZER_FILE, Source
 
+_STEP_KINDS = {
+    "pi0": StepKinds((Rename, NewLine, Tokenize, RelativeActions, Normalize), (Unnormalize, AbsoluteActions)),
+    "pi05": StepKinds((Rename, RelativeActions, Normalize, StatePrompt, Tokenize), (Unnormalize, AbsoluteActions)),
+}
 _BARS: dict[Version, Bars] = {"0.3": "top_left", "0.4": "below_black", "0.5": "centred"}
 
 
@@ -29,36 +42,23 @@ def is_lerobot(config: dict[str, Any]) -> bool:
     return config.get("type") in tuple(PRESETS)
 
 
-class LeRobotCheckpoint:
-    """Making one reads and checks the files beside the weights. An adapter's own files replace its base's."""
-
+class Pi0LeRobotCheckpoint(LeRobotCheckpoint):
     def __init__(self, source: Source, options: Pi0Options, family: str) -> None:
         _refuse_openpi_options(source, options)
-        self._source = source
         self._options = options
         self._family = family
-        self._legacy = options.lerobot_version == "legacy"
-        config_path = source.find("config.json")
-        assert config_path is not None
-        self._folder = config_path.parent
-
-        self.config = read_config(source.config, str(config_path), self._legacy)
-        if self.config.type != family:
-            raise UserError(f"{config_path} has the type {self.config.type}, but the weights are {family}'s.")
-        self.preprocessor, self.postprocessor = self._read_processors()
-        self.statistics = StoredStatistics(
-            self.config, self.preprocessor, self.postprocessor, source.weights, self._legacy
-        )
-
-        self._rename_map = self.preprocessor.step(processors.Rename).rename_map
-        dataset_keys = () if self._legacy else self.statistics.inputs.keys()
-        self.cameras = find_cameras(self.config.input_features, self._rename_map, dataset_keys)
+        legacy = options.lerobot_version == "legacy"
+        config_path = config_folder(source) / CONFIG_FILE
+        config = read_config(source.config, str(config_path), legacy)
+        if config.type != family:
+            raise UserError(f"{config_path} has the type {config.type}, but the weights are {family}'s.")
+        super().__init__(source, config, _STEP_KINDS[family], legacy)
 
     def settings(self) -> Pi0Settings:
         """Return the checkpoint's settings, with the user's overrides."""
-        self._check_images()
+        self.check_images(self._options.cameras)
         self._check_tokenizer()
-        self._warn_of_differences()
+        self.warn_of_differences()
         config = self.config
         version = self._version()
         action_size = config.output_features[ACTION].shape[0] if ACTION in config.output_features else None
@@ -76,13 +76,13 @@ class LeRobotCheckpoint:
             delta_actions=delta_columns is not None,
             delta_columns=delta_columns,
             state_in_prompt=self._family == "pi05",
-            prompt_state_size=self.preprocessor.step(processors.StatePrompt).max_state_dim if pads_state else 0,
+            prompt_state_size=self.preprocessor.step(StatePrompt).max_state_dim if pads_state else 0,
             flow_steps=config.num_inference_steps,
             periods=config.periods,
             time_sampling=config.time_sampling,
             image_size=config.image_resolution,
             bars=_BARS[version],
-            clients=ClientConventions(camera_names={camera.name: camera.dataset_name for camera in self.cameras}),
+            clients=self.clients,
         )
         return apply_overrides(self._order_cameras(settings), self._options)
 
@@ -92,21 +92,6 @@ class LeRobotCheckpoint:
         return NormStats(state, actions)
 
     # The files.
-
-    def _read_processors(self) -> tuple[Processor, Processor]:
-        """There are none before LeRobot 0.4."""
-        found = self._source.find(PREPROCESSOR_FILE) or self._source.find(POSTPROCESSOR_FILE)
-        folder = found.parent if found else self._folder
-        if found is None:
-            return Processor(folder / PREPROCESSOR_FILE, {}), Processor(folder / POSTPROCESSOR_FILE, {})
-        if folder == self._source.folder and self._folder != folder:
-            raise UserError(
-                f"{self._folder} lacks {PREPROCESSOR_FILE}, which names the statistics that it was trained with. "
-                "Copy or download the whole checkpoint."
-            )
-        preprocessor = processors.read_preprocessor(folder / PREPROCESSOR_FILE, self._family, self._legacy)
-        postprocessor = processors.read_postprocessor(folder / POSTPROCESSOR_FILE, self._legacy)
-        return preprocessor, postprocessor
 
     def _version(self) -> Version:
         if self._options.lerobot_version:
@@ -124,7 +109,7 @@ class LeRobotCheckpoint:
         if self._family == "pi05" or may_have_bars:
             state_difference = "pads the state in the prompt to 32 values, and " if self._family == "pi05" else ""
             warnings.warn(
-                f"{self._folder} does not record which LeRobot trained it, and is read as from {version}. Unlike 0.5, "
+                f"{self.folder} does not record which LeRobot trained it, and is read as from {version}. Unlike 0.5, "
                 f"0.4 {state_difference}pads images that are not square with -3. "
                 "Set policy.lerobot_version to 0.4 or 0.5.",
                 stacklevel=1,
@@ -137,34 +122,18 @@ class LeRobotCheckpoint:
         """Take the scene first, as every policy does, even if the network reads it second."""
         own = settings.cameras
         given = self._options.cameras
-        if not (own or given):
-            raise UserError(f"The input_features of {self._folder} list no camera. Set policy.cameras.")
-        if given and given != own and sorted(given) == sorted(own):
-            warnings.warn(
-                f"{self._folder} was trained on the cameras {list(own)}, and policy.cameras gives them to the network "
-                f"as {list(given)}. Remove policy.cameras, unless you mean to swap them.",
-                stacklevel=1,
-            )
         if own == ("wrist", "scene") and not given and not self._legacy:
             return replace(settings, cameras=("scene", "wrist"), camera_order=(1, 0))
         return settings
 
-    def _check_images(self) -> None:
-        mode = self.statistics.input_mode("VISUAL")
-        if mode != "IDENTITY" and not self._legacy:
-            raise UserError(
-                f"{self._folder} normalises images by {mode} (VISUAL in normalization_mapping or norm_map). "
-                "Only IDENTITY is supported."
-            )
-
     def _max_tokens(self, version: Version) -> int:
-        step = self.preprocessor.step(processors.Tokenize)
+        step = self.preprocessor.step(Tokenize)
         if version == "0.3" or not step.truncation:
             return MAX_TOKENS
         return step.max_length or self.config.tokenizer_max_length
 
     def _check_tokenizer(self) -> None:
-        step = self.preprocessor.step(processors.Tokenize)
+        step = self.preprocessor.step(Tokenize)
         is_paligemmas = step.tokenizer_name is None or "paligemma" in step.tokenizer_name.lower()
         if is_paligemmas or self._options.tokenizer or self._source.find(TOKENIZER_FILE):
             return
@@ -176,40 +145,32 @@ class LeRobotCheckpoint:
         warnings.warn(f"{problem}, which is taken to be a copy of PaliGemma's. If it is not, {advice}", stacklevel=1)
 
     def _delta_columns(self, action_size: int) -> tuple[int, ...] | None:
-        relative = self.preprocessor.step(processors.RelativeActions)
-        absolute = self.postprocessor.step(processors.AbsoluteActions)
+        relative = self.preprocessor.step(RelativeActions)
+        absolute = self.postprocessor.step(AbsoluteActions)
         if relative.enabled and absolute.enabled:
             return relative.columns(action_size)
         if relative.enabled or absolute.enabled or self.config.use_relative_actions:
             raise UserError(
-                f"{self._folder} asks for relative actions, but not all of use_relative_actions' steps are enabled: "
+                f"{self.folder} asks for relative actions, but not all of use_relative_actions' steps are enabled: "
                 f"{relative.names[0]} and {absolute.names[0]}. Make its processors agree with how it was trained."
             )
         return None
 
-    def _warn_of_differences(self) -> None:
-        """Name the settings that LeRobot would act on, and that are left to the user here."""
+    def _differences(self) -> list[str]:
         config = self.config
-        messages = []
-        if config.rtc_config and config.rtc_config.get("enabled", True):
-            messages.append("enables real-time chunking (rtc_config). Here each chunk is predicted on its own.")
+        messages = super()._differences()
         if config.dtype == "bfloat16" and not self._options.bf16_rope:
             messages.append(
                 "has the dtype bfloat16, to which LeRobot also rounds the rotary frequencies. "
                 "Set policy.bf16_rope=true to do the same."
             )
-        if config.use_peft and self._source.adapter_folder is None and not read_card(self._folder).merged:
-            messages.append("sets use_peft, and no adapter was given. Its weights are taken to be merged already.")
-        if config.n_action_steps > config.chunk_size:
-            messages.append(f"has more n_action_steps than its chunk_size, so all {config.chunk_size} actions are run.")
         is_shortened = config.n_action_steps < config.chunk_size and not self._options.horizon
         if is_shortened and not self._legacy and evident_version(self._source) == "0.3":
             messages.append(
                 f"predicts {config.chunk_size} actions (chunk_size), as in training. LeRobot 0.3 would predict only "
                 f"n_action_steps: set policy.horizon={config.n_action_steps} to do the same."
             )
-        for message in messages:
-            warnings.warn(f"{self._folder} {message}", stacklevel=1)
+        return messages
 
 
 def _refuse_openpi_options(source: Source, options: Pi0Options) -> None:

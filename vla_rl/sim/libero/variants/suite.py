@@ -16,7 +16,7 @@ from vla_rl.sim.libero.variants.selection import filter_variants, sample_variant
 from vla_rl.sim.protocol import Benchmark, Task
 
 # The others have step limits of their own, and both benchmarks keep the stock ones.
-VARIANT_PROTOCOLS = tuple(protocol for protocol in PROTOCOLS if protocol.max_steps is None)
+VARIANT_PROTOCOLS = tuple(protocol for protocol in PROTOCOLS if protocol.name in ("openvla", "openpi"))
 
 
 class Entry(NamedTuple):

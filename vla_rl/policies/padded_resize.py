@@ -21,6 +21,7 @@ class ResizeWithPad:
     size: int
     antialias: bool  # openpi's resize is antialiased, and LeRobot's is not
     bars: Bars = "centred"
+    rounds: bool = True  # else a resize without antialiasing gives float32, from 0 to 255
     pads: ClassVar[bool] = True  # so a frame that a client has padded is no mistake
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
@@ -38,7 +39,7 @@ class ResizeWithPad:
             top //= 2
             left //= 2
         bar_colour = BAR_MARKER if self.bars == "below_black" else 0
-        padded = np.full((self.size, self.size, 3), bar_colour, np.uint8)
+        padded = np.full((self.size, self.size, 3), bar_colour, resized.dtype)
         padded[top : top + height, left : left + width] = resized
         return padded
 
@@ -54,7 +55,8 @@ class ResizeWithPad:
             return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
         row_weights = _resize_weights(old_height, height)
         column_weights = _resize_weights(old_width, width)
-        return to_bytes(resample(image, row_weights, column_weights))
+        resized = resample(image, row_weights, column_weights)
+        return to_bytes(resized) if self.rounds else resized
 
 
 def _resize_weights(input_size: int, output_size: int) -> np.ndarray:

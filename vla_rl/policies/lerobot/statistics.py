@@ -1,23 +1,28 @@
 """LeRobot's statistics: in the files that its processors name, or, before its release 0.4, among the weights."""
 
+import re
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.errors import MissingStatistics, UserError
+from vla_rl.errors import MissingStatistics, UserError, suggest
 from vla_rl.model_files.tensor_files import SafetensorsFile
 from vla_rl.model_files.weights import Weights
-from vla_rl.policies.normalizer import MODES, Normalizer
-from vla_rl.policies.openpi.lerobot.config import ACTION, STATE, LeRobotConfig
-from vla_rl.policies.openpi.lerobot.processors import Normalize, Processor, Unnormalize
-from vla_rl.policies.openpi.norm_stats import PADDED_SIZE
+from vla_rl.policies.lerobot.config import ACTION, STATE, LeRobotConfig
+from vla_rl.policies.lerobot.processors import Normalize, Processor, Unnormalize
+from vla_rl.policies.normalizer import MODES, PADDED_SIZE, Normalizer
 
 # How the names of the statistics among the weights begin.
 BUFFER_PREFIXES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
 
-_FEATURE_OF_BUFFER = {"normalize_inputs.buffer_observation_state": STATE, "unnormalize_outputs.buffer_action": ACTION}
+_BUFFERS = {
+    STATE: re.compile(r"normalize_inputs\.((?P<robot>.+)[._])?buffer_observation_state"),
+    ACTION: re.compile(r"unnormalize_outputs\.((?P<robot>.+)[._])?buffer_action"),
+}
+_ROBOT_SEPARATOR = ".buffer."  # a model that several robots trained has features such as `so100.buffer.action`
 _MODES = {"MEAN_STD": "zscore", "QUANTILES": "quantile", "QUANTILE10": "decile", "MIN_MAX": "bounds"}
 _SMALLEST_SCALE = 1e-8  # of a constant column, so that normalising it never divides by zero
 
@@ -36,8 +41,37 @@ class StoredStatistics:
         self._normalize = preprocessor.step(Normalize)
         self._unnormalize = postprocessor.step(Unnormalize)
         self._legacy = legacy
+        self._skips_state = False
         self.inputs = _read_state_file(preprocessor.path, self._normalize.state_file) or _read_buffers(weights)
         self.outputs = _read_state_file(postprocessor.path, self._unnormalize.state_file) or _read_buffers(weights)
+
+    def choose_robot(self, robot: str | None) -> None:
+        """Use the statistics that are stored under a robot's name, which is `policy.stats_key`."""
+        folder = self._postprocessor.path.parent
+        suffix = _ROBOT_SEPARATOR + ACTION
+        robots = sorted(feature.removesuffix(suffix) for feature in self.outputs if feature.endswith(suffix))
+        if robot is None and robots and ACTION not in self.outputs:
+            raise MissingStatistics(
+                f"{folder} has statistics only under the names of robots, which LeRobot skips. Fine-tune it with "
+                f"`vla-rl sft`, or set policy.stats_key to one of: {', '.join(robots)}."
+            )
+        if robot is None:
+            return
+        if robot not in robots:
+            choices = suggest(robot, robots) if robots else "It has a single set, so remove policy.stats_key."
+            raise UserError(f"{folder} has no statistics under the name '{robot}'. {choices}")
+
+        self.outputs[ACTION] = self.outputs[robot + suffix]
+        state = self.inputs.get(robot + _ROBOT_SEPARATOR + STATE) or self.inputs.get(STATE)
+        if state:
+            self.inputs[STATE] = state
+        elif self.input_mode("STATE") != "IDENTITY":
+            self._skips_state = True
+            warnings.warn(
+                f"{folder} has no statistics for the state of '{robot}', which the network gets as it is. "
+                "`vla-rl sft` computes them from demonstrations.",
+                stacklevel=1,
+            )
 
     def input_mode(self, feature_type: str) -> str:
         return self._mode(self._normalize, feature_type)
@@ -48,7 +82,7 @@ class StoredStatistics:
         mode = self._mode(step, "STATE")
         stored = self.inputs.get(STATE)
         size = self._state_size() if given_size is None else given_size
-        if mode == "IDENTITY" or size == 0:
+        if mode == "IDENTITY" or size == 0 or self._skips_state:
             return _identity(size)
         if not stored:
             raise _missing(self._preprocessor, STATE)
@@ -119,12 +153,21 @@ def _read_buffers(weights: Weights) -> FeatureStatistics:
     for file in weights.files:  # `Weights.read` would take the infinities for damage
         for key in file.specs:
             buffer, _, name = key.rpartition(".")
-            if buffer not in _FEATURE_OF_BUFFER:
+            feature = _feature_of_buffer(buffer)
+            if feature is None:
                 continue
             values = file.read(key)
             if not values.isinf().all():
-                statistics[_FEATURE_OF_BUFFER[buffer]][name] = values.tolist()
+                statistics[feature][name] = values.tolist()
     return dict(statistics)
+
+
+def _feature_of_buffer(buffer: str) -> str | None:
+    for feature, pattern in _BUFFERS.items():
+        match = pattern.fullmatch(buffer)
+        if match:
+            return f"{match['robot']}{_ROBOT_SEPARATOR}{feature}" if match["robot"] else feature
+    return None
 
 
 def _normalizer(statistics: dict[str, Any], mode: str, epsilon: float, where: str) -> Normalizer:

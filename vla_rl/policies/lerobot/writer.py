@@ -1,17 +1,17 @@
 """Describing another robot in the JSON and statistics files of a checkpoint in LeRobot's layout."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vla_rl.files import read_json, write_json
 from vla_rl.model_files.tensor_files import save_tensors
-from vla_rl.policies.openpi.dataset_statistics import Statistics
-from vla_rl.policies.openpi.lerobot.cameras import KEY_PREFIX, is_empty_camera
-from vla_rl.policies.openpi.lerobot.checkpoint import LeRobotCheckpoint
-from vla_rl.policies.openpi.lerobot.config import ACTION, STATE
-from vla_rl.policies.openpi.lerobot.processors import (
+from vla_rl.policies.dataset_statistics import Statistics
+from vla_rl.policies.lerobot.cameras import KEY_PREFIX, is_empty_camera
+from vla_rl.policies.lerobot.checkpoint import LeRobotCheckpoint
+from vla_rl.policies.lerobot.config import ACTION, STATE
+from vla_rl.policies.lerobot.processors import (
     AbsoluteActions,
     Normalize,
     Processor,
@@ -22,24 +22,24 @@ from vla_rl.policies.openpi.lerobot.processors import (
 from vla_rl.policies.source import Source
 from vla_rl.sim.robot import RobotSpec
 
-_DEFAULT_FRAME_SIZE = (224, 224)
-
 _Features = dict[str, dict[str, Any]]  # by key, such as `observation.state`, each with a type and a shape
 _Step = dict[str, Any]  # as a processor's file lists it
 
 
-def write_lerobot_files(
-    source: Source,
-    base: LeRobotCheckpoint,
-    out: Path,
-    robot: RobotSpec,
-    cameras: tuple[str, ...] | None,
-    delta_columns: tuple[int, ...],
-    states: Statistics,
-    actions: Statistics,
-) -> None:
-    """Copy the base's config and processors with the robot's sizes and statistics. `cameras` replace the base's."""
-    inputs = _input_features(base, robot, cameras)
+class NewRobot(NamedTuple):
+    spec: RobotSpec
+    cameras: tuple[str, ...] | None  # None: the base's
+    frame_size: int  # of a camera that has no size of its own
+    states: Statistics
+    actions: Statistics
+    delta_columns: tuple[int, ...] = ()
+
+
+def write_lerobot_files(source: Source, base: LeRobotCheckpoint, out: Path, new_robot: NewRobot) -> None:
+    """Copy the base's config and processors with another robot's cameras, sizes and statistics."""
+    robot = new_robot.spec
+    delta_columns = new_robot.delta_columns
+    inputs = _input_features(base, new_robot)
     outputs = {ACTION: {"type": "ACTION", "shape": [robot.action_size]}}
     config = source.config | {"input_features": inputs, "output_features": outputs}
     pre_steps = _steps(base.preprocessor, Normalize)
@@ -59,21 +59,23 @@ def write_lerobot_files(
     _configure(pre_steps, Rename.names, {"rename_map": {}})
     write_json(out / "config.json", config)
 
-    tensors = {f"{STATE}.{name}": torch.tensor(values) for name, values in states.items()}
-    tensors |= {f"{ACTION}.{name}": torch.tensor(values) for name, values in actions.items()}
+    tensors = {f"{STATE}.{name}": torch.tensor(values) for name, values in new_robot.states.items()}
+    tensors |= {f"{ACTION}.{name}": torch.tensor(values) for name, values in new_robot.actions.items()}
     _write_processor(out / base.preprocessor.path.name, pre_steps, inputs | outputs, tensors)
     _write_processor(out / base.postprocessor.path.name, post_steps, outputs, tensors)
 
 
-def _input_features(base: LeRobotCheckpoint, robot: RobotSpec, cameras: tuple[str, ...] | None) -> _Features:
+def _input_features(base: LeRobotCheckpoint, new_robot: NewRobot) -> _Features:
     """List only the cameras that are read, under the keys of their dataset, so that nothing needs renaming."""
+    robot = new_robot.spec
+    cameras = new_robot.cameras
     features: _Features = {}
     if cameras is None or cameras == tuple(camera.name for camera in base.cameras):
         for camera in base.cameras:
             features[camera.dataset_key] = camera.feature.model_dump(mode="json")
     else:
         for name in cameras:
-            height, width = robot.camera_sizes.get(name, _DEFAULT_FRAME_SIZE)
+            height, width = robot.camera_sizes.get(name, (new_robot.frame_size, new_robot.frame_size))
             features[KEY_PREFIX + name] = {"type": "VISUAL", "shape": [3, height, width]}
 
     for key, feature in base.config.input_features.items():

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from vla_rl.policies.openpi.lerobot.config import Feature
+from vla_rl.policies.lerobot.config import Feature
 from vla_rl.sim.robot import is_wrist_camera
 
 KEY_PREFIX = "observation.images."
-_BASE_MODEL_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
+_BASE_MODEL_SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb", "camera1", "camera2", "camera3")
 
 
 class Camera(NamedTuple):

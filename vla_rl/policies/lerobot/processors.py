@@ -3,19 +3,20 @@
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field, NonNegativeFloat
 
 from vla_rl.config.parsing import Section, validate
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.policies.openpi.lerobot.config import FeatureType, NormalizationMode
-from vla_rl.policies.openpi.unknown_keys import warn_of_unknown_keys
+from vla_rl.policies.lerobot.config import FeatureType, NormalizationMode
 from vla_rl.policies.options import MAX_VALUES
+from vla_rl.policies.unknown_keys import warn_of_unknown_keys
 
 PREPROCESSOR_FILE = "policy_preprocessor.json"
 POSTPROCESSOR_FILE = "policy_postprocessor.json"
+PROCESSOR_PATTERNS = ("policy_preprocessor*", "policy_postprocessor*")  # which match their statistics too
 
 
 class Step(Section):
@@ -93,12 +94,13 @@ class Tokenize(Step):
     artifacts: dict[str, str] = {}  # noqa: RUF012  (the folder in which the tokenizer was saved, if it was)
 
 
-# The steps that each processor may have.
-_PREPROCESSOR_STEPS: dict[str, tuple[type[Step], ...]] = {
-    "pi0": (Rename, NewLine, Tokenize, RelativeActions, Normalize),
-    "pi05": (Rename, RelativeActions, Normalize, StatePrompt, Tokenize),
-}
-_POSTPROCESSOR_STEPS = (Unnormalize, AbsoluteActions)
+class StepKinds(NamedTuple):
+    """The steps that a family's two processors may have."""
+
+    before: tuple[type[Step], ...]
+    after: tuple[type[Step], ...]
+
+
 # In each pair, the first step changes what the second reads.
 _ORDERED_PAIRS = (
     (RelativeActions, Normalize),
@@ -149,9 +151,9 @@ class Processor:
         return step
 
 
-def read_preprocessor(path: Path, family: str, legacy: bool) -> Processor:
-    processor = _read_processor(path, _PREPROCESSOR_STEPS[family], Normalize, legacy)
-    prompt_step = NewLine if family == "pi0" else StatePrompt
+def read_preprocessor(path: Path, kinds: tuple[type[Step], ...], legacy: bool) -> Processor:
+    processor = _read_processor(path, kinds, Normalize, legacy)
+    prompt_step = NewLine if NewLine in kinds else StatePrompt
     if Tokenize in processor.steps and prompt_step not in processor.steps:
         warnings.warn(f"{path} lacks the step {prompt_step.names[0]}. It is applied all the same.", stacklevel=1)
     if not processor.step(StatePrompt).include_state_in_prompt:
@@ -159,8 +161,8 @@ def read_preprocessor(path: Path, family: str, legacy: bool) -> Processor:
     return processor
 
 
-def read_postprocessor(path: Path, legacy: bool) -> Processor:
-    return _read_processor(path, _POSTPROCESSOR_STEPS, Unnormalize, legacy)
+def read_postprocessor(path: Path, kinds: tuple[type[Step], ...], legacy: bool) -> Processor:
+    return _read_processor(path, kinds, Unnormalize, legacy)
 
 
 def _read_processor(path: Path, kinds: tuple[type[Step], ...], normalizer: type[Step], legacy: bool) -> Processor:

@@ -1,0 +1,1 @@
+"""The files beside the weights in LeRobot's layout, which are the same for all of its families."""
