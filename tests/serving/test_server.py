@@ -20,6 +20,7 @@ from tests.support import tiny
 from tests.support.serving import announced_port, serving
 from tests.support.training import graded_reward, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
+from vla_rl.policies.flow import FlowPolicy
 from vla_rl.serving.model import ServedPolicy
 from vla_rl.serving.protocol import pack
 
@@ -48,6 +49,8 @@ def test_the_client_gets_what_predict_gives_alone_and_in_a_batch(checkpoints, cl
     served = served_policy(checkpoints, kind)
     requests = [observation(seed, prompt) for seed, prompt in enumerate(["go left", "go right now", "pick up it"] * 2)]
     policy = tiny.load(checkpoints, kind)
+    if isinstance(policy, FlowPolicy):
+        requests = [request | {"noise": request["noise"][: policy.horizon, : policy.width]} for request in requests]
     expected = [predicted(policy, request) for request in requests]
     predict_batch = served.policy.predict_batch
 

@@ -40,7 +40,7 @@ class InlinePool(EnvPool):
             slot=slot,
             steps=runner.steps,
             ending=runner.ending,
-            images=np.stack(images),
+            images=np.array(images, np.uint8).reshape(self.view.shape(self.suite.robot)),
             state=runner.world.state(),
             instruction=runner.instruction,
             reward=runner.reward,

@@ -63,8 +63,8 @@ class CollectSettings:
         )
 
     def for_view(self, view: View | None) -> Self:
-        """Record what a policy with this view reads. One without cameras gets the usual frames, for the preview."""
-        if view is None or not view.cameras:
+        """Record what a policy with this view reads, if one is given."""
+        if view is None:
             return self
         return replace(self, compact=self.compact.model_copy(update={"cameras": view.cameras, "image_size": view.size}))
 

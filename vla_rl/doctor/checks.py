@@ -210,6 +210,8 @@ def _check_frame_of(suite: Suite, context: CheckContext, path: Path) -> str:
     episode = Episode(context.tasks[0], 0, max_steps=1, settle_steps=owner.settle_steps)
     with open_pool(suite, view, PoolSettings(faults=context.config.faults)) as pool:
         images = pool.first_images(episode)
+    if not view.cameras:
+        return "an episode starts, and no camera is read"
     own_renderer = suite.renderer_probe()()
     if any(_is_blank(image) for image in images):
         advice = "Set MUJOCO_GL to osmesa or egl." if suite.uses_opengl else "Check the simulator's cameras."

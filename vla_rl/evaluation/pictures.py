@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from vla_rl.display import Display
 from vla_rl.evaluation.frames import FrameWriter, frames_path
@@ -19,7 +19,12 @@ from vla_rl.sim.protocol import Episode, Suite
 
 def save_model_view(images: np.ndarray, out: Path, file: str = MODEL_VIEW_FILE) -> None:
     (out / file).parent.mkdir(exist_ok=True)
-    Image.fromarray(np.hstack(list(images))).save(out / file)
+    if len(images):
+        picture = Image.fromarray(np.hstack(list(images)))
+    else:
+        picture = Image.new("RGB", (160, 24), "white")
+        ImageDraw.Draw(picture).text((4, 6), "This policy reads no camera.", "black")
+    picture.save(out / file)
 
 
 def picture_keeper(pool: EnvPool, episodes: list[Episode], out: Path, keep_frames: bool) -> OnResult:
@@ -29,12 +34,13 @@ def picture_keeper(pool: EnvPool, episodes: list[Episode], out: Path, keep_frame
     """
     if pool.capabilities.replay:
         return _example_keeper(pool.suite, episodes, out)
-    frame_writer = FrameWriter(out, pool.view.cameras[0])
+    cameras = pool.view.cameras
+    frame_writer = FrameWriter(out, cameras[0]) if keep_frames and cameras else None
 
     def keep_pictures(episode: Episode, result: StepResult) -> None:
         if episode == episodes[0] and result.steps == 0:
             save_model_view(result.images, out)
-        if keep_frames:
+        if frame_writer:
             frame_writer.add(episode, result)
 
     return keep_pictures
@@ -62,6 +68,8 @@ def replace_videos(
     suite: Suite, trajectories: list[Trajectory], out: Path, settings: EvalSettings, display: Display
 ) -> list[Video]:
     """Replace the evaluation's videos by those of up to `eval.videos` episodes."""
+    if not suite.robot.cameras:
+        return []
     folder = out / "videos"
     folder.mkdir(exist_ok=True)
     own_paths = {_describe_video(folder, suite, trajectory).path for trajectory in trajectories}

@@ -1,6 +1,8 @@
 """Measures the memory of a pass, by running the real network on fake tensors, which have shapes but no contents."""
 
 import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -80,17 +82,19 @@ def backward(agent: Agent, inputs: Inputs, choice: Tensor) -> None:
 class MemoryTracer:
     """Runs an agent on fake tensors. This replaces its weights, so it is of no other use after.
 
+    A network that reads its tensors' values really runs instead, with weights of zero, on one row and on two.
     The peaks are in bytes, and do not include weights or their gradients.
     """
 
     def __init__(self, agent: Agent, prompt_tokens: int) -> None:
         self._agent = agent
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._is_fake = all(network.runs_on_fake_tensors for network in agent.networks())
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True) if self._is_fake else nullcontext()
         self._prompt_tokens = prompt_tokens
         self._acting_peaks: dict[int, int] = {}
         self._training_peaks: dict[tuple[int, float], int] = {}
         with self._mode:
-            use_fake_weights(agent)
+            use_fake_weights(agent, torch.empty if self._is_fake else _untouched_zeros)
             observation = example_inputs(agent, 1, prompt_tokens)
             stored, self._choice = act(agent, observation)
             prefix_output = stored.backbone_output or {IMAGE_FEATURES: stored.images}
@@ -98,6 +102,8 @@ class MemoryTracer:
             self.row_bytes = sum(column[0].nbytes for column in (*observation, self._choice))
 
     def acting_peak(self, batch_size: int) -> int:
+        if not self._is_fake and batch_size > 2:
+            return _extrapolate(self.acting_peak(1), self.acting_peak(2), batch_size)
         if batch_size not in self._acting_peaks:
             with self._mode:
                 observations = example_inputs(self._agent, batch_size, self._prompt_tokens)
@@ -115,6 +121,9 @@ class MemoryTracer:
             kept_all = self.training_peak(micro_batch, 0)
             kept_none = self.training_peak(micro_batch, 1)
             return round(kept_all + recomputed_share * (kept_none - kept_all))
+        if not self._is_fake and micro_batch > 2:
+            one_row, two_rows = (self.training_peak(rows, recomputed_share) for rows in (1, 2))
+            return _extrapolate(one_row, two_rows, micro_batch)
         key = (micro_batch, recomputed_share)
         if key not in self._training_peaks:
             for network in self._agent.networks():
@@ -126,14 +135,23 @@ class MemoryTracer:
         return self._training_peaks[key]
 
 
-def use_fake_weights(agent: Agent) -> None:
-    """Call this under `FakeTensorMode`. It allocates the gradients too, so that they do not count in a peak."""
+def _extrapolate(one_row: int, two_rows: int, rows: int) -> int:
+    return one_row + (rows - 1) * max(0, two_rows - one_row)
+
+
+def _untouched_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Return zeros that take no memory for as long as they are only read."""
+    data = np.zeros(shape.numel() * dtype.itemsize, np.uint8)
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+def use_fake_weights(agent: Agent, make_tensor: Callable[..., Tensor] = torch.empty) -> None:
+    """With `torch.empty`, call this under `FakeTensorMode`. It makes the gradients too, which no peak counts."""
     for name, parameter in list(agent.named_parameters()):
-        fake = torch.empty(parameter.shape, dtype=parameter.dtype)
-        set_parameter(agent, name, fake, parameter.requires_grad)
+        set_parameter(agent, name, make_tensor(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
     for module in agent.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
-                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+                setattr(module, name, make_tensor(buffer.shape, dtype=buffer.dtype))
     for parameter in agent.trainable().values():
-        parameter.grad = torch.empty_like(parameter)
+        parameter.grad = make_tensor(parameter.shape, dtype=parameter.dtype)

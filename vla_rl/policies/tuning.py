@@ -1,6 +1,7 @@
 """Choosing what trains: each part of a policy takes LoRA, trains in full, or stays frozen."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -51,6 +52,7 @@ def make_trainable(
     trained_in_full = [parameter for name, parameter in policy.named_parameters() if mode_of(name) == "full"]
     layers = [name for name, module in policy.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     lora_targets = [name for name in layers if mode_of(name) == "lora"]
+    _warn_of_parts_without_adapters(policy, modes, lora_targets, new_parts)
     if lora_targets:
         add_lora(policy, lora_targets, settings.lora.rank, settings.lora.scale, second_adapter)
     if not features_only:
@@ -61,6 +63,20 @@ def make_trainable(
     quantize_frozen_layers(policy)
 
     recompute_blocks(policy, settings.activation_checkpointing)
+
+
+def _warn_of_parts_without_adapters(
+    policy: Policy, modes: dict[str, str], lora_targets: list[str], new_parts: tuple[str, ...]
+) -> None:
+    """GPT-2, for one, has layers of its own kind."""
+    parts = {policy.part(name) for name, _ in policy.named_parameters() if not name.startswith(new_parts)}
+    for part in sorted(filter(None, parts - set(map(policy.part, lora_targets)))):
+        if modes[part] == "lora":
+            warnings.warn(
+                f"This {policy.family} policy has no layer for tune.{part}=lora, so that part stays frozen. "
+                f"Set tune.{part} to full or frozen.",
+                stacklevel=1,
+            )
 
 
 def recompute_blocks(policy: Policy, share: float) -> None:

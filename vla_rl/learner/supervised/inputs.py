@@ -64,7 +64,7 @@ class InputBuilder:
         for episode_index, step in examples:
             frames = window[episode_index].frames
             images.append([self._preprocess(frames[camera][step]) for camera in self._policy.view.cameras])
-        image_batch = torch.from_numpy(np.array(images)).to(self._policy.device)
+        image_batch = torch.from_numpy(np.array(images, np.uint8)).to(self._policy.device)
         return Inputs(image_batch, *self._states_and_prompts(window, examples))
 
     def _states_and_prompts(self, window: Window, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
