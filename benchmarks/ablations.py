@@ -1,5 +1,6 @@
 """Evaluating a policy with something taken away, to show that it needs it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -27,8 +28,16 @@ def rotate_instructions(suite: Any, tasks: list[int]) -> Suite:
     return replace(suite, tasks=tuple(new_tasks))
 
 
+def reword_instructions(suite: Any, reword: Callable[[str], str]) -> Suite:
+    return replace(suite, tasks=tuple(replace(task, instruction=reword(task.instruction)) for task in suite.tasks))
+
+
 def ablated_success_rate(
-    config: Config, model: Path, blank_images: bool = False, wrong_instruction: bool = False
+    config: Config,
+    model: Path,
+    blank_images: bool = False,
+    wrong_instruction: bool = False,
+    reword: Callable[[str], str] | None = None,
 ) -> float:
     """Evaluate on the recipe's evaluation episodes, greedily, with the renderer that it trains with."""
     policy = load_policy(model)
@@ -39,6 +48,8 @@ def ablated_success_rate(
         view = replace(view, transform=np.zeros_like)
     if wrong_instruction:
         suite = rotate_instructions(suite, tasks)
+    if reword:
+        suite = reword_instructions(suite, reword)
 
     instructions = [suite.tasks[task].instruction for task in tasks]
     episodes = evaluation_episodes(config.eval, suite, tasks, suite.protocols[0], config.env.max_steps)

@@ -10,7 +10,7 @@ from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.recipes import load_config, shipped_recipes
 from vla_rl.display import Silent
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.policies.registry import open_weights
+from vla_rl.policies.registry import open_weights, published_families
 from vla_rl.train import train
 
 pytestmark = pytest.mark.usefixtures("libero_assets")
@@ -48,7 +48,7 @@ def test_libero_smoke_on_the_reference_checkpoint(cli, tmp_path, ranks):
 
 
 def test_every_family_has_a_recipe():
-    assert {load_config(recipe).policy.family for recipe in RECIPES} == {"openvla", "openvla-oft", "pi0", "pi05"}
+    assert {load_config(recipe).policy.family for recipe in RECIPES} == published_families().keys()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -57,7 +57,8 @@ def test_a_recipe_fits_its_family(checkpoints, tmp_path, recipe):
     policy = Checkpoint.find(tiny_checkpoint(recipe, checkpoints, tmp_path)).load(
         config.policy, config.env.suite, torch.device("meta")
     )
-    assert (policy.family, "libero" in policy.stats_key) == (config.policy.family, True)
+    assert policy.family == config.policy.family
+    assert policy.family == "smolvla" or "libero" in policy.stats_key  # LeRobot's layout has one set, without a name
 
 
 @pytest.mark.slow

@@ -85,13 +85,15 @@ def test_rows_move_between_ranks_with_their_stored_prefix(checkpoints, tmp_path,
     cases = [
         ("pi0", head, reusing),
         ("oft-film", {"tune__vision": "frozen"} | GRPO, reusing),
+        ("smolvla", head, reusing),
+        ("vlm-keypoints", head, reusing),
         ("pi05", head, reusing | {"learner__reuse_gib": 8 * 5000 / 2**30}),
     ]
     assert_one_ranks_gradient(checkpoints, tmp_path, two_ranks, cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["oft-film", "pi05"])
+@pytest.mark.parametrize("kind", ["oft-film", "pi05", "smolvla"])
 def test_gathering_in_bfloat16_keeps_the_gradient(checkpoints, tmp_path, two_ranks, kind):
     settings = {"policy__dtype": "bfloat16", "tune__vision": "full", "tune__language": "full", "tune__head": "full"}
     config = quiz_config(checkpoints, kind, learner__activation_checkpointing=0.5, **UNEVEN | settings)

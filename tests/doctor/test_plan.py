@@ -82,3 +82,12 @@ def test_scenes_and_host_memory_are_summed():
         "saving": 1,
     }
     assert {name: size / GIB for name, size in sizes.items()} == pytest.approx(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "layers"), [("libero_smolvla_ppo", 16), ("libero_smolvla_ppo", 32), ("metaworld_smolvla_grpo", 16)]
+)
+def test_smolvlas_recipes_fit_a_small_card(cli, tmp_path, recipe, layers):
+    printed = cli("doctor", recipe, run__gpu_memory_gib=11, policy__language_layers=layers, run__dir=tmp_path)
+    assert "The recipe fits in 11 GiB as it is" in printed

@@ -37,6 +37,7 @@ SETTINGS = {
 TOKENS = {"learner__lr": 5e-3, "learner__minibatches": 4, "rollout__temperature": 1.6}
 L1 = {"policy__initial_scale": 0.3, "run__iterations": 25}
 FLOW = {"policy__flow_steps": 2, "policy__noise_level": 1, "learner__lr": 4e-3, "algo__ratio": "chunk"}
+VLM = {"rollout__episodes": 128, "learner__minibatches": 4}  # a processor takes its time over each row
 BY_KIND = {
     "compact": {},
     "openvla": TOKENS,
@@ -46,6 +47,12 @@ BY_KIND = {
     "pi0": FLOW | {"tune__head": "full", "learner__lr": 1e-3},
     "pi05": FLOW,
     "pi05-noise": FLOW | {"rollout__temperature": 5},
+    "smolvla": FLOW | {"tune__head": "full", "learner__lr": 1e-3},
+    "vlm-qwen": VLM,
+    "vlm-paligemma": VLM | {"policy__initial_scale": 0.3},
+    "vlm-smolvlm": VLM | FLOW | {"learner__lr": 2e-3},
+    "vlm-moe": VLM,
+    "vlm-keypoints": VLM,
 }
 
 

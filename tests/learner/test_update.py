@@ -45,7 +45,7 @@ def test_micro_batches_do_not_change_the_gradient(collected, ratio):
     assert split_metrics == pytest.approx(metrics, abs=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["openvla", "oft-film", "pi0", "pi05-noise"])
+@pytest.mark.parametrize("kind", ["openvla", "oft-film", "pi0", "pi05-noise", "smolvla", "vlm-paligemma"])
 def test_activation_checkpointing_keeps_the_gradient_in_less_memory(collected, kind):
     def measure(checkpointing):
         """Return the gradient, and the number of values that the forward pass saved for it."""
@@ -77,6 +77,10 @@ def test_activation_checkpointing_keeps_the_gradient_in_less_memory(collected, k
         ("pi0", {"tune__head": "full"}),
         ("pi05", {"tune__vision": "full"}),
         ("pi05-noise", {"tune__language": "full"}),
+        ("smolvla", {"tune__head": "full", "policy__flow": "noise"}),
+        ("vlm-qwen", {"tune__vision": "full"}),
+        ("vlm-moe", {"tune__language": "full"}),
+        ("vlm-keypoints", {}),
     ],
 )
 def test_bfloat16_trains_in_float32(collected, kind, tune, device):

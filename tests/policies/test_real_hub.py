@@ -1,4 +1,4 @@
-"""The real hub, and really pretrained weights. The other tests are offline, so commands run in processes of their own."""
+"""The real hub, and really pretrained weights. The other tests are offline, so commands run in new processes."""
 
 import os
 import subprocess

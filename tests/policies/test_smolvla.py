@@ -4,6 +4,7 @@ import shutil
 import warnings
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import edit_json, read_json, tiny, tiny_vlms
 from tests.support.training import Collected, assert_same_gradient, graded_reward, predictions, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
+from vla_rl.checkpoint.merge import merge
 from vla_rl.config import schema
 from vla_rl.data.episodes import LoadedEpisode, StoredEpisode
 from vla_rl.errors import MissingStatistics
@@ -187,3 +189,20 @@ def test_lerobots_protocol_is_the_default_on_libero(checkpoints, suite_name, max
         (max_steps, 10, 0)
     }
     assert policy.view.rendered_at(protocol.render_size).size == 360
+
+
+def test_an_adapter_may_change_a_layer_on_which_no_action_depends(folder, tmp_path):
+    layers = {name.removesuffix(".weight"): weight for name, weight in load_file(folder / "model.safetensors").items()}
+    torch.manual_seed(0)
+    tensors = {}
+    for name, weight in layers.items():
+        if name.endswith("q_proj"):
+            tensors[f"base_model.model.{name}.lora_A.weight"] = torch.randn(2, weight.shape[1])
+            tensors[f"base_model.model.{name}.lora_B.weight"] = torch.randn(weight.shape[0], 2) / 10
+    adapter = tmp_path / "adapter"
+    peft.LoraConfig(r=2, lora_alpha=2, target_modules=["q_proj"]).save_pretrained(adapter)
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    merge(adapter, tmp_path / "merged", str(folder))
+    adapted = predictions(load_policy(folder, adapter=adapter))
+    np.testing.assert_allclose(adapted, predictions(load_policy(tmp_path / "merged")), atol=1e-4)
+    assert np.abs(adapted - predictions(load_policy(folder))).max() > 1e-3

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import edit_json, read_json, tiny, tiny_vlms
 from tests.support.training import Collected, assert_same_gradient, graded_reward, predictions, quiz_config, run_quiz
@@ -196,3 +196,65 @@ def test_fast_cpu_inference_changes_only_the_rounding():
         actual = layers(x)
     torch.testing.assert_close(actual, layers(x), atol=1e-5, rtol=0)
     assert any("mkldnn_linear" in event.name for event in profile.events()) == torch.backends.mkldnn.is_available()
+
+
+def test_todays_date_never_reaches_the_prompt(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "vlm-qwen", tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    outputs = []
+    for date in ("{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"):
+        (folder / "chat_template.jinja").write_text(template + date)
+        outputs.append(last_hidden(load_policy(folder), frames(), "go left"))
+    assert torch.equal(*outputs)
+
+
+@torch.no_grad()
+def test_a_row_has_the_same_bits_whatever_shares_its_batch(checkpoints):
+    policy = tiny.load(checkpoints, "vlm-qwen")
+    prompts = policy.prompts(["go left", "go right now, and pick up the red block"])
+    inputs = Inputs.of([policy.query(frames(), "go", np.zeros(8))] * 2)
+    beside_itself, beside_a_longer = (
+        policy.features(inputs._replace(prompt=prompts[rows])) for rows in ([0, 0], [0, 1])
+    )
+    assert torch.equal(beside_itself[0], beside_a_longer[0])
+
+
+def test_a_frame_is_never_cut_into_crops(tmp_path):
+    policy = load_policy(tiny_vlms.with_head(tiny_vlms.internvl(tmp_path / "bare"), tmp_path / "start", family="vlm"))
+    assert policy.view.size == tiny_vlms.IMAGE_SIZE
+    large_frames = torch.zeros(1, 2, 96, 96, 3, dtype=torch.uint8)
+    assert len(policy._processor.model_inputs(large_frames, ["go"])["pixel_values"]) == 2
+
+
+def test_a_model_with_a_narrower_output_and_a_short_context(tmp_path):
+    sizes = {"word_embed_proj_dim": 16, "ffn_dim": 32, "max_position_embeddings": 64}
+    bare = tiny_vlms.language_model(tmp_path / "bare", "opt", **sizes)
+    policy = load_policy(tiny_vlms.with_head(bare, tmp_path / "start", family="vlm"))
+    assert policy.predict([], "go left", np.zeros(8)).shape == (8, 7)
+    with pytest.raises(UserError, match="at most 64"):
+        policy.predict([], "go left " * 40, np.zeros(8))
+
+
+def test_a_part_that_lora_cannot_reach_is_named(checkpoints, tmp_path):
+    start = tiny_vlms.with_head(tiny_vlms.language_model(tmp_path / "bare", "gpt2"), tmp_path / "start", family="vlm")
+    with pytest.warns(UserWarning, match=r"no layer for tune\.language=lora"):
+        Collected(quiz_config(checkpoints, "vlm-qwen", policy__path=start, rollout__episodes=4), tmp_path)
+
+
+def test_a_missing_expert_is_refused(tmp_path):
+    bare = tiny_vlms.language_model(tmp_path / "bare", "qwen3_moe", **tiny_vlms.EXPERTS)
+    tensors = load_file(bare / "model.safetensors")
+    del tensors["model.layers.0.mlp.experts.3.up_proj.weight"]
+    save_file(tensors, bare / "model.safetensors")
+    with pytest.raises(UserError, match="cannot read the weights"):
+        tiny_vlms.with_head(bare, tmp_path / "start", family="vlm")
+
+
+def test_a_merge_leaves_other_copies_of_the_weights_behind(checkpoints, tmp_path):
+    base = shutil.copytree(checkpoints / "vlm-keypoints", tmp_path / "base")
+    for name in ("consolidated.safetensors", "original/consolidated.00.pth", "onnx/decoder.onnx"):
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).touch()
+    run_quiz(quiz_config(checkpoints, "vlm-keypoints", policy__path=base, run__iterations=1), tmp_path / "run")
+    merged = {path.name for path in (tmp_path / "run/latest/merged").iterdir()}
+    assert merged - {"vla_rl.json"} == {path.name for path in (checkpoints / "vlm-keypoints").iterdir()}

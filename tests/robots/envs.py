@@ -111,3 +111,10 @@ class Watched(Pointer):
 
     def render(self):
         return None
+
+
+class Blind(TwoArms):
+    """It has no camera."""
+
+    def observe(self):
+        return {"agent_pos": self.joints}

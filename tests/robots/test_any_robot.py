@@ -24,6 +24,10 @@ FAMILIES = {
     "oft_other_head": ("l1", {"policy__chunk": 2}),
     "pi0": ("pi0", {"policy__preset": "pi0_default", "policy__flow_steps": 2}),
     "pi05": ("pi05", {"policy__preset": "pi05_default", "policy__flow_steps": 2}),
+    "smolvla": ("smolvla", {"policy__flow_steps": 2, "sft__statistics": "dataset"}),
+    "smolvla_from_vlm": ("bare/smolvlm", {"policy__family": "smolvla", "policy__horizon": 4}),
+    "vlm": ("bare/paligemma", {"policy__family": "vlm", "policy__head": "regression"}),
+    "vlm_other_head": ("vlm-keypoints", {}),
 }
 QUICK_CASES = [("TwoArms", "oft_other_head"), ("Pointer", "compact")]
 CASES = [
@@ -66,6 +70,18 @@ def test_the_robot_gets_what_was_demonstrated(checkpoints, demos, cli, tmp_path,
     actions = served.policy.predict(images, "pick up the block", observation["agent_pos"])
     assert_demonstrated(actions, robot)
     np.testing.assert_array_equal(served.to_simulator(actions), actions)
+
+
+@pytest.mark.slow
+def test_a_language_model_drives_a_robot_without_cameras(checkpoints, cli, tmp_path):
+    log = tmp_path / "actions.jsonl"
+    settings = {"env__suite": suite("Blind"), "env__arguments__log": log, "demos__noise": 0, "sft__steps": 2}
+    model = {"policy__path": checkpoints / "bare/llama", "policy__family": "vlm", "policy__chunk": 2}
+    rl = {"run__iterations": 1, "rollout__episodes": 2, "rollout__batch_size": 2, "algo__critic_warmup": 0}
+    cli("train", "env.tasks=all", run__dir=tmp_path / "run", reward__env=1, **settings | model | rl | QUICK_EVALUATION)
+    pop_actions(log)
+    cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "eval", eval__episodes=2, eval__videos=1)
+    assert_demonstrated(pop_actions(log), "Blind")
 
 
 @pytest.mark.parametrize("layout", ["hdf5", "lerobot"])

@@ -90,6 +90,26 @@ def qwen_vl(folder, experts=False):
     return _save(folder, transformers.AutoModelForImageTextToText, config, processor)
 
 
+def internvl(folder):
+    """Its processor cuts a frame into crops, whatever its image processor says."""
+    tokens = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<patch>"}
+    tokenizer = _tokenizer(tokens | {"video_token": "<video>"})
+    config = transformers.InternVLConfig(
+        text_config=TEXT | {"model_type": "qwen2"},
+        vision_config=VISION | {"image_size": [IMAGE_SIZE] * 2, "patch_size": [8, 8]},
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+    processor = transformers.InternVLProcessor(
+        transformers.GotOcr2ImageProcessor(size={"height": IMAGE_SIZE, "width": IMAGE_SIZE}),
+        tokenizer,
+        transformers.InternVLVideoProcessor(),
+        image_seq_length=4,
+        chat_template=_chat_template("<patch>"),
+    )
+    return _save(folder, transformers.AutoModelForImageTextToText, config, processor)
+
+
 def language_model(folder, model_type="llama", **sizes):
     config = transformers.AutoConfig.for_model(model_type, **TEXT | sizes)
     return _save(folder, transformers.AutoModelForCausalLM, config, _tokenizer({}))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vla_rl.errors import UserError
 from vla_rl.model_files import peft_config, rlinf
+from vla_rl.model_files.hub import EXPORTED_FILES
 from vla_rl.model_files.shards import SHARD_FILES
 from vla_rl.model_files.weights import EXPLORATION_FILE, Weights
 from vla_rl.policies.lora.adapter import TENSOR_FILES, UPSTREAM_FOLDER
@@ -83,6 +84,8 @@ def _walk(folder: Path, enclosing: Collection[Path]) -> Iterator[Path]:
 
 def _is_unused_shard(path: Path, base: Path, weights: Weights) -> bool:
     """Return whether a file is another copy of the weights, or its index. Other loaders might take it, unmerged."""
+    if any(path.relative_to(base).match(pattern) for pattern in EXPORTED_FILES):
+        return True
     if path.parent != base or not any(path.match(pattern) for pattern in SHARD_FILES):
         return False
     first_shard = weights.files[0].path

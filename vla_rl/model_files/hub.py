@@ -13,17 +13,10 @@ _SNAPSHOT_FOLDER = re.compile(
     r"(.*/)?models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})/?"
 )
 # The same weights for other runtimes, which are never read. They can be several times the size of the model.
-_EXPORTED_FILES = [
-    "onnx/*",
-    "openvino/*",
-    "coreml/*",
-    "*.onnx",
-    "*.gguf",
-    "*.tflite",
-    "*.msgpack",
-    "*.ot",
-    "tf_model*.h5",
-]
+EXPORTED_FILES = [
+    "onnx/*", "openvino/*", "coreml/*", "original/*",
+    "*.onnx", "*.gguf", "*.tflite", "*.msgpack", "*.ot", "tf_model*.h5", "consolidated*",
+]  # fmt: skip
 # A model loads without these, so a cache that lacks only them is good enough when the hub cannot be reached.
 _OPTIONAL_MODEL_FILES = [
     "lora_adapter/*", "*dcp_checkpoint/*", "*training_state/*", "*optimizer.pt",
@@ -81,6 +74,6 @@ def _download_or_find_in_cache(name: str | Path, repo_type: str, only: Sequence[
     if repo_type != "model":
         return Path(snapshot_download(repository, **arguments))
     with suppress(LocalEntryNotFoundError):
-        return Path(snapshot_download(repository, ignore_patterns=_EXPORTED_FILES, **arguments))
-    not_needed = [*_EXPORTED_FILES, *_OPTIONAL_MODEL_FILES]
+        return Path(snapshot_download(repository, ignore_patterns=EXPORTED_FILES, **arguments))
+    not_needed = [*EXPORTED_FILES, *_OPTIONAL_MODEL_FILES]
     return Path(snapshot_download(repository, local_files_only=True, ignore_patterns=not_needed, **arguments))

@@ -125,6 +125,7 @@ class Policy(nn.Module, ABC):
     robot: RobotSpec | None = None  # the one that it was trained for, if its card says
     allowed_mismatches: tuple[str, ...] = ()  # `policy.allow_mismatch`
     quantization: Quantization | None = None  # `policy.quantization`
+    unread_prefixes: tuple[str, ...] = ()  # of stored tensors on which no action depends; an adapter may change them
     optional_cameras: tuple[str, ...] = ()  # those that `predict` can do without; the network then gets fewer images
     clients: ClientConventions = ClientConventions()  # for the server
 

@@ -27,13 +27,13 @@ class StatisticsOptions(StatsKeyOptions):
 
 class AttentionOptions(Options):
     attention: Annotated[Literal["sdpa", "eager", "flash"], Trait.LOCAL, Trait.MAY_CHANGE] = Field(
-        "sdpa", description="`flash` is for OpenVLA and OFT."
+        "sdpa", description="`flash` is for OpenVLA, OFT and vlm."
     )
 
 
 class CameraOptions(Options):
     cameras: Annotated[Names, Field(min_length=1)] | None = Field(
-        None, description="The cameras that it reads, in order, by the robot's names. Default: as published."
+        None, description="The cameras that it reads, in order, by the robot's names. vlm takes `[]` for none."
     )
 
 

@@ -20,7 +20,7 @@ class Policy(OpenSection):
 
     extension_point: ClassVar[ExtensionPoint] = FAMILIES
 
-    path: Location | None = Field(None, description="A folder or a hub name. Unset: imitate the expert first.")
+    path: Location | None = Field(None, description="A folder or a hub name. Unset, or bare: imitate the expert first.")
     family: str | None = Field(
         None, description="Needed only where the checkpoint's files cannot tell. Your own: `file.py:name`."
     )
@@ -62,7 +62,7 @@ Mode = Literal["lora", "full", "frozen"]
 class Tune(Section):
     vision: Mode = Field("lora", description="The vision towers.")
     language: Mode = Field("lora", description="The language model and the projectors into it.")
-    head: Mode = Field("lora", description="The output head, or pi0's action expert.")
+    head: Mode = Field("lora", description="The output head, or an action expert.")
 
     @model_validator(mode="after")
     def _something_trains(self) -> Self:

@@ -113,7 +113,7 @@ class StoredStatistics:
         if len(normalizer) != listed_size and PADDED_SIZE not in sizes and not self._legacy:
             raise UserError(
                 f"The statistics of {where} have {len(normalizer)} values, and its output_features {listed_size}. "
-                "Correct config.json, or set policy.action_size."
+                "Correct config.json or, for pi0, set policy.action_size."
             )
         return normalizer.first(min(sizes), where)
 

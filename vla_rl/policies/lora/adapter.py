@@ -192,7 +192,8 @@ class Adapter:
         Plain LoRA becomes peft layers, and a tensor that changes in another way is kept in float32. The adapter
         replaces an earlier one of the same run. The policy does not change until all of it has been read.
         """
-        changes = self.changes(policy.weights)
+        all_changes = self.changes(policy.weights)
+        changes = {name: change for name, change in all_changes.items() if not name.startswith(policy.unread_prefixes)}
         parameters = {_name_in_base(policy, name): parameter for name, parameter in policy.named_parameters()}
         layer_by_weight = {}
         for name, layer in policy.named_modules():

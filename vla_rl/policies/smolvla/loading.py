@@ -54,6 +54,7 @@ def load(source: Source, options: SmolVlaOptions) -> SmolVlaPolicy:
     policy.clients = checkpoint.clients
 
     unread = tensor_names.unread_prefixes(count_layers(config, vlm_config), conventions.tensor_prefix)
+    policy.unread_prefixes = tuple(unread)
     source.fill(policy, ignored=[*unread, *BUFFER_PREFIXES])
     if not vlm_files.config.is_relative_to(source.folder):
         policy.borrowed_files = vlm_files.by_copy_name()

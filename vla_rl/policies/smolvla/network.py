@@ -8,6 +8,7 @@ the state's projection trains.
 """
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class TextModel(nn.Module):
     ) -> tuple[Tensor, list[KeyValues]]:
         """Every token attends to all that `mask` keeps. Return the last layer's input, and all keys and values."""
         *layers, last_layer = self.layers
-        cached = earlier or [None] * len(self.layers)
+        cached: Sequence[KeyValues | None] = earlier or [None] * len(self.layers)
         seen = []
         for index, layer in enumerate(layers):
             hidden, key_values = layer(hidden, positions, cached[index], mask[:, None])

@@ -56,12 +56,13 @@ def read_vlm_config(content: dict[str, Any], where: str | Path) -> Any:
         )
     try:
         vision_config = content.get("vision_config", {}) | {"model_type": "smolvlm_vision"}
-        return SmolVLMConfig(
-            vision_config=vision_config,
-            text_config=content.get("text_config", {}) | {"model_type": "llama"},
-            scale_factor=content.get("scale_factor", 2),
-            attn_implementation="sdpa",
-        )
+        text_config = content.get("text_config", {}) | {"model_type": "llama"}
+        sizes = {
+            "vision_config": vision_config,
+            "text_config": text_config,
+            "scale_factor": content.get("scale_factor", 2),
+        }
+        return SmolVLMConfig.from_dict(sizes | {"attn_implementation": "sdpa"})
     except Exception as error:  # transformers has errors of its own
         raise UserError(f"{where} does not describe a SmolVLM2: {error}") from None
 

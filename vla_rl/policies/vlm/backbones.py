@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.errors import UserError
-from vla_rl.policies.base import Inputs
+from vla_rl.policies.base import PAD, Inputs
 from vla_rl.policies.vlm.model import find_vision_tower
 from vla_rl.policies.vlm.processing import ObservationProcessor
 
@@ -27,7 +27,9 @@ class LanguageBackbone(nn.Module):
     def __init__(self, model: Any, processor: ObservationProcessor, state_in_prompt: bool) -> None:
         super().__init__()
         self.model = model.base_model
-        self.width = model.config.get_text_config().hidden_size
+        if self.model is model:
+            raise UserError(f"'{model.config.model_type}' does not give its hidden states as other models do.")
+        self.width = model.get_output_embeddings().weight.shape[1]
         self._processor = processor
         self._state_in_prompt = state_in_prompt
 
@@ -36,7 +38,9 @@ class LanguageBackbone(nn.Module):
         texts = self._processor.decode_instructions(inputs.prompt)
         if self._state_in_prompt:
             texts = [f"{text}\nState: {words}" for text, words in zip(texts, _spell(state), strict=True)]
-        model_inputs = self._processor.model_inputs(inputs.images, texts)
+        # A batch is as long as if it had the longest instruction, since its shape decides how a row is rounded.
+        unused_width = int((inputs.prompt == PAD).all(0).sum())
+        model_inputs = self._processor.model_inputs(inputs.images, texts, more_padding=unused_width)
         hidden = self.model(**model_inputs, use_cache=False).last_hidden_state.float()
 
         mask = model_inputs["attention_mask"].bool()
@@ -79,16 +83,15 @@ class PatchBackbone(nn.Module):
 
     def __init__(self, model: Any, processor: ObservationProcessor, vision_layers: int) -> None:
         super().__init__()
-        self.tower: Any = _first_layers(model, vision_layers)
+        self.tower = _first_layers(model, vision_layers)
         self.words = model.get_input_embeddings()
         self.whitening = Whitening(self.tower.config.hidden_size)
         self._processor = processor
 
     def forward(self, inputs: Inputs, state: Tensor) -> dict[str, Tensor]:
         """Return `patches` [B, cameras, patches, components], and `words` [B, length, width] with zeros as padding."""
-        instructions = self._processor.decode_instructions(inputs.prompt)
-        word_ids, mask = self._processor.word_ids(instructions, inputs.images.device)
-        words = self.words(word_ids).float() * mask[..., None]
+        is_word = inputs.prompt != PAD
+        words = self.words(inputs.prompt.clamp(min=0)).float() * is_word[..., None]
         return {"patches": self.whitening(self.patch_features(inputs.images)), "words": words}
 
     def patch_features(self, images: Tensor) -> Tensor:
@@ -99,11 +102,12 @@ class PatchBackbone(nn.Module):
         return hidden[:, -patches:].unflatten(0, images.shape[:2])  # a class token would come first
 
 
-def _first_layers(model: Any, count: int) -> nn.Module:
+def _first_layers(model: Any, count: int) -> Any:
     """Cut the vision tower short. It must be a plain vision transformer, as SigLIP and CLIP are."""
     tower: Any = find_vision_tower(model)
     layers = getattr(getattr(tower, "encoder", None), "layers", None)
-    if layers is None or not hasattr(getattr(tower, "embeddings", None), "patch_embedding"):
+    patch_embedding = getattr(getattr(tower, "embeddings", None), "patch_embedding", None)
+    if layers is None or not isinstance(patch_embedding, nn.Conv2d):
         raise UserError(
             f"policy.readout=keypoints needs a vision tower like SigLIP or CLIP, which '{model.config.model_type}' "
             "does not have. Set policy.readout=language."

@@ -9,7 +9,7 @@ from vla_rl.errors import UserError
 from vla_rl.model_files.card import read_card
 from vla_rl.policies.distributions import LearnedScale
 from vla_rl.policies.flow import seeded_noise_head
-from vla_rl.policies.options import MAX_IMAGE_SIZE, FlowOptions, RegressionOptions
+from vla_rl.policies.options import FlowOptions, RegressionOptions
 from vla_rl.policies.source import Source
 from vla_rl.policies.vlm.heads import WIDTH
 from vla_rl.policies.vlm.model import build_model, read_model_config, reads_images
@@ -21,6 +21,9 @@ from vla_rl.policies.vlm.stored_layout import StoredLayout
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 _IMAGE_SIZE = 256  # for a tower that has no size of its own
+_LARGEST_FIXED_SIZE = (
+    896  # Gemma 3's. A larger one is only the limit of a tower that reads any size, as Pixtral's does.
+)
 # The keys that have an effect only with one value of another.
 _KEYS_THAT_NEED = {
     ("head", "tokens"): ("bins",),
@@ -83,7 +86,9 @@ def choose_architecture(source: Source, config: Any, options: VlmOptions) -> Arc
 
 def _own_image_size(config: Any) -> int:
     size = getattr(getattr(config, "vision_config", None), "image_size", None)
-    return min(size, MAX_IMAGE_SIZE) if isinstance(size, int) else _IMAGE_SIZE
+    if isinstance(size, list | tuple):
+        size = max(size)
+    return size if isinstance(size, int) and size <= _LARGEST_FIXED_SIZE else _IMAGE_SIZE
 
 
 def _check_keys_apply(source: Source, options: VlmOptions, architecture: Architecture) -> None:

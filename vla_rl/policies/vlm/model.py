@@ -66,8 +66,9 @@ def build_model(config: Any, attention: str, where: str) -> Any:
                 trust_remote_code=False,
             )
     except (ImportError, ValueError) as error:
+        advice = "" if attention == "eager" else f" with policy.attention={attention}. Try eager"
         raise UserError(
-            f"The '{config.model_type}' in {where} cannot be built with policy.attention={attention}: {error}"
+            f"The '{config.model_type}' in {where} cannot be built{advice}. transformers says: {error}"
         ) from None
 
 

@@ -34,7 +34,7 @@ class VlmOptions(
 ):
     family_name = "vlm"
 
-    cameras: Names | None = Field(None, description="vlm: `[]` for none.")
+    cameras: Names | None = Field(None, description="As for other families, but it may be empty.")
     readout: Readout | None = Field(
         None, description="vlm: the head reads the language model (default), or `keypoints` in the vision tower."
     )

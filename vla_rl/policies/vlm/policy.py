@@ -1,7 +1,7 @@
 """A backbone with one of three heads: tokens, regression or flow. Each predicts its whole chunk in parallel."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -230,4 +230,8 @@ class FlowHeadPolicy(VlmPolicy, FlowPolicy[_Features]):
         return self.action_head.output(context.features, x, time)
 
 
-POLICY_CLASSES = {"tokens": TokenPolicy, "regression": RegressionPolicy, "flow": FlowHeadPolicy}
+POLICY_CLASSES: dict[str, Callable[[VlmParts], VlmPolicy]] = {
+    "tokens": TokenPolicy,
+    "regression": RegressionPolicy,
+    "flow": FlowHeadPolicy,
+}

@@ -58,7 +58,7 @@ def prepare(source: Source, options: VlmOptions, out: Path, data: TrainingData) 
 
     dropped_files = [EXPLORATION_FILE]
     if _needs_conversion(source, config):
-        write_converted(config, source.folder, out)
+        write_converted(config, source, out)
         dropped_files += [path.name for pattern in SHARD_FILES for path in source.folder.glob(pattern)]
         source = replace(source, weights=Weights(open_shards(out)))
 
