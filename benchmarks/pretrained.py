@@ -29,7 +29,7 @@ from vla_rl.config.recipes import load_config
 from vla_rl.folders import new_folder
 
 RECIPE = "pretrained_cpu"
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 ONE_CORE = ["run.threads=1", "env.workers=1"]
 REWORDED_EPISODES = 20  # a task
 # The instructions are "pick up the red block", and so on.
