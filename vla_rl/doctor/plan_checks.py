@@ -28,5 +28,8 @@ def outline_checkpoint(context: CheckContext) -> str:
         return f"not read: {policy.family} is planned for at its published size"
     if not is_here and policy.path is not None and hub.is_hub_name(policy.path):
         families = ", ".join(published_families())
-        raise UserError(f"Planning downloads nothing. Name the family of {policy.path} in policy.family: {families}.")
+        raise UserError(
+            f"Planning downloads nothing. Name the family of {policy.path} in policy.family: {families}. "
+            "For another family, give policy.path as a folder."
+        )
     return check_checkpoint(context)
