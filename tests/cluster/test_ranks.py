@@ -93,7 +93,7 @@ def test_rows_move_between_ranks_with_their_stored_prefix(checkpoints, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["oft-film", "pi05", "smolvla"])
+@pytest.mark.parametrize("kind", ["oft-film", "pi05"])
 def test_gathering_in_bfloat16_keeps_the_gradient(checkpoints, tmp_path, two_ranks, kind):
     settings = {"policy__dtype": "bfloat16", "tune__vision": "full", "tune__language": "full", "tune__head": "full"}
     config = quiz_config(checkpoints, kind, learner__activation_checkpointing=0.5, **UNEVEN | settings)

@@ -45,7 +45,8 @@ class _Attention(nn.Module):
 
     def key_values(self, hidden: Tensor, positions: Tensor) -> KeyValues:
         keys = rotate(self._split_heads(self.k_proj(hidden)), positions)
-        return KeyValues(keys, self._split_heads(self.v_proj(hidden)))
+        values = self._split_heads(self.v_proj(hidden))
+        return KeyValues(keys, values.clone())  # FSDP needs an output that is not a view
 
     def project_again(self, cached: KeyValues) -> KeyValues:
         """Project another network's keys and values. They are not rotated again."""

@@ -52,7 +52,7 @@ class SmolVlaContext(NamedTuple):
 class SmolVlaPolicy(FlowPolicy[SmolVlaContext]):
     family = "smolvla"
     perceives = True
-    autocasts_blocks = True
+    autocasts_blocks = False  # a text layer runs twice, and its two gradients would be added in bfloat16
     imitates_padding = False
     action_units = "robot"
     split_layers = (r".*\.mlp\.(gate_proj|up_proj|fc1)", r".*\.mlp\.(down_proj|fc2)")
