@@ -39,7 +39,7 @@ def log_probabilities(policy):
 
 
 @pytest.mark.parametrize("tune", [{}, FULL], ids=["lora", "full"])
-@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize("kind", tiny.KIND_CASES)
 def test_the_merged_model_acts_as_the_adapted_one_in_the_bases_layout(checkpoints, trained, kind, tune):
     latest = trained(kind, **tune)
     base_folder = checkpoints / tiny.KINDS[kind].folder

@@ -17,12 +17,13 @@ SHORT_RUN = {
 KEYPOINTS = {"policy__readout": "keypoints", "policy__vision_layers": 1, "policy__cameras": "wrist"}
 MODELS = [
     pytest.param("smolvlm", {"policy__family": "vlm"} | KEYPOINTS, id="keypoints"),
-    pytest.param("llama", {"policy__family": "vlm", "policy__head": "flow"}, id="no cameras", marks=pytest.mark.slow),
-    pytest.param("moe", {"policy__family": "vlm", "policy__image_size": 32}, id="experts", marks=pytest.mark.slow),
-    pytest.param("smolvlm", {"policy__family": "smolvla", "policy__horizon": 4}, id="smolvla", marks=pytest.mark.slow),
+    pytest.param("llama", {"policy__family": "vlm", "policy__head": "flow"}, id="no cameras"),
+    pytest.param("moe", {"policy__family": "vlm", "policy__image_size": 32}, id="experts"),
+    pytest.param("smolvlm", {"policy__family": "smolvla", "policy__horizon": 4}, id="smolvla"),
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "keys"), MODELS)
 @pytest.mark.filterwarnings("error:.*does not read")
 def test_a_run_imitates_the_expert_first_and_resumes(cli, checkpoints, tmp_path, model, keys):

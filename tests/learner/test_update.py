@@ -26,7 +26,7 @@ def changed(before, after):
     return {name for name in before if not torch.equal(before[name], after[name])}
 
 
-@pytest.mark.parametrize("algo", ["ppo", "grpo"])
+@pytest.mark.parametrize("algo", ["ppo", pytest.param("grpo", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_ratio_starts_at_one(checkpoints, collected, kind, algo):
     run = collected(kind, algo__name=algo, rollout__temperature=1.6, algo__group_low=0, algo__group_high=1)

@@ -148,7 +148,7 @@ def test_a_hub_name_is_downloaded(checkpoints, monkeypatch):
     with pytest.raises(UserError, match="could not be downloaded"):
         load_policy("someone/nothing")
     hub = {("someone/tiny", "model"): checkpoints / "compact"}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, repo_type: hub[name, repo_type])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, repo_type, **filters: hub[name, repo_type])
     assert Checkpoint.find("someone/tiny").name == "someone/tiny"
     assert np.array_equal(predictions(load_policy("someone/tiny")), predictions(load_policy(checkpoints / "compact")))
 

@@ -70,8 +70,9 @@ def test_each_stage_matches_lerobot(policy, index):
 @pytest.mark.parametrize("index", CASES)
 def test_the_loss_matches_lerobot(policy, index):
     case = Case(index)
-    actions = case["train.actions"][None].numpy()
-    losses = policy.flow_matching_loss(case.inputs(policy), actions, case["train.noise"][None], case["train.time"])
+    inputs = case.inputs(policy)
+    target = policy.imitation_target(inputs, case["train.actions"][None].numpy())
+    losses = policy.flow_matching_loss(inputs, target, case["train.noise"][None], case["train.time"])
     case.check(losses[0, ~case["train.is_pad"]].mean()[None], "train.loss")
 
 

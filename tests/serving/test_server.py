@@ -44,7 +44,7 @@ def predicted(policy, request):
     return policy.predict(images, request["prompt"], state=request["observation/state"], noise=request["noise"])
 
 
-@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize("kind", tiny.KIND_CASES)
 def test_the_client_gets_what_predict_gives_alone_and_in_a_batch(checkpoints, client, kind):
     served = served_policy(checkpoints, kind)
     requests = [observation(seed, prompt) for seed, prompt in enumerate(["go left", "go right now", "pick up it"] * 2)]

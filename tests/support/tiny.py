@@ -4,6 +4,7 @@ import io
 import json
 from typing import Any, NamedTuple
 
+import pytest
 import sentencepiece
 import torch
 from safetensors.torch import save_file
@@ -48,6 +49,10 @@ KINDS = {
     "vlm-moe": Kind("vlm-moe", {}),
     "vlm-keypoints": Kind("vlm-keypoints", {}),
 }
+
+_SLOW_KINDS = ("vlm-qwen", "vlm-paligemma", "vlm-smolvlm", "vlm-moe", "oft-film", "pi05-noise")
+# For the tests that take seconds for each kind. `make test` runs every family, but not every variant of it.
+KIND_CASES = [pytest.param(kind, marks=pytest.mark.slow if kind in _SLOW_KINDS else ()) for kind in KINDS]
 
 
 def build_all(root):

@@ -189,15 +189,19 @@ class FlowPolicy(Policy, Generic[ContextT]):
         return self.actions_to_robot(self.action_normalizer.unnormalize(normalized.numpy()), state)
 
     def imitation_loss(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
-        time = self.time_sampling.sample(len(actions), self.device)
-        noise = torch.randn(*actions.shape[:2], self.width, device=self.device)
-        return self.flow_matching_loss(inputs, actions, noise, time)
+        target = self.imitation_target(inputs, actions)
+        time = self.time_sampling.sample(len(target), self.device)
+        noise = torch.randn_like(target)
+        return self.flow_matching_loss(inputs, target, noise, time)
 
-    def flow_matching_loss(self, inputs: Inputs, actions: np.ndarray, noise: Tensor, time: Tensor) -> Tensor:
-        """Return `imitation_loss` for the noise [B, horizon, width] and the times [B] that were drawn."""
+    def imitation_target(self, inputs: Inputs, actions: np.ndarray) -> Tensor:
+        """Return the robot's actions as the network is to give them: normalised and padded, [B, horizon, width]."""
         model_actions = self.actions_to_model(actions, inputs.state.cpu().numpy())
         normalized = self.action_normalizer.normalize(torch.from_numpy(model_actions).to(self.device))
-        target = pad(normalized, (0, self.width - self.action_size))
+        return pad(normalized, (0, self.width - self.action_size))
+
+    def flow_matching_loss(self, inputs: Inputs, target: Tensor, noise: Tensor, time: Tensor) -> Tensor:
+        """Return the losses [B, horizon] for the noise and the times [B] that were drawn."""
         noisy_actions = target.lerp(noise, time[:, None, None])
         velocity, _ = self.velocity(self.context(inputs), noisy_actions, time)
         errors = velocity - (noise - target)
