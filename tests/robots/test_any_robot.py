@@ -75,12 +75,13 @@ def test_the_robot_gets_what_was_demonstrated(checkpoints, demos, cli, tmp_path,
 @pytest.mark.slow
 def test_a_language_model_drives_a_robot_without_cameras(checkpoints, cli, tmp_path):
     log = tmp_path / "actions.jsonl"
-    settings = {"env__suite": suite("Blind"), "env__arguments__log": log, "demos__noise": 0, "sft__steps": 2}
+    env = {"env__suite": suite("Blind"), "env__arguments__log": log}
+    settings = env | {"demos__noise": 0, "sft__steps": 2}
     model = {"policy__path": checkpoints / "bare/llama", "policy__family": "vlm", "policy__chunk": 2}
     rl = {"run__iterations": 1, "rollout__episodes": 2, "rollout__batch_size": 2, "algo__critic_warmup": 0}
     cli("train", "env.tasks=all", run__dir=tmp_path / "run", reward__env=1, **settings | model | rl | QUICK_EVALUATION)
     pop_actions(log)
-    cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "eval", eval__episodes=2, eval__videos=1)
+    cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "eval", eval__episodes=2, eval__videos=1, **env)
     assert_demonstrated(pop_actions(log), "Blind")
 
 
