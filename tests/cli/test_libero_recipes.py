@@ -30,7 +30,8 @@ def tiny_checkpoint(recipe, checkpoints, tmp_path):
     return checkpoints / family
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_libero_smoke_on_the_reference_checkpoint(cli, tmp_path, ranks):
     base, run = reference("openvla_oft_discrete"), tmp_path / "run"
     cli("train", "libero_smoke", policy__path=base, run__dir=run, learner__ranks=ranks, eval__videos=0)

@@ -133,6 +133,7 @@ def test_help_loads_nothing_heavy():
     assert "key=value" in subprocess.check_output([TRAIN_VLA, "--help"], text=True)
 
 
+@pytest.mark.slow
 def test_an_imported_environment_trains_from_nothing(cli, tmp_path):
     suite = f"gym:{Path(__file__).parents[2] / 'examples' / 'reach.py'}:Reach"
     settings = {

@@ -152,6 +152,7 @@ def test_each_suite_acts_as_it_does_alone_with_its_own_statistics(family, oft, c
     assert np.abs(together[0] - together[1]).max() > 0.01
 
 
+@pytest.mark.slow
 def test_a_run_on_two_suites_reports_each_and_is_evaluated_on_both(cli, oft, suites, tmp_path):
     (tmp_path / "reward.py").write_text(SEES_STATES)
     write_card(oft, ModelCard(suite="tabletop", policy={"stats_key": "recorded"}))

@@ -161,6 +161,7 @@ def test_wrong_settings_are_refused():
         find_suite("metaworld", Env(perturb={"light": 0.5}))
 
 
+@pytest.mark.slow
 def test_a_perturbed_run_resumes_exactly_and_its_results_say_so(cli, quickstart, tmp_path):
     path = tmp_path / "wordings.yaml"
     path.write_text("lift_red_block: [pick the red block up]")
