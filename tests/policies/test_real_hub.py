@@ -91,6 +91,11 @@ def test_pretrained_cpu_cut_short_and_offline(cache, tmp_path):
     assert metrics["first_ratio_error"] < 1e-3 < metrics["grad_norm"]
 
 
+def test_the_doctor_tries_pretrained_cpu(cache, tmp_path):
+    printed = succeeded(run(cache, VLA_RL, "doctor", "pretrained_cpu", *words(run__dir=tmp_path, **SHORT_RUN)))
+    assert "a rank to update" in printed
+
+
 def assert_lerobot_agrees(cache, merged, tmp_path):
     policy = load_policy(merged)
     rng = np.random.default_rng(0)

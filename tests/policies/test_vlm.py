@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import edit_json, read_json, tiny, tiny_vlms
 from tests.support.training import Collected, assert_same_gradient, graded_reward, predictions, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
+from vla_rl.learner.memory_trace import Allocations
 from vla_rl.policies.base import Inputs
 from vla_rl.runtime.cpu_matmul import fast_cpu_inference
 
@@ -196,6 +197,15 @@ def test_fast_cpu_inference_changes_only_the_rounding():
         actual = layers(x)
     torch.testing.assert_close(actual, layers(x), atol=1e-5, rtol=0)
     assert any("mkldnn_linear" in event.name for event in profile.events()) == torch.backends.mkldnn.is_available()
+
+
+@torch.no_grad()
+def test_the_memory_estimate_follows_fast_cpu_inference():
+    layer = torch.nn.Linear(512, 512)
+    x = torch.randn(256, 512)
+    with Allocations() as allocations, fast_cpu_inference(x.device):
+        output = layer(x)
+    assert allocations.peak == output.nbytes
 
 
 def test_todays_date_never_reaches_the_prompt(checkpoints, tmp_path):

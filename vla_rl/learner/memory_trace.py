@@ -50,7 +50,9 @@ class Allocations(TorchDispatchMode):
 
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """oneDNN's tensors show no storage. They last for one layer, whose result is counted."""
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [tensor.untyped_storage() for tensor in tensors if not tensor.is_mkldnn]
 
 
 def example_inputs(agent: Agent, rows: int, prompt_tokens: int) -> Inputs:
