@@ -24,10 +24,9 @@ from vla_rl.sim.units import ActionUnits, convert_actions
 
 FORMAT = 2
 _PREVIEW_EPISODES = 4
+_SAMPLED_EPISODES = 16  # that `sample_images` decodes, at most
 
 Window = list[LoadedEpisode]  # the episodes whose frames are in memory together
-
-_SAMPLED_EPISODES = 16
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from vla_rl.policies.lerobot.checkpoint import mark_merged
 from vla_rl.policies.lerobot.processors import PROCESSOR_PATTERNS
 from vla_rl.policies.smolvla.options import SmolVlaOptions
 from vla_rl.policies.smolvla.tensor_names import HEAD_MODULES
-from vla_rl.policies.smolvla.vlm_files import CONFIG_COPY, TOKENIZER_COPY, read_vlm_config
+from vla_rl.policies.smolvla.vlm_files import CONFIG_COPY, TOKENIZER_COPY, is_smolvlm, read_vlm_config
 from vla_rl.policies.source import Source
 from vla_rl.sim.protocol import View
 from vla_rl.sim.robot import RobotSpec
@@ -23,7 +23,7 @@ class SmolVla(PretrainedFamily):
 
     def matches(self, source: Source) -> bool:
         """A bare SmolVLM2 is this family's only if `policy.family` says so."""
-        is_named = source.options.family == self.name and _is_bare(source.config)
+        is_named = source.options.family == self.name and is_smolvlm(source.config)
         return is_named or source.config.get("type") == self.name
 
     def check_config(self, config: dict[str, Any], name: str) -> None:
@@ -33,7 +33,7 @@ class SmolVla(PretrainedFamily):
     def load(self, source: Source, options: SmolVlaOptions) -> Policy:
         from vla_rl.policies.smolvla.loading import load
 
-        if _is_bare(source.config):
+        if is_smolvlm(source.config):
             raise UserError(
                 f"{source.folder} is a bare SmolVLM2, which has no action expert yet. `vla-rl sft` gives it one, "
                 "and so does `train-vla` on a suite with a scripted expert."
@@ -43,7 +43,7 @@ class SmolVla(PretrainedFamily):
     def bare_view(self, source: Source, options: SmolVlaOptions) -> View | None:
         from vla_rl.policies.smolvla.from_vlm import NewSmolVla
 
-        return NewSmolVla(source, options).view if _is_bare(source.config) else None
+        return NewSmolVla(source, options).view if is_smolvlm(source.config) else None
 
     def published_model(self, options: SmolVlaOptions, dtype: str, depths: tuple[int, int] | None = None) -> Policy:
         from vla_rl.policies.smolvla.published_model import published_model
@@ -51,12 +51,12 @@ class SmolVla(PretrainedFamily):
         return published_model(options, dtype, depths)
 
     def missing_parts(self, source: Source, options: SmolVlaOptions, robot: RobotSpec) -> tuple[str, ...]:
-        return HEAD_MODULES if _is_bare(source.config) else ()
+        return HEAD_MODULES if is_smolvlm(source.config) else ()
 
     def prepare(self, source: Source, options: SmolVlaOptions, out: Path, data: TrainingData) -> Prepared:
         from vla_rl.policies.smolvla.preparation import prepare, prepare_from_vlm
 
-        if _is_bare(source.config):
+        if is_smolvlm(source.config):
             return prepare_from_vlm(source, options, out, data)
         return prepare(source, options, out, data)
 
@@ -65,7 +65,3 @@ class SmolVla(PretrainedFamily):
 
     def mark_merged(self, folder: Path) -> None:
         mark_merged(folder, self.name)
-
-
-def _is_bare(config: dict[str, Any]) -> bool:
-    return config.get("model_type") in ("smolvlm", "idefics3")

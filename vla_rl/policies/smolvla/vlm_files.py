@@ -46,10 +46,14 @@ def find_vlm_files(source: Source, name: str, given: str | None) -> VlmFiles:
         ) from None
 
 
+def is_smolvlm(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in ("smolvlm", "idefics3")  # which have one architecture
+
+
 def read_vlm_config(content: dict[str, Any], where: str | Path) -> Any:
     from transformers import SmolVLMConfig
 
-    if content.get("model_type") not in ("smolvlm", "idefics3"):  # which have one architecture
+    if not is_smolvlm(content):
         raise UserError(
             f"SmolVLA is made from a SmolVLM2, and {where} is a model of the type '{content.get('model_type')}'. "
             "policy.family=vlm takes other models."

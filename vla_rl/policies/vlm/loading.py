@@ -21,9 +21,8 @@ from vla_rl.policies.vlm.stored_layout import StoredLayout
 from vla_rl.sim.robot import LIBERO_ROBOT
 
 _IMAGE_SIZE = 256  # for a tower that has no size of its own
-_LARGEST_FIXED_SIZE = (
-    896  # Gemma 3's. A larger one is only the limit of a tower that reads any size, as Pixtral's does.
-)
+# Gemma 3's. A larger one is only the limit of a tower that reads any size, as Pixtral's does.
+_LARGEST_FIXED_SIZE = 896
 # The keys that have an effect only with one value of another.
 _KEYS_THAT_NEED = {
     ("head", "tokens"): ("bins",),

@@ -37,7 +37,6 @@ class ObservationProcessor:
         self._special_tokens = [str(token) for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         if self._tokenizer.get_vocab().keys() <= set(self._special_tokens):  # as transformers makes one without files
             raise UserError(f"{folder} lacks the tokenizer of its '{config.model_type}'. Copy the whole model.")
-        self._tokenizer.padding_side = "right"
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token  # it is masked
         self._max_tokens = getattr(config.get_text_config(), "max_position_embeddings", None)
         templates = self._processor.chat_template
