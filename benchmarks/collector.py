@@ -79,7 +79,7 @@ def measure(folder: Path) -> Measurement:
     limit_seconds = []
     collector, pool = spec.rollout_spec().open_collector(agent, Ranks())
     with pool:
-        collector.collect(schedule.episodes(0), temperature=1.0)  # warms up
+        collector.collect(schedule.episodes(ROUNDS + 1), temperature=1.0)  # warms up
         for iteration in range(1, ROUNDS + 1):
             episodes = schedule.episodes(iteration)
             started = time.perf_counter()

@@ -18,7 +18,7 @@ GREEDY = ("eval.temperature=0", "eval.seeds=1", "eval.videos=0")
 def main(folder: Path) -> None:
     run = folder / "run"
     run_vla_rl("train", RECIPE, f"run.dir={run}")
-    curve = render("curve.svg", metrics=read_metrics(run))
+    curve = render("curve.svg", curve=read_metrics(run))
     (folder / "curve.svg").write_text(curve + "\n")
 
     run_vla_rl("eval", run / "base", RECIPE, *GREEDY, "--out", folder / "greedy/before")

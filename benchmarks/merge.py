@@ -48,10 +48,13 @@ def assign_shards(shapes: Shapes) -> dict[str, list[str]]:
 
 def write_base_config(base: Path) -> Shapes:
     """Write all of a full-size OpenVLA's files but its weights, and return the shapes of those."""
+    import numpy as np
     from accelerate import init_empty_weights
 
     from tests.support import tiny
-    from vla_rl.policies.openvla.policy import OftTokenPolicy, OpenVlaSettings
+    from vla_rl.policies.normalizer import Normalizer
+    from vla_rl.policies.openvla.base import OpenVlaSettings
+    from vla_rl.policies.openvla.policy import OftTokenPolicy
 
     tiny.openvla(base)  # for its tokenizer and statistics
     for shard in base.glob("*.safetensors"):
@@ -65,7 +68,11 @@ def write_base_config(base: Path) -> Shapes:
     write_json(base / "config.json", config)
 
     # The shapes depend on no tokenizer or view, and on nothing of the actions but their number.
-    placeholders: dict[str, Any] = {"tokenizer": None, "view": None, "actions": range(7)}
+    placeholders: dict[str, Any] = {
+        "tokenizer": None,
+        "view": None,
+        "action_normalizer": Normalizer(np.zeros(7), np.ones(7)),
+    }
     with init_empty_weights():
         policy = OftTokenPolicy(OpenVlaSettings(config, tiny.PIXELS, **placeholders))
     shapes = {policy.stored_name(name): tensor.shape for name, tensor in policy.named_parameters()}

@@ -9,12 +9,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from vla_rl.errors import NewerFormat, UserError
+
+Paths = str | Path | Sequence[str | Path]  # one or several
 
 
 def shipped(folder: str) -> Path:
@@ -22,6 +24,10 @@ def shipped(folder: str) -> Path:
     package = Path(__file__).parent
     in_wheel = package / "shipped" / folder
     return in_wheel if in_wheel.is_dir() else package.parent / folder
+
+
+def as_paths(names: Paths) -> list[Path]:
+    return [Path(names)] if isinstance(names, str | Path) else [Path(name) for name in names]
 
 
 def expand_home(path: str | Path) -> Path:

@@ -17,12 +17,14 @@ from typing import Any
 import torch
 
 from vla_rl.checkpoint.config_changes import keep_saved_keys, keep_saved_units
+from vla_rl.checkpoint.fork import Fork
 from vla_rl.checkpoint.guard import RunGuard
 from vla_rl.checkpoint.inputs import check_inputs, record_inputs
-from vla_rl.checkpoint.manager import CheckpointManager
+from vla_rl.checkpoint.metrics_file import VALIDATION_SUCCESS
+from vla_rl.checkpoint.provenance import record_setup
 from vla_rl.checkpoint.remote import Remote
 from vla_rl.checkpoint.run_folder import lock_run, merged_model, upload
-from vla_rl.checkpoint.saves import saved_iteration
+from vla_rl.checkpoint.saves import latest_save, saved_iteration
 from vla_rl.cluster.launch import Cluster
 from vla_rl.cluster.settings import ClusterSettings
 from vla_rl.config.schema import Config
@@ -48,7 +50,7 @@ from vla_rl.rewards import SuccessReward, success_reward
 from vla_rl.run_inputs import Start, find_inputs, find_start, first_checksums
 from vla_rl.run_spec import RunSpec, spill_folder
 from vla_rl.runtime.ranks import Launch, Ranks
-from vla_rl.sft import make_starting_policy
+from vla_rl.sft.stages import make_starting_policy
 from vla_rl.sim.mixture import members_of
 from vla_rl.sim.protocol import Suite
 from vla_rl.sim.registry import configured_suite, evaluation_suite, is_real_robot
@@ -62,26 +64,35 @@ def train(config: Config, run: Path, display: Display, reward: SuccessReward = s
     suite = configured_suite(config.env)
     eval_suite = evaluation_suite(config, suite)
     tasks = select_tasks(suite, config.env.tasks)
-    resumed_config = keep_saved_keys(config, run)
+    resumed_config = keep_saved_keys(config, latest_save(run))
     check_run(resumed_config, suite, tasks, run)
     start = find_start(resumed_config, suite, tasks)
     given_base = start.policy
+    fork = Fork.find(config, run, given_base)
     inputs = find_inputs(resumed_config, suite, tasks, given_base)
     check_inputs(run, first_checksums(inputs), saved_iteration(run))
 
     # `cluster.run` calls a job on every rank, and again if one is lost. A single rank is this very process.
     with Cluster(ClusterSettings.from_config(config), run) as cluster, lock_run(run, config):
         display.say(describe_run(config.algo.name, suite, tasks, run))
-        report_hardware(cluster, [suite, eval_suite], count_parameters(start.checkpoint), display)
+        hardware = report_hardware(cluster, [suite, eval_suite], count_parameters(start.checkpoint), display)
+        if saved_iteration(run) < config.run.iterations:
+            record_setup(run, fork.info.iteration if fork else saved_iteration(run), hardware)
         record_inputs(run, first_checksums(inputs), saved_iteration(run))
+        if fork:
+            fork.prepare_folder(run, needs_base=given_base is None)
         base = given_base
         if base is None:
             base = Checkpoint.trainable(_imitate_expert(config, start, run, display, cluster.run))
             inputs = find_inputs(config, suite, tasks, base)
             record_inputs(run, first_checksums(inputs), saved_iteration(run))
         guard = RunGuard(run, inputs)
-        config = keep_saved_keys(config, run)  # its latest save may now be one from the remote copy
-        config = keep_saved_units(config, suite, tasks, base, run)
+        save = fork.save if fork else latest_save(run)  # which may now be one from the remote copy
+        config = keep_saved_keys(config, save)
+        config = keep_saved_units(config, suite, tasks, base, save)
+        if fork:
+            spec = RunSpec(config, base, suite, tasks, reward, guard)
+            cluster.run(partial(_start_fork, spec, fork, run.resolve()), display)
         before = _evaluate(config, eval_suite, base, run / "eval/before", display, cluster.run)
         display.say(f"Before RL: {describe(before)}")
 
@@ -117,8 +128,7 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     if guard:
         guard.check_models()
         guard.check(saved_iteration(run))
-    exporter = spec.make_exporter(trainer.policy)
-    checkpoints = CheckpointManager(run, config.run, config.faults, algorithm, trainer.buffer, exporter, ranks, display)
+    checkpoints = trainer.make_checkpoint_manager(run, display)
 
     iterations_done = checkpoints.resume()
     last_iteration = config.run.iterations
@@ -129,6 +139,8 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
     recorder = RolloutRecorder(run, spec.suite.robot, trainer.policy.view.cameras) if config.run.record else None
 
     with closing(logger), checkpoints, trainer.open_rollouts() as rollouts:
+        if config.validates_after(0) and not iterations_done:
+            logger.log_initial_validation(trainer.validate(rollouts, 0, display))
         for iteration in range(iterations_done + 1, last_iteration + 1):
             with profiler.trace(run / "profile", enabled=iteration == config.log.profile):
                 # Sync: the rollout workers get the newest weights. Asynchronous ones start on later iterations too.
@@ -161,9 +173,11 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
                 with profiler.phase("update"):
                     update = algorithm.update(experience, trainer.buffer, partial(display.progress, "Updating"))
 
-            # Log.
+            # Validate and log.
             metrics = episode_metrics(experience, spec.suite, config.reward.success_only)
             metrics |= update.metrics | profiler.pop_metrics()
+            if config.validates_after(iteration):
+                metrics |= trainer.validate(rollouts, iteration, display)
             if guard:
                 guard.check(iteration - 1)
             logger.log(metrics)
@@ -177,6 +191,7 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             stalled = stalled_iterations == config.run.patience and iteration < last_iteration
             if metrics["faults"] < metrics["episodes"]:
                 checkpoints.record_score(metrics["success_rate"])
+            checkpoints.record_validation(metrics.get(VALIDATION_SUCCESS))
             if checkpoints.is_due(iteration) or stalled:
                 with profiler.phase("save"):
                     checkpoints.save(iteration)
@@ -184,6 +199,14 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             logger.flush()
             if stalled:
                 raise UserError(explain_stall(metrics, stalled_iterations, run))
+
+
+def _start_fork(spec: RunSpec, fork: Fork, run: Path, ranks: Ranks, display: Display) -> None:
+    """Write a fork's first save, from which `train_loop` resumes as from any other. Every rank runs this."""
+    if not saved_iteration(run):  # a job is run again if a rank is lost
+        trainer = Trainer(spec, spill_folder(spec.config), ranks)
+        with trainer.make_checkpoint_manager(run, display) as checkpoints:
+            checkpoints.start_from(fork)
 
 
 def _imitate_expert(config: Config, start: Start, run: Path, display: Display, launch: Launch) -> str:

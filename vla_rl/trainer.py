@@ -7,11 +7,15 @@ from pathlib import Path
 
 import torch
 
+from vla_rl.checkpoint.manager import CheckpointManager
 from vla_rl.cluster.launch import open_rollouts
+from vla_rl.display import Display
+from vla_rl.evaluation.validation import Validation
 from vla_rl.folders import make_folder
 from vla_rl.learner.memory_estimate import MemoryModel, device_memory, reserved_while_updating, scenes_gpu_bytes
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.policies.tuning import recompute_blocks
+from vla_rl.reporting.metrics import validation_metrics
 from vla_rl.rewards.experience import Experience
 from vla_rl.rewards.manager import RewardManager
 from vla_rl.rollout.buffer import ReplayBuffer
@@ -51,6 +55,22 @@ class Trainer:
         make_folder(spill_dir)
         self.buffer = ReplayBuffer(config.rollout.keep_iterations, config.rollout.spill_gib * GIB, spill_dir)
         self.profiler = Profiler(device, ranks)
+        self._validation = Validation.plan(config, spec.suite, spec.tasks, spec.base) if config.eval.every else None
+
+    def make_checkpoint_manager(self, run: Path, display: Display) -> CheckpointManager:
+        config = self._spec.config
+        exporter = self._spec.make_exporter(self.policy)
+        return CheckpointManager(
+            run, config.run, config.faults, self.algorithm, self.buffer, exporter, self._ranks, display
+        )
+
+    def validate(self, rollouts: Rollouts, iterations_done: int, display: Display) -> dict[str, float]:
+        """Return the metrics of the present weights on the validation starts."""
+        assert self._validation
+        progress = partial(display.progress, "Validating")
+        with self.profiler.phase("validation"):
+            trajectories = self._validation.play(rollouts, iterations_done, self._ranks, progress)
+        return validation_metrics(trajectories, self._spec.suite) | self.profiler.pop_metrics()
 
     def open_rollouts(self) -> AbstractContextManager[Rollouts]:
         """Start this rank's simulators, or connect to the rollout actors."""

@@ -9,11 +9,11 @@ from tests.support import edit_json, read_json
 from tests.support.damage import contents, edit_text
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.run_folder import lock_run
-from vla_rl.checkpoint.unfinished import marked_unfinished, record_start
 from vla_rl.config.recipes import load_config, load_run
 from vla_rl.files import shipped
 from vla_rl.folders import lock_folder
 from vla_rl.policies.loading import Checkpoint
+from vla_rl.sft.folder import marked_unfinished, record_start
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -111,7 +111,7 @@ def test_no_number_is_without_bound(text):
 def test_every_count_that_sizes_work_has_a_limit_of_its_own():
     """A new whole-number key needs `le=`, or else a place in this list of those that cost nothing."""
     cost_nothing = {
-        "run": ["iterations", "save_every", "keep_saves", "patience"],
+        "run": ["iterations", "save_every", "keep_saves", "keep_every", "patience"],
         "policy": ["delta_columns"],
         "env": ["gripper_columns", "base_tasks", "levels"],
         "rollout": ["top_k"],
@@ -119,7 +119,8 @@ def test_every_count_that_sizes_work_has_a_limit_of_its_own():
         "learner": ["warmup_steps"],
         "faults": ["simulator_restarts", "rank_restarts"],
         "log": ["profile"],
-        "eval": ["top_k", "videos"],
+        "eval": ["every", "top_k", "videos"],
+        "sft": ["validate_every", "log_every", "save_every"],
         "offline": ["save_every"],
     }
     unlimited = {key for key, (field, kind) in numeric_keys().items() if kind is int and own_limit(field) is None}

@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vla_rl.checkpoint.saves import latest_save
 from vla_rl.config import schema
 from vla_rl.config.options import OpenSection, Trait
 from vla_rl.config.recipes import flatten
@@ -26,6 +25,7 @@ _CHANGEABLE_PREFIXES = (
     "learner.ranks", "learner.replicas", "learner.tensor_parallel", "learner.offload",
     "learner.micro_batch", "learner.activation_checkpointing", "learner.compile", "learner.reuse_",
     "cluster.", "faults.", "log.", "eval.", "offline.",
+    "sft.validate_every", "sft.log_every", "sft.save_every",
 )  # fmt: skip
 _FILE_KEYS = (
     "env.suite", "env.wrapper", "env.perturb.paraphrases", "reward.function", "reward.model",
@@ -50,7 +50,7 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
 
 def find_conflicts(old_values: dict[str, Any], new_values: dict[str, Any], files_may_move: bool) -> list[str]:
     """Return the keys that differ, of those that decide what a run learns."""
-    changeable_keys = _changeable_options()
+    changeable_keys = changeable_options()
     if old_values.get("policy.path") and new_values.get("policy.path"):
         changeable_keys.add("policy.path")  # the base may move, since saves record its fingerprint
 
@@ -66,16 +66,16 @@ def find_conflicts(old_values: dict[str, Any], new_values: dict[str, Any], files
     return conflicts
 
 
-def keep_saved_keys(config: Config, run: Path) -> Config:
-    """Take the `Trait.KEPT` keys from the run's last save, so that its base is read as when it began."""
-    saved = _saved_card(run).policy
+def keep_saved_keys(config: Config, save: Path | None) -> Config:
+    """Take the `Trait.KEPT` keys from the save that a run goes on from, so that its base is read as when it began."""
+    saved = _saved_card(save).policy
     kept = {key: saved[key] for key in schema.Policy.keys_with(Trait.KEPT) if saved.get(key) is not None}
     return config.changed("policy", **kept)
 
 
-def keep_saved_units(config: Config, suite: Suite, tasks: list[int], base: Checkpoint, run: Path) -> Config:
+def keep_saved_units(config: Config, suite: Suite, tasks: list[int], base: Checkpoint, save: Path | None) -> Config:
     """Go on in the units that the run began in. Release 0.1.0 took every base to act in the unit range."""
-    saved_units = _saved_card(run).action_units
+    saved_units = _saved_card(save).action_units
     if saved_units is None or units_coincide(suite.robot):
         return config
     if saved_units == base.meta_model(config.policy, suite.statistics_name(tasks[0])).action_units:
@@ -83,9 +83,8 @@ def keep_saved_units(config: Config, suite: Suite, tasks: list[int], base: Check
     return config.changed("policy", action_units=saved_units)
 
 
-def _saved_card(run: Path) -> ModelCard:
+def _saved_card(save: Path | None) -> ModelCard:
     """Return an empty card if there is no save, or if it is damaged, which resuming then finds."""
-    save = latest_save(run)
     with suppress(UserError):
         if save is not None:
             return read_card(save / "adapter")
@@ -117,7 +116,7 @@ def _is_same_file(old: Path, new: Path) -> bool:
     return old.is_dir() and new.is_dir() and checksum_folder(old) == checksum_folder(new)
 
 
-def _changeable_options() -> set[str]:
+def changeable_options() -> set[str]:
     """Return the keys that a family, a simulator or an algorithm has marked as free to change."""
     sections: dict[str, type[OpenSection]] = {"policy": schema.Policy, "env": schema.Env, "algo": schema.Algo}
     keys = set()

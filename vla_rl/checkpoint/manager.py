@@ -13,9 +13,10 @@ from torch import Tensor
 
 from vla_rl.checkpoint import saves
 from vla_rl.checkpoint.export import Exporter
+from vla_rl.checkpoint.fork import Fork
 from vla_rl.checkpoint.merge import report_rounding_loss
 from vla_rl.checkpoint.snapshot import RunSnapshot
-from vla_rl.checkpoint.state import record_adapter_keys, restore_state, restore_unsharded, shard_files, write_state
+from vla_rl.checkpoint.state import open_saved_state, record_adapter_keys, shard_files, write_state
 from vla_rl.checkpoint.uploader import Uploader
 from vla_rl.config import schema
 from vla_rl.display import Display
@@ -25,7 +26,7 @@ from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
 from vla_rl.learner.optimizer import gather_to_cpu
 from vla_rl.model_files.checksums import Checksums, checksum_files, checksum_folder
-from vla_rl.model_files.save_info import FORMAT, WHOLE_STATE_FORMAT, SaveInfo, read_save_info, write_save_info
+from vla_rl.model_files.save_info import FORMAT, LEAN_STATE_FORMAT, WHOLE_STATE_FORMAT, SaveInfo, write_save_info
 from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
@@ -51,6 +52,7 @@ class CheckpointManager:
         self._ranks = ranks
         self._display = display
         self._scores: list[float] = []  # since the last save
+        self._validation: float | None = None  # of the present weights
         self._uploader: Uploader | None = None
         if settings.remote and ranks.is_main:
             self._uploader = Uploader(settings.remote, faults.timeout_s)
@@ -88,12 +90,27 @@ class CheckpointManager:
         self._display.say(f"Resuming after iteration {iteration}")
         return iteration
 
+    def start_from(self, fork: Fork) -> None:
+        """Load what fits of another run's save, and make that this run's first save."""
+        new_networks = fork.restore(self._states(), alone=self._ranks.world_size == 1)
+        if fork.keeps_episodes:
+            self._restore_rows(fork.save)
+        self.save(fork.info.iteration)
+        anew = f" These start anew: {', '.join(new_networks)}." if new_networks else ""
+        self._display.say(f"Forked from {fork.save}.{anew}")
+
     def record_score(self, score: float) -> None:
-        """Note an iteration's score. The best save is the one whose iterations had the highest mean."""
+        """Note an iteration's success in training. A save's score is the mean since the save before."""
         self._scores.append(score)
 
+    def record_validation(self, success_rate: float | None) -> None:
+        """Note how the present weights did, if they were validated. Those are always saved, to be the best or not."""
+        self._validation = success_rate
+
     def is_due(self, iteration: int) -> bool:
-        return iteration % self._settings.save_every == 0 or iteration == self._settings.iterations
+        settings = self._settings
+        is_regular = iteration % settings.save_every == 0 or iteration == settings.iterations
+        return is_regular or settings.is_milestone(iteration) or self._validation is not None
 
     def save(self, iteration: int) -> None:
         """Write a save under a scratch name and rename it. Only then are older saves pruned, and an upload begun."""
@@ -179,12 +196,14 @@ class CheckpointManager:
 
         if adapter_keys:
             record_adapter_keys(scratch / "state", adapter_keys)
+        state_format = LEAN_STATE_FORMAT if adapter_keys else WHOLE_STATE_FORMAT
         info = SaveInfo(
-            format=FORMAT if adapter_keys else WHOLE_STATE_FORMAT,
+            format=state_format if self._validation is None else FORMAT,
             run=saves.run_identity(self._run) or secrets.token_hex(8),
             iteration=iteration,
             base=self._exporter.fingerprint,
             score=fmean(self._scores) if self._scores else 0.0,  # every episode may have been lost
+            validation=self._validation,
             checksums=checksum_folder(scratch, known_checksums),
         )
         write_save_info(scratch, info)
@@ -193,7 +212,8 @@ class CheckpointManager:
         saves.point_latest(self._run, save)
 
     def _prune(self, in_use: Path | None = None) -> list[Path]:
-        return saves.prune(self._run, self._settings.keep_saves, self._settings.keep_best, in_use)
+        settings = self._settings
+        return saves.prune(self._run, settings.keep_saves, settings.keep_best, in_use, settings.keep_every)
 
     def _prune_and_upload(self) -> None:
         if self._uploader is None:
@@ -204,15 +224,13 @@ class CheckpointManager:
             self._uploader.submit(RunSnapshot.take(self._run, kept))
 
     def _restore(self, save: Path) -> None:
-        ranks = self._ranks
-        states = self._states()
-        if read_save_info(save).format == 1:
-            restore_unsharded(save / "state.safetensors", states["state"])
-        else:
-            for name, state in states.items():
-                restore_state(save / name, state, alone=ranks.world_size == 1)
+        for name, state in self._states().items():
+            open_saved_state(save, name).load(state, alone=self._ranks.world_size == 1)
+        self._restore_rows(save)
 
-        # With as many ranks as before, each gets its own rows back, and so the same order of sums.
+    def _restore_rows(self, save: Path) -> None:
+        """With as many ranks as before, each gets its own rows back, and so the same order of sums."""
+        ranks = self._ranks
         exports = []
         for path in save.glob("buffer-*.safetensors"):
             writer = int(path.stem.removeprefix("buffer-"))

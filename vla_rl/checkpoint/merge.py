@@ -34,17 +34,21 @@ def merge(
     lora_adapter = Adapter(find_folder(adapter))
     base_folder = Checkpoint.base_of(lora_adapter, str(base) if base else None).folder
 
-    if lora_adapter.came_with(base_folder) and not force:
-        raise UserError(
-            f"{lora_adapter.folder} came with the weights in {base_folder}, and OpenVLA's trainers save those already "
-            "merged. Name the original base with --base, or pass --force if these weights do not include the adapter."
-        )
     if Path(os.path.realpath(out)).is_relative_to(base_folder):
         raise UserError(f"{out} is inside the base checkpoint, which is never changed. Name a folder outside it.")
 
     with new_folder(out) as scratch:
-        _check_copied_weights(lora_adapter, base_folder)
+        check_mergeable(lora_adapter, base_folder, force)
         return write_merged(lora_adapter, base_folder, scratch, display or Silent())
+
+
+def check_mergeable(adapter: Adapter, base: Path, force: bool = False) -> None:
+    if adapter.came_with(base) and not force:
+        raise UserError(
+            f"{adapter.folder} came with the weights in {base}, and OpenVLA's trainers save those already merged. "
+            "Give `vla-rl merge` the original base with --base, or --force if these weights do not include the adapter."
+        )
+    _check_copied_weights(adapter, base)
 
 
 def write_merged(adapter: Adapter, base: Path, out: Path, display: Display) -> float:

@@ -17,13 +17,14 @@ from vla_rl.policies.source import CONFIG_FILE, has_model_config
 
 # An adapter beside the base's shards is already merged into them, and would invite a second merge.
 _ADAPTER_FILES = (UPSTREAM_FOLDER, peft_config.CONFIG_FILE, *TENSOR_FILES)
-# What RLinf, verl, LeRobot, openpi, transformers, accelerate and DeepSpeed keep for resuming. It is large, and belongs
-# to the weights before the merge.
+# What RLinf, verl, LeRobot, openpi, transformers, accelerate and DeepSpeed keep for resuming, and the logs of `sft`. It
+# can be large, and belongs to the weights before the merge.
 _TRAINER_STATE = (
     *rlinf.TRAINING_STATE_FOLDERS, "*.distcp", "*_world_size_*_rank_*.pt", "training_state", "train_state",
     "optimizer*.pt", "optimizer*.bin", "optimizer*.safetensors", "scheduler.pt", "scheduler.bin", "scaler.pt",
     "rng_state*", "random_states_*.pkl", "trainer_state.json", "training_args.bin",
     "global_step*", "checkpoint-[0-9]*", "wandb",
+    "sft.json", "metrics.jsonl", "report.html", "tensorboard", "wandb_id.txt",
 )  # fmt: skip
 # A subfolder with one of these is a run, a result or another model that was put beside the base's files.
 _OUTPUT_MARKERS = ("report.html", "episodes.jsonl", "metrics.jsonl", "vla_rl.json")

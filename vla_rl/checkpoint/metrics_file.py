@@ -1,7 +1,8 @@
-"""A run's `metrics.jsonl`, which has a line for each iteration."""
+"""A run's `metrics.jsonl`, which has a line for each iteration. In `sft`'s, an iteration is an optimizer step."""
 
 import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from vla_rl.folders import set_aside
 
 METRICS_FILE = "metrics.jsonl"
 METRICS_FORMAT = 1
-_REQUIRED_KEYS = {"format", "iteration", "episodes", "success_rate"}
+VALIDATION_SUCCESS = "validation/success_rate"
+INITIAL_VALIDATION_SUCCESS = "validation/initial_success_rate"  # before any update, in the first iteration's line
+_RL_KEYS = {"format", "iteration", "episodes", "success_rate"}
+_SFT_KEYS = {"format", "iteration", "loss", "examples"}
 
 Metrics = dict[str, Any]
 
@@ -28,7 +32,11 @@ def rewind_metrics(run: Path, iteration: int, keep_original: bool = False) -> No
     elif keep_original and len(saved) < len(whole):
         kept = set_aside(run / METRICS_FILE, "earlier")
         warnings.warn(f"{run} goes back to iteration {iteration}. Its metrics so far are kept as {kept}.", stacklevel=1)
-    _write_lines(run, [json.dumps(line) for line in saved])
+    write_metrics(run, saved)
+
+
+def write_metrics(run: Path, lines: list[Metrics]) -> None:
+    _write_lines(run, [json.dumps(line) for line in lines])
 
 
 def append_metrics(run: Path, metrics: Metrics) -> None:
@@ -48,6 +56,12 @@ def read_metrics(run: Path) -> list[Metrics]:
     if None in lines:
         warnings.warn(f"Line {lines.index(None) + 1} of {run / METRICS_FILE} is damaged, and left out.", stacklevel=1)
     return [line for line in lines if line is not None]
+
+
+def validation_curve(lines: Sequence[Metrics]) -> list[tuple[int, float]]:
+    """Return the iterations that were done at each validation, with its success rate."""
+    initial = [(0, line[INITIAL_VALIDATION_SUCCESS]) for line in lines[:1] if INITIAL_VALIDATION_SUCCESS in line]
+    return initial + [(line["iteration"], line[VALIDATION_SUCCESS]) for line in lines if VALIDATION_SUCCESS in line]
 
 
 def _read_lines(run: Path) -> list[str]:
@@ -70,4 +84,5 @@ def _parse(line: str, run: Path) -> Metrics | None:
         return None
     check_format(metrics["format"], METRICS_FORMAT, run / METRICS_FILE)
     is_numeric = all(isinstance(value, int | float) for value in metrics.values())
-    return metrics if is_numeric and metrics.keys() >= _REQUIRED_KEYS else None
+    is_whole = metrics.keys() >= _RL_KEYS or metrics.keys() >= _SFT_KEYS
+    return metrics if is_numeric and is_whole else None

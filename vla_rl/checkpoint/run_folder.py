@@ -193,6 +193,12 @@ def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
             "keeps fewer saves, and its next save removes the others.",
             stacklevel=1,
         )
+    milestones = [int(save.name) for save in saves.kept_saves(run) if recorded.run.is_milestone(int(save.name))]
+    if not all(map(config.run.is_milestone, milestones)):
+        warnings.warn(
+            f"{run} had run.keep_every={recorded.run.keep_every}. Its next save removes those that are no longer kept.",
+            stacklevel=1,
+        )
     original = _find_original(run, recorded)
     if original and config.run.remote and config.run.remote == recorded.run.remote:
         warnings.warn(

@@ -15,7 +15,9 @@ from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_in
 
 _SAVE_NAME = re.compile(r"[0-9]{6,}")
 # What a save consists of, where it does not list its files: it is from before format 3, or its `state.json` is damaged.
-_PART_NAME = re.compile(r"adapter|merged|state|critic|prime|state\.json|state\.safetensors|buffer-[0-9]+\.safetensors")
+_PART_NAME = re.compile(
+    r"adapter|merged|state|critic|prime|alpha|state\.json|state\.safetensors|buffer-[0-9]+\.safetensors"
+)
 
 
 def save_path(run: Path, iteration: int) -> Path:
@@ -125,7 +127,7 @@ def point_best(run: Path) -> Path | None:
     for save in kept_saves(run):
         info = _readable_info(save)
         if info and info.score is not None:
-            scores[save] = info.score
+            scores[save] = info.merit
     if not scores:
         return None
     best = max(scores, key=lambda save: (scores[save], save))
@@ -144,9 +146,12 @@ def restore_link(run: Path) -> None:
         point_latest(run, save)
 
 
-def prune(run: Path, keep: int, keep_best: bool, in_use: Path | None = None) -> list[Path]:
-    """Remove all saves but the newest `keep` and the best, and all merged models but the newest save's.
+def prune(
+    run: Path, keep: int, keep_best: bool, in_use: Path | None = None, keep_every: int | None = None
+) -> list[Path]:
+    """Remove all saves but the newest `keep`, the best and the multiples of `keep_every`.
 
+    Only the newest keeps its merged model.
     Return the saves that are kept, oldest first. The one `in_use` stays too, but only until a later call.
     """
     saves = _finished_saves(run)
@@ -155,7 +160,8 @@ def prune(run: Path, keep: int, keep_best: bool, in_use: Path | None = None) -> 
         (run / "best").unlink()
     for save in saves[:-1]:
         _remove_merged_model(save)
-    kept = [save for save in saves if save in saves[-keep:] or save == best]
+    milestones = [save for save in saves if keep_every and int(save.name) % keep_every == 0]
+    kept = [save for save in saves if save in saves[-keep:] or save == best or save in milestones]
     for save in saves:
         if save not in kept and save != in_use:
             _remove_save(save)

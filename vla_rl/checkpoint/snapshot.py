@@ -6,10 +6,12 @@ from typing import Self
 
 from vla_rl.checkpoint.inputs import INPUTS_FILE
 from vla_rl.checkpoint.metrics_file import METRICS_FILE
+from vla_rl.checkpoint.provenance import PROVENANCE_FILE
 from vla_rl.checkpoint.saves import run_identity
 from vla_rl.model_files import save_info
 
-RUN_FILES = (METRICS_FILE, INPUTS_FILE, "wandb_id.txt")  # these and config.yaml are copied, where the run has them
+# These and config.yaml are copied, where the run has them.
+RUN_FILES = (METRICS_FILE, INPUTS_FILE, PROVENANCE_FILE, "wandb_id.txt")
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ one's key in the adapter.
 import os
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json, write_json
 from vla_rl.learner.sharding import local_slices, local_tensor
+from vla_rl.model_files.save_info import read_save_info
 from vla_rl.model_files.tensor_files import SafetensorsFile, TensorSpec
 from vla_rl.policies.lora.adapter import TENSOR_FILE
 
@@ -94,16 +97,14 @@ def shard_files(folder: Path, rank: int) -> list[Path]:
 
 def restore_state(folder: Path, state: dict[str, Tensor], alone: bool) -> None:
     """Load into the tensors of `state`, which may be sharded differently than when they were saved."""
-    _SavedState(folder).load(state, alone)
+    _ShardedState(folder).load(state, alone)
 
 
-def restore_unsharded(path: Path, state: dict[str, Tensor]) -> None:
-    """Load into the tensors of `state` from a save of format 1, which has them all in one safetensors file."""
-    file = SafetensorsFile(path)
-    saved_shapes = {key: spec.shape for key, spec in file.specs.items()}
-    _check_shapes(path, saved_shapes, state)
-    for key, tensor in state.items():
-        _read_shard(file, key, tensor)
+def open_saved_state(save: Path, name: str) -> "SavedState":
+    """Open the state `name` of a run's save, of any format. Format 1 has only the one called `state`."""
+    if read_save_info(save).format == 1:
+        return _UnshardedState(save / "state.safetensors")
+    return _ShardedState(save / name)
 
 
 def read_state(folder: Path) -> dict[str, Tensor]:
@@ -111,45 +112,73 @@ def read_state(folder: Path) -> dict[str, Tensor]:
 
     Fully trained weights come from the save's `adapter/`, which must lie beside it.
     """
-    saved = _SavedState(Path(folder))
+    saved = _ShardedState(Path(folder))
     state = {key: torch.empty(spec.shape, dtype=spec.dtype) for key, spec in saved.specs.items()}
     saved.load(state, alone=True)
     return state
 
 
-class _SavedState:
+class SavedState(ABC):
+    path: Path
+    specs: dict[str, TensorSpec]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: spec.shape for key, spec in self.specs.items()}
+
+    def load(self, state: dict[str, Tensor], alone: bool) -> None:
+        """Load into the tensors of `state`, which must be all that were saved."""
+        if self.shapes != {key: tensor.shape for key, tensor in state.items()}:
+            raise UserError(f"{self.path} does not fit this policy and these adapters. Use a new run.dir.")
+        self.load_part(state, alone)
+
+    @abstractmethod
+    def load_part(self, state: dict[str, Tensor], alone: bool) -> None:
+        """Load into some of the tensors that were saved. Every rank calls this, unless the process is `alone`."""
+
+
+class _UnshardedState(SavedState):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = SafetensorsFile(path)
+        self.specs = dict(self._file.specs)
+
+    def load_part(self, state: dict[str, Tensor], alone: bool) -> None:
+        for key, tensor in state.items():
+            _read_shard(self._file, key, tensor)
+
+
+class _ShardedState(SavedState):
     """The entries of a state's folder, with those that it left to the adapter."""
 
     def __init__(self, folder: Path) -> None:
         named = Path(os.path.abspath(folder))  # noqa: PTH100  (the folder itself may be a link to another disk)
         save = named.parent.resolve()  # once, since a run may move its `latest` while the files are read
-        self._folder = save / named.name
-        self._reader = _SafeReader(self._folder)
+        self.path = save / named.name
+        self._reader = _SafeReader(self.path)
         entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         self.specs = {key: TensorSpec(entry.properties.dtype, tuple(entry.size)) for key, entry in entries.items()}
 
-        index = self._folder / _IN_ADAPTER_FILE
+        index = self.path / _IN_ADAPTER_FILE
         self._adapter_keys = {key: str(name) for key, name in read_json(index).items()} if index.exists() else {}
         if self._adapter_keys:
             self._adapter = self._open_adapter(save / "adapter" / TENSOR_FILE)
             self.specs |= {key: self._adapter.specs[name] for key, name in self._adapter_keys.items()}
 
-    def load(self, state: dict[str, Tensor], alone: bool) -> None:
-        saved_shapes = {key: spec.shape for key, spec in self.specs.items()}
-        _check_shapes(self._folder, saved_shapes, state)
+    def load_part(self, state: dict[str, Tensor], alone: bool) -> None:
         in_shards = {key: tensor for key, tensor in state.items() if key not in self._adapter_keys}
-        with _unwrap_errors(self._folder):
+        with _unwrap_errors(self.path):
             dcp.load(in_shards, storage_reader=self._reader, no_dist=alone)
-        for key, name in self._adapter_keys.items():
-            _read_shard(self._adapter, name, state[key])
+        for key in state.keys() & self._adapter_keys.keys():
+            _read_shard(self._adapter, self._adapter_keys[key], state[key])
 
     def _open_adapter(self, path: Path) -> SafetensorsFile:
         if not path.is_file():
-            raise UserError(f"{self._folder} keeps its fully trained weights in {path}, which is missing. Restore it.")
+            raise UserError(f"{self.path} keeps its fully trained weights in {path}, which is missing. Restore it.")
         adapter = SafetensorsFile(path)
         missing = set(self._adapter_keys.values()) - adapter.specs.keys()
         if missing:
-            raise UserError(f"{path} lacks {name_some(missing)}, which {self._folder} keeps there. Restore it.")
+            raise UserError(f"{path} lacks {name_some(missing)}, which {self.path} keeps there. Restore it.")
         return adapter
 
 
@@ -157,9 +186,3 @@ def _read_shard(file: SafetensorsFile, name: str, tensor: Tensor) -> None:
     """Fill this rank's part of `tensor`, reading no more than that."""
     shard = file.read(name, local_slices(tensor))
     local_tensor(tensor).copy_(shard)
-
-
-def _check_shapes(path: Path, saved_shapes: Mapping[str, tuple[int, ...]], state: dict[str, Tensor]) -> None:
-    expected_shapes = {key: tensor.shape for key, tensor in state.items()}
-    if saved_shapes != expected_shapes:
-        raise UserError(f"{path} does not fit this policy and these adapters. Use a new run.dir.")

@@ -19,8 +19,12 @@ from vla_rl.cli import (
     listing,
     merge,
     offline,
+    publish,
+    render,
     serve,
     sft,
+    study,
+    sweep,
     train,
     train_reward,
 )
@@ -34,7 +38,11 @@ _COMMANDS = {
     "doctor": doctor,
     "eval": evaluate,
     "compare": compare,
+    "render": render,
+    "sweep": sweep,
+    "report": study,
     "merge": merge,
+    "publish": publish,
     "collect": collect,
     "sft": sft,
     "offline": offline,
@@ -44,7 +52,7 @@ _COMMANDS = {
     "list": listing,
     "config": config,
 }
-_RESUMABLE_COMMANDS = ("train", "eval", "offline")
+_RESUMABLE_COMMANDS = ("train", "eval", "sweep", "sft", "offline")
 
 _EXIT_INTERRUPTED = 130
 

@@ -2,8 +2,10 @@
 
 import os
 from argparse import ArgumentParser
+from itertools import takewhile
 from pathlib import Path
 
+_RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 _RECIPE_HELP = "a shipped recipe's name or a YAML file"
 DEFAULT_RECIPE_HELP = "a shipped recipe's name (default: quickstart) or a YAML file"
 
@@ -28,15 +30,26 @@ def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _is_recipe(word: str) -> bool:
-    """A word with `=` is an override, unless a file has that name."""
+    """A word with `=` is an override, unless a file or folder has that name."""
     # Unlike pathlib's, these functions never raise, whatever the word is.
-    return "=" not in word or os.path.isfile(os.path.expanduser(word))  # noqa: PTH111, PTH113
+    return "=" not in word or os.path.exists(os.path.expanduser(word))  # noqa: PTH110, PTH111
 
 
-def set_torch_threads(threads: int | None) -> None:
-    """Apply `run.threads` for the rest of this process."""
-    import torch
+def split_datasets(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the datasets that the words begin with, and the rest."""
+    datasets = list(takewhile(_is_dataset, words))
+    return datasets, words[len(datasets) :]
 
-    from vla_rl.runtime.devices import default_threads
 
-    torch.set_num_threads(threads or default_threads(1))
+def _is_dataset(word: str) -> bool:
+    """A word that is neither a recipe nor an override is a dataset if it exists, or has a slash as hub names do."""
+    from vla_rl.config.recipes import shipped_recipes
+
+    if word in shipped_recipes() or word.lower().endswith(_RECIPE_SUFFIXES):
+        return False
+    path = os.path.expanduser(word)  # noqa: PTH111  (pathlib's functions may raise)
+    if os.path.isfile(path):  # noqa: PTH113  (a recipe's file may have any name)
+        import h5py
+
+        return bool(h5py.is_hdf5(path))
+    return os.path.isdir(path) or ("/" in word and "=" not in word)  # noqa: PTH112

@@ -11,22 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import load_config
+    from vla_rl import api
 
     recipe, overrides = split_settings(arguments.settings)
-    config = load_config(recipe, overrides, command="collect")
-
-    import torch
-
-    from vla_rl.cluster.hardware import Devices
-    from vla_rl.data.collect import CollectSettings, collect
-    from vla_rl.display import Terminal
-    from vla_rl.policies.loading import Checkpoint
-    from vla_rl.reporting.hardware import count_parameters, report_devices
-
-    display = Terminal()
-    if config.demos.source == "policy" and config.policy.path:
-        devices = Devices.of_this_machine(config.run.device, torch.get_num_threads())
-        parameters = count_parameters(Checkpoint.find(config.policy.path))
-        report_devices(devices, parameters, display)
-    collect(CollectSettings.from_config(config), arguments.out, display)
+    api.collect(arguments.out, overrides, recipe=recipe)

@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.cli.arguments import DEFAULT_RECIPE_HELP, add_settings, set_torch_threads, split_settings
-from vla_rl.errors import UserError
+from vla_rl.cli.arguments import DEFAULT_RECIPE_HELP, add_settings, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -11,20 +10,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import load_run
+    from vla_rl import api
 
     recipe, overrides = split_settings(arguments.settings)
-    config, folder = load_run(recipe, overrides)
-
-    from vla_rl.display import Terminal
-    from vla_rl.doctor.runner import run_checks
-
-    set_torch_threads(config.run.threads)
-    display = Terminal()
-    failed = run_checks(config, folder, display)
-    if failed:
-        raise UserError(f"These checks failed: {', '.join(failed)}. Their lines name the fixes.")
-    if config.run.gpu_memory_gib:
-        display.say("These are estimates. To try the recipe, run the doctor on that card without run.gpu_memory_gib.")
-    else:
-        display.say("Ready to train.")
+    api.doctor(recipe, overrides)

@@ -7,7 +7,7 @@ from vla_rl.cli.arguments import add_out, add_settings, split_settings
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a model or an adapter: a folder or a hub name")
-    add_settings(parser)
+    add_settings(parser, "a shipped recipe's name, a YAML file, or an earlier results.json whose settings to take")
     add_out(parser)
 
 

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     display.say("Recipes (`vla-rl config NAME` prints one):")
     for name, path in shipped_recipes().items():
         summary = _recipe_summary(path)
-        display.say(textwrap.fill(summary, width=100, initial_indent=f"  {name:<22}", subsequent_indent=" " * 24))
+        display.say(textwrap.fill(summary, width=100, initial_indent=f"  {name:<23} ", subsequent_indent=" " * 26))
     display.say(f"\nSuites (`vla-rl list NAME` lists its tasks):\n  {', '.join(suite_names())}")
 
 

@@ -1,11 +1,8 @@
 """Improve the policy at policy.path from stored episodes, with no simulator. Run again, it continues."""
 
-import os
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.cli.arguments import add_out, add_settings, split_settings
-
-_RECIPE_SUFFIXES = (".yaml", ".yml")
+from vla_rl.cli.arguments import add_out, add_settings, split_datasets, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,19 +17,6 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from vla_rl import api
 
-    datasets = [arguments.dataset]
-    words = list(arguments.settings)
-    while words and _is_dataset(words[0]):
-        datasets.append(words.pop(0))
+    more_datasets, words = split_datasets(arguments.settings)
     recipe, overrides = split_settings(words)
-    api.offline(datasets, arguments.out, overrides, recipe=recipe, demos=arguments.demos)
-
-
-def _is_dataset(word: str) -> bool:
-    """A word that is neither a recipe nor an override is a dataset if it exists, or has a slash as hub names do."""
-    from vla_rl.config.recipes import shipped_recipes
-
-    if word in shipped_recipes() or word.lower().endswith(_RECIPE_SUFFIXES):
-        return False
-    exists = os.path.exists(os.path.expanduser(word))  # noqa: PTH110, PTH111  (pathlib's may raise)
-    return exists or ("/" in word and "=" not in word)
+    api.offline([arguments.dataset, *more_datasets], arguments.out, overrides, recipe=recipe, demos=arguments.demos)

@@ -1,9 +1,8 @@
 """Serve a policy over openpi's websocket protocol. Given a run's folder, it follows the run's newest save."""
 
-import os
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.cli.arguments import add_settings, set_torch_threads, split_settings
+from vla_rl.cli.arguments import add_settings, split_settings
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,42 +22,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from vla_rl.config.recipes import load_config
+    from vla_rl import api
 
     recipe, overrides = split_settings(arguments.settings)
-    config = load_config(recipe, overrides, command="serve")
-
-    import asyncio
-
-    from vla_rl.cluster.hardware import Devices
-    from vla_rl.display import Terminal
-    from vla_rl.files import expand_home
-    from vla_rl.network.admission import API_KEY_VARIABLE
-    from vla_rl.reporting.hardware import count_stored_parameters, report_devices
-    from vla_rl.serving.model import ServedPolicy
-    from vla_rl.serving.server import Server, ServerSettings
-
-    settings = ServerSettings(
-        host=arguments.host,
-        port=arguments.port,
-        api_key=os.environ.get(API_KEY_VARIABLE),
-        prompt=arguments.prompt,
-        max_batch=arguments.max_batch,
-        max_message_mib=arguments.max_message_mib,
-        simulator_actions=arguments.simulator_actions,
-        temperature=arguments.temperature,
-        record=None if arguments.record is None else expand_home(arguments.record),
-        record_fps=arguments.record_fps,
-    )
-    settings.check()  # before loading the model, which can take minutes
-
-    set_torch_threads(config.run.threads)
-    suite = config.env.suite if "suite" in config.env.model_fields_set else None
-    model = ServedPolicy(arguments.checkpoint, config.policy, suite, config.run.device)
-    if settings.simulator_actions:
-        model.find_action_bounds(config.env)
-    display = Terminal()
-    parameters = count_stored_parameters(model.policy.weights)
-    report_devices(Devices.of_this_machine(config.run.device, config.run.threads), parameters, display)
-    server = Server(model, settings, display)
-    asyncio.run(server.run_until_stopped())
+    options = {name: value for name, value in vars(arguments).items() if name not in ("checkpoint", "settings")}
+    api.serve(arguments.checkpoint, overrides, recipe=recipe, **options)

@@ -5,7 +5,7 @@ Ray reads its environment when it is imported, so the modules that import it are
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -168,6 +168,18 @@ class Cluster:
                 init_process_group(dist.HashStore(), Ranks(), device, self._settings.faults.timeout_s)
                 cleanup.callback(dist.destroy_process_group)
             job(Ranks(), display)
+
+
+def count_runs_that_fit(address: str, all_settings: Iterable[ClusterSettings]) -> int:
+    """Return how many of the largest of some runs a cluster has room for at once, and at least 1."""
+    with existing_ray(address):
+        from vla_rl.cluster.placement import Placement, cluster_has_gpus
+
+        counts = []
+        for settings in all_settings:
+            use_gpus = settings.device == "cuda" or (settings.device == "auto" and cluster_has_gpus())
+            counts.append(Placement(settings, use_gpus).count_runs_that_fit())
+    return max(1, min(counts))
 
 
 @contextmanager

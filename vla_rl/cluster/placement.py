@@ -53,6 +53,17 @@ class Placement:
                 f"{inventory} Lower env.workers, or set cluster.simulators=beside."
             )
 
+    def count_runs_that_fit(self) -> int:
+        """Return how many such runs an idle cluster has room for at once."""
+        nodes = list(_live_nodes().values())
+        by_bundles = sum(_bundles_that_fit(self._bundle, node) for node in nodes) // self._num_actors
+        if not self._simulator_cpus:
+            return by_bundles
+        total_cpus = sum(node.get("CPU", 0) for node in nodes)
+        cpus_without_gpu = sum(node.get("CPU", 0) for node in nodes if not node.get("GPU"))
+        by_cores = total_cpus // (self._simulator_cpus + self._num_actors)
+        return int(min(by_bundles, by_cores, cpus_without_gpu // self._simulator_cpus))
+
     def reserve(self) -> None:
         if self._simulator_cpus:  # these go first, because fewer nodes suit them
             bundles: list[Resources] = [{"CPU": 1}] * self._simulator_cpus

@@ -109,6 +109,14 @@ class RolloutActor(ClusterActor):
         self._prefixes[number] = storage.prefixes.rows
         return RolloutBatch(trajectories, positions, columns, number, self._collector.pop_usage())
 
+    def evaluate(self, episodes: list[Episode], temperature: float) -> list[Trajectory] | Exception:
+        return self.try_call(self._evaluate, episodes, temperature)
+
+    def _evaluate(self, episodes: list[Episode], temperature: float) -> list[Trajectory]:
+        trajectories = self._collector.collect(episodes, temperature, refresh_weights=self._receiver.refresh)
+        self._collector.pop_usage()  # so that it is not counted as training's
+        return trajectories
+
     @ray.method(concurrency_group=CONTROL_GROUP)
     def pop_prefixes(self, number: int) -> dict[Any, dict[str, PackedTensor]]:
         """Hand over some of a batch's stored prefixes by position, or none once all are gone.

@@ -1,7 +1,7 @@
 """A rank's side of collecting through rollout actors: it sends them weights and episodes, and gets their rows back."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -72,20 +72,26 @@ class ActorRollouts:
         get_results(calls, self._timeout_s)
 
     def prefetch(self, episodes: list[Episode]) -> None:
-        """Start this rank's shard of the episodes. All ranks' episodes are split over the actors in even runs."""
         key = tuple(episodes)
-        if key in self._pending:
-            return
+        if key not in self._pending:
+            self._pending[key] = [(actor, actor.collect.remote(part)) for actor, part in self._assign(episodes)]
+
+    def _assign(self, episodes: list[Episode]) -> Iterator[tuple[Any, list[Episode]]]:
+        """Yield this rank's shard, by actor. All ranks' episodes are split over the actors in even runs."""
 
         def actor_index(episode_index: int) -> int:
             return episode_index * len(self._actors) // len(episodes)
 
         shard_indices = self._ranks.shard(list(range(len(episodes))))
-        calls = []
         for actor, indices in groupby(shard_indices, actor_index):
-            actor_episodes = [episodes[index] for index in indices]
-            calls.append((self._actors[actor], self._actors[actor].collect.remote(actor_episodes)))
-        self._pending[key] = calls
+            yield self._actors[actor], [episodes[index] for index in indices]
+
+    def evaluate(
+        self, episodes: list[Episode], temperature: float, version: int, progress: Progress
+    ) -> list[Trajectory]:
+        self.sync_weights(version)
+        calls = [actor.evaluate.remote(part, temperature) for actor, part in self._assign(episodes)]
+        return [trajectory for part in get_results(calls, self._timeout_s) for trajectory in part]
 
     def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
         self.prefetch(episodes)

@@ -21,8 +21,10 @@ _READ_PREFIXES = {
     "train": ("",),  # every key
     "eval": (*_RANKS, "policy.", "env.", "eval.", "rollout.batch_size"),
     "compare": ("env.", "faults.", "eval.videos", "eval.renderer", "eval.perturbed"),
+    "publish": ("policy.",),
+    "render": ("env.", "faults.", "demos.", "compact.cameras"),
     "serve": ("run.device", "run.threads", "policy.", "env."),
-    "sft": (*_SUPERVISED, "compact."),
+    "sft": (*_SUPERVISED, "compact.", "log.tensorboard", "log.wandb"),
     "train-reward": (*_SUPERVISED, "reward.model_frames"),
     "offline": (*_SUPERVISED, "offline."),
     "collect": (
@@ -42,8 +44,9 @@ _REPLACEMENTS = {
         "rollout.top_k": "eval.top_k",
         "rollout.top_p": "eval.top_p",
     },
+    "publish": {"policy.path": "its first argument"},
     "serve": {"policy.path": "its first argument", "rollout.temperature": "--temperature"},
-    "sft": {"learner.lr": "sft.lr", "run.iterations": "sft.steps"},
+    "sft": {"learner.lr": "sft.lr", "run.iterations": "sft.steps", "run.save_every": "sft.save_every"},
     "train-reward": {"learner.lr": "sft.lr", "run.iterations": "sft.steps"},
     "offline": {
         "learner.lr": "offline.lr",
@@ -58,15 +61,16 @@ _REPLACEMENTS = {
 _PLAYING = ("env.tasks", "env.weights", "env.workers", "env.episodes_per_worker")
 _RECORDING = ("demos.episodes", "demos.source", "demos.format", "demos.image_size", "demos.noise")
 _READING = tuple(f"demos.{key}" for key in Demos.model_fields if f"demos.{key}" not in (*_RECORDING, "demos.keep"))
+_IMITATING = ("sft.statistics", "sft.validation_share", "sft.validate_every", "sft.log_every", "sft.save_every")
 # Keys that are not read, though the rest of their section is.
 _EXCEPTIONS = {
     "train": tuple(f"offline.{key}" for key in Offline.model_fields),
-    "eval": ("env.weights",),
+    "eval": ("env.weights", "eval.every", "eval.validation_episodes"),
     "compare": ("env.tasks", "env.weights"),
     "serve": _PLAYING,
     "sft": (*_PLAYING, *_RECORDING),
-    "train-reward": (*_PLAYING, *_RECORDING, "demos.keep", "sft.statistics"),
-    "offline": (*_PLAYING, *_RECORDING, "demos.keep", "sft.statistics"),
+    "train-reward": (*_PLAYING, *_RECORDING, "demos.keep", *_IMITATING),
+    "offline": (*_PLAYING, *_RECORDING, "demos.keep", *_IMITATING),
     "collect": (*_READING, "env.weights", "compact.chunk", "compact.bins"),
 }
 
@@ -90,6 +94,18 @@ def check_installed(command: str, config: Config) -> None:
         config.policy.check_installed()
 
 
+def reads_key(command: str, key: str, config: Config) -> bool:
+    """Whether a command reads a key, when it is run with this config."""
+    unread_prefixes, _ = _unread_in_this_mode(command, config)
+    return _is_read(command, key) and not key.startswith(unread_prefixes)
+
+
+def may_imitate(config: Config) -> bool:
+    """Whether a run may have to make its own starting policy. For a bare model's family, only the files can tell."""
+    bare_families = [options.family_name for options in FAMILIES.built_in("options", BareModelOptions)]
+    return config.policy.path is None or config.policy.family in bare_families
+
+
 def _is_read(command: str, key: str) -> bool:
     return key.startswith(_READ_PREFIXES[command]) and key not in _EXCEPTIONS.get(command, ())
 
@@ -105,7 +121,5 @@ def _unread_in_this_mode(command: str, config: Config) -> tuple[tuple[str, ...],
     if command == "sft":
         return ("lora.", "tune.", "sft.statistics"), "without policy.path"
     if command == "train" and config.policy.path:
-        bare_families = [options.family_name for options in FAMILIES.built_in("options", BareModelOptions)]
-        may_imitate = config.policy.family in bare_families
-        return ("compact.",) if may_imitate else ("compact.", "demos.", "sft."), "with policy.path"
+        return ("compact.",) if may_imitate(config) else ("compact.", "demos.", "sft."), "with policy.path"
     return (), ""

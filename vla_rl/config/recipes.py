@@ -35,17 +35,24 @@ def find_recipe(recipe: str) -> Path:
     raise UserError(f"'{recipe}' is neither a file nor a shipped recipe. {suggest(recipe, recipes)}")
 
 
-def load_config(recipe: str | Path | None = None, overrides: Overrides = (), command: str | None = None) -> Config:
+def load_config(
+    recipe: str | Path | None = None, overrides: Overrides = (), command: str | None = None, defaults: Overrides = ()
+) -> Config:
     """Read a recipe. Overrides win over the recipe, and the recipe over the defaults.
 
-    With a `command`, a warning names the overrides that it does not read.
+    With a `command`, a warning names the overrides that it does not read. `defaults` are the command's own overrides,
+    which the user's win over.
     """
     assignments = _parse_overrides(overrides)
-    config = _load(recipe, assignments)
+    config = _load(recipe, _parse_overrides(defaults) + assignments)
     if command:
         warn_of_unread_keys(command, [key.strip() for key, _ in assignments], config)
         check_installed(command, config)
     return config
+
+
+def override_keys(overrides: Overrides) -> list[str]:
+    return [key.strip() for key, _ in _parse_overrides(overrides)]
 
 
 def load_run(recipe: str | Path | None, overrides: Overrides) -> tuple[Config, Path]:

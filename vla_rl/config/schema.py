@@ -57,6 +57,11 @@ class Config(Section):
             changes["perturb"] = Env.built_in_defaults()["perturb"]
         return self.env.model_copy(update=changes) if changes else self.env
 
+    def validates_after(self, iteration: int) -> bool:
+        if self.eval.every is None:
+            return False
+        return iteration % self.eval.every == 0 or iteration == self.run.iterations
+
     def changed(self, section: str, **keys: Any) -> Self:
         """Return a copy with other values in one section. They are not checked."""
         changed_section = getattr(self, section).model_copy(update=keys)

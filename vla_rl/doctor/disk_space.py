@@ -43,7 +43,7 @@ def peak_save_bytes(settings: schema.Run, run: Path, size: SaveSize) -> int:
     # Older saves are pruned only once a new one is whole.
     merged_on_the_way = size.merged_model if settings.merge == "every_save" else 0
     writing_first = present + size.training_state + merged_on_the_way
-    kept = settings.keep_saves + settings.keep_best
+    kept = settings.keep_saves + settings.keep_best + _count_milestones(settings, iterations_done=0)
     finished = min(len(existing) + new_saves, kept) * size.training_state + size.merged_model
     peak = max(writing_first, finished)
     if new_saves > 1:
@@ -57,7 +57,17 @@ def peak_save_bytes(settings: schema.Run, run: Path, size: SaveSize) -> int:
 def _count_new_saves(settings: schema.Run, iterations_done: int) -> int:
     if iterations_done >= settings.iterations:
         return 0
-    return math.ceil(settings.iterations / settings.save_every) - iterations_done // settings.save_every
+    regular = math.ceil(settings.iterations / settings.save_every) - iterations_done // settings.save_every
+    if settings.keep_every and settings.keep_every % settings.save_every:
+        return regular + _count_milestones(settings, iterations_done)
+    return regular
+
+
+def _count_milestones(settings: schema.Run, iterations_done: int) -> int:
+    """Count the saves that `run.keep_every` has yet to keep."""
+    if settings.keep_every is None:
+        return 0
+    return settings.iterations // settings.keep_every - iterations_done // settings.keep_every
 
 
 def _merged_bytes(policy: Policy) -> int:

@@ -16,6 +16,9 @@ def check_job_size(config: Config, suite: Suite) -> None:
     episodes = max(episodes_per_task(config.eval, member) for member in members_of(suite))
     evaluation = {"eval.episodes": episodes, "eval.seeds": config.eval.seeds, "the tasks": len(tasks)}
     check_episodes(evaluation, max_steps)
+    if config.eval.every and config.eval.validation_episodes:
+        validation = {"eval.validation_episodes": config.eval.validation_episodes, "the tasks": len(tasks)}
+        check_episodes(validation, max_steps)
     if config.policy.path is None:
         check_episodes({"demos.episodes": config.demos.episodes, "the tasks": len(tasks)}, max_steps)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from vla_rl.checkpoint.fork import Fork
+from vla_rl.checkpoint.provenance import read_provenance
 from vla_rl.checkpoint.saves import check_base
 from vla_rl.cluster.resources import check_resources
 from vla_rl.cluster.settings import ClusterSettings
@@ -76,6 +78,7 @@ def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None
 def check_outputs(run: Path) -> None:
     """Refuse a run whose report or evaluations would take the place of the user's own files."""
     check_report(run)
+    read_provenance(run)
     for stage in ("before", "after"):
         folder = run / "eval" / stage
         holds_several_suites = any(folder.glob(f"*/{LOG_FILE}"))
@@ -110,14 +113,18 @@ def check_policy(config: Config, suite: Suite, tasks: list[int], run: Path) -> A
     Return the agent on the meta device, or None if the run must first make a policy by imitating the expert.
     """
     start = find_start(config, suite, tasks)
-    if start.bare_view:
+    fork = Fork.find(config, run, start.policy)
+    base = fork.base if fork else start.policy
+    if base is None and start.bare_view:
         _check_bare_model(config, start.bare_view, suite, tasks)
         return None
-    if start.policy is None:
+    if base is None:
         _check_new_policy(config, suite, tasks)
         return None
-    spec = RunSpec(config, start.policy, suite, tasks)
+    spec = RunSpec(config, base, suite, tasks)
     agent = spec.build_agent()
+    if fork:
+        fork.check_agent(agent, config)
     agent.policy.check_robot(suite.name, suite.robot)
     spec.statistics.other_policies(agent.policy)  # which refuses a suite that it has no statistics for
     check_tensor_parallel(agent.policy, config.learner.tensor_parallel)

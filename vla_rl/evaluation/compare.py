@@ -17,7 +17,7 @@ from vla_rl.evaluation.statistics import PairedOutcome, paired
 from vla_rl.evaluation.variants import sampled_suites
 from vla_rl.files import write_json
 
-FORMAT = 3
+FORMAT = 4
 
 
 class _EpisodeKey(NamedTuple):
@@ -63,7 +63,7 @@ def compare(first: Path, second: Path, folder: Path, settings: EvalSettings, dis
         "trained_on_perturbations": [side.results.get("trained_on_perturbations", []) for side in sides],
         "kinds": _compare_kinds(second_results, pairs),
         "tasks": task_comparisons,
-        "videos": [{"file": str(video.path.relative_to(folder)), "instruction": video.instruction} for video in videos],
+        "videos": [video.describe(str(video.path.relative_to(folder))) for video in videos],
     }
     write_json(folder / "comparison.json", comparison)
     return comparison

@@ -80,7 +80,7 @@ def _ran_same_tasks(suite: str, first: Results, second: Results) -> bool:
     return all(second_names.get(number, name) == name for number, name in _task_names(suite, first).items())
 
 
-def _is_as_evaluated(suite: Suite, results: Results, name: str) -> bool:
+def is_as_evaluated(suite: Suite, results: Results, name: str) -> bool:
     settings = settings_by_suite(results)[name]
     if knows_files(settings) and env_files(settings) != checksum_files(name_files(suite.user_files)):
         return False
@@ -127,7 +127,7 @@ def _render_changes(
     except UserError as error:  # the figures need no simulator, so results can be compared on any machine
         display.say(f"No videos: {error}")
         return []
-    if not _is_as_evaluated(suite, results, name):
+    if not is_as_evaluated(suite, results, name):
         display.say(f"No videos: {name} has been changed since it was evaluated.")
         return []
     if not suite.capabilities.replay:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from vla_rl.errors import UserError
 from vla_rl.evaluation.results_schema import RecordedSettings
 from vla_rl.files import atomic_write, check_format, write_text
 from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.sim.progress import EpisodeProgress, Failure
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.units import ActionUnits
 
-FORMAT = 3
+FORMAT = 4
 LOG_FILE = "episodes.jsonl"
 _MAX_HEADER_BYTES = 64 * 2**20
 
@@ -32,6 +33,24 @@ class _Line(BaseModel):
     episode: Episode
     ending: Ending
     actions: list[list[float]]
+    # Formats 1 to 3 have none of these.
+    values: dict[NonNegativeInt, float] = {}  # the critic's, by step
+    start_position: tuple[float, float] | None = None
+    failure: Failure | None = None
+
+    def to_trajectory(self, units: ActionUnits) -> Trajectory:
+        """Its chunks begin at the steps that have a value."""
+        actions = np.array(self.actions)
+        steps = sorted(self.values)
+        return Trajectory(
+            self.episode,
+            self.ending,
+            steps=len(actions),
+            chunks=np.split(actions, steps[1:]),
+            values=[self.values[step] for step in steps],
+            action_units=units,
+            progress=EpisodeProgress(self.start_position, self.failure),
+        )
 
 
 class EpisodeLog:
@@ -65,13 +84,16 @@ class EpisodeLog:
             with atomic_write(self.path) as scratch:
                 scratch.write_bytes((whole_lines or content) + b"\n")
 
-    def append(self, trajectory: Trajectory) -> None:
+    def append(self, trajectory: Trajectory, with_values: bool = False) -> None:
         assert trajectory.ending
-        record = {
+        record: dict[str, Any] = {
             "episode": asdict(trajectory.episode),
             "ending": trajectory.ending.value,
             "actions": trajectory.actions.tolist(),
+            **trajectory.progress.known_fields(),
         }
+        if with_values:
+            record["values"] = {step: round(value, 5) for step, value in trajectory.values_by_step.items()}
         with FileLock(self._lock_path), self.path.open("a") as file:  # ranks on other nodes append too
             file.write(json.dumps(record) + "\n")
 
@@ -84,14 +106,12 @@ class EpisodeLog:
         trajectories = {}
         for number, line in enumerate(lines, start=2):
             try:
-                record = _Line.model_validate_json(line)
-                actions = np.array(record.actions)
+                trajectory = _Line.model_validate_json(line).to_trajectory(units)
             except ValueError:
                 raise UserError(
                     f"{self.path} is damaged in line {number}. Remove that line to play it again."
                 ) from None
-            episode = record.episode
-            trajectories[episode] = Trajectory(episode, record.ending, len(actions), [actions], action_units=units)
+            trajectories[trajectory.episode] = trajectory
         return trajectories
 
     def _read_header(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoint.value_head import with_saved_value_head
 from vla_rl.config import schema
 from vla_rl.data.recording.rollouts import DATASET_FOLDER, RolloutRecorder
 from vla_rl.display import Display
@@ -18,6 +19,7 @@ from vla_rl.evaluation.pictures import has_videos, picture_keeper, replace_video
 from vla_rl.evaluation.plausibility import probe_simulator, warn_of_instant_successes
 from vla_rl.evaluation.protocols import choose_protocol, episodes_per_task, evaluation_episodes
 from vla_rl.evaluation.published import mention_published_score
+from vla_rl.evaluation.repeat import given_keys
 from vla_rl.evaluation.results import RESULTS_FILE, Results, build_results
 from vla_rl.evaluation.settings import EvalSettings
 from vla_rl.files import write_json
@@ -26,7 +28,6 @@ from vla_rl.model_files.checksums import name_files
 from vla_rl.model_files.training_env import warn_of_other_training_env
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.plugins import source_files
-from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
 from vla_rl.policies.identity import checkpoint_files, checkpoint_identity
 from vla_rl.policies.loading import Checkpoint
@@ -72,6 +73,10 @@ class Evaluation:
         plugin_files = name_files(source_files(self._policy_options.family or ""))
         self._model_files = WatchedFiles(checkpoint_files(checkpoint, meta_model.borrowed_files) | plugin_files)
         self._env_files = WatchedFiles.of(suite.user_files)
+
+    @property
+    def protocol_name(self) -> str:
+        return self._protocol.name
 
     def run(self, out: Path, display: Display, replace: bool = False, launch: Launch = run_alone) -> Results:
         """Evaluate into `out`, whose lock the caller holds, and return the results.
@@ -121,6 +126,7 @@ class Evaluation:
         max_videos = self.settings.eval.videos
         results = build_results(name, self.suite, self._tasks, recorded_settings, trajectories, videos, max_videos)
         results["trained_on_perturbations"] = list(self._checkpoint.card.perturbations)
+        results["given"] = given_keys(self.settings)
         held_folder.check()
         write_json(out / RESULTS_FILE, results)
         return results
@@ -191,6 +197,7 @@ class Evaluation:
         policy.truncate(settings.eval.top_k, settings.eval.top_p)
         _require_unchanged(self._model_files)
 
+        agent = with_saved_value_head(policy, self._checkpoint)
         recorder = RolloutRecorder(out, self.suite.robot, policy.view.cameras) if settings.eval.record else None
         weights = checkpoint_identity(self._model_files.checksums)
 
@@ -200,11 +207,13 @@ class Evaluation:
             _require_unchanged(task_files)  # a worker may read them at any time
             if recorder:
                 recorder.finish(trajectory, weights)
-            episode_log.append(trajectory)
+            episode_log.append(trajectory, with_values=agent.value_head is not None)
 
         batch_size = min(settings.batch_size, len(self.episodes))  # the same after an interruption
         workers = min(settings.env.workers, max(1, len(episodes)))
-        pool_settings = dataclasses.replace(settings.pool, workers=workers, start_worker=ranks.start_worker)
+        pool_settings = dataclasses.replace(
+            settings.pool, workers=workers, start_worker=ranks.start_worker, tracks_progress=True
+        )
         instructions = self.suite.instructions(self._tasks)
         view = policy.view.rendered_at(self._protocol.render_size)
         with open_pool(self.suite, view, pool_settings) as pool:
@@ -217,7 +226,7 @@ class Evaluation:
                 if recorder:
                     recorder.observe(episode, result)
 
-            collector = Collector(pool, Agent(policy), instructions, batch_size, statistics=self._statistics)
+            collector = Collector(pool, agent, instructions, batch_size, statistics=self._statistics)
             trajectories = collector.collect(
                 episodes,
                 self._temperature,

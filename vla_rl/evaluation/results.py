@@ -18,7 +18,7 @@ from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.protocol import Ending, Suite
 from vla_rl.sim.robot_record import robot_to_json
 
-FORMAT = 4
+FORMAT = 5
 RESULTS_FILE = "results.json"
 MODEL_VIEW_FILE = "model_view.png"  # the first observation, as the policy sees it
 _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco", "robosuite", "hf-libero")
@@ -28,9 +28,12 @@ Results = dict[str, Any]  # the content of `results.json`
 
 
 def read_results(folder: Path) -> Results:
-    path = folder / RESULTS_FILE
-    if not path.is_file():
+    if not (folder / RESULTS_FILE).is_file():
         raise UserError(f"{folder} is not a finished evaluation: it has no results.json. `vla-rl eval` writes one.")
+    return read_results_file(folder / RESULTS_FILE)
+
+
+def read_results_file(path: Path) -> Results:
     results = read_json(path)
     check_format(results.get("format"), FORMAT, path)
     check_results(results, path)
@@ -140,12 +143,13 @@ def _episode_record(suite: Suite, trajectory: Trajectory) -> dict[str, Any]:
         "reset_index": episode.reset_index,
         "success": trajectory.success,
         "steps": trajectory.steps,
+        **trajectory.progress.known_fields(),
     }
 
 
 def _video_record(video: Video) -> dict[str, Any]:
     (clip,) = video.clips
-    return {"file": f"videos/{video.path.name}", "instruction": video.instruction, "success": clip.success}
+    return {**video.describe(f"videos/{video.path.name}"), "success": clip.success}
 
 
 def _package_versions() -> dict[str, str]:

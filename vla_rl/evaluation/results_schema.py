@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from vla_rl.errors import UserError
+from vla_rl.sim.progress import Failure
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -91,6 +92,8 @@ class _Record(_Part):
     seed: _Count
     reset_index: _Count
     success: bool
+    start_position: Annotated[list[float], Field(min_length=2, max_length=2)] = []
+    failure: Failure = "never_touched"  # may be absent, but not null
 
 
 class _Video(_Part):
@@ -108,6 +111,7 @@ class _Results(_Totals):
     records: list[_Record]
     faults: list[_Record]
     videos: list[_Video]
+    given: dict[str, Any] = {}
     trained_on_perturbations: list[dict[str, Any]] = []
 
     @model_validator(mode="after")

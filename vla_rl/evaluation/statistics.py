@@ -37,9 +37,12 @@ def summarize(outcomes: Sequence[bool], clusters: Sequence[Hashable] | None = No
 
     Outcomes with equal `clusters` were sampled together. The interval takes the worst case, that they always agree.
     """
-    successes = sum(outcomes)
     episodes = len(outcomes)
     design_effect = sum(size**2 for size in Counter(clusters).values()) / episodes if clusters else 1  # Kish's
+    return summarize_counts(sum(outcomes), episodes, design_effect)
+
+
+def summarize_counts(successes: int, episodes: int, design_effect: float = 1) -> dict[str, Any]:
     return {
         "successes": successes,
         "episodes": episodes,

@@ -13,8 +13,10 @@ from vla_rl.folders import has_content
 from vla_rl.model_files.checksums import Checksums, RelativeChecksums, find_mismatches
 
 FILE = "state.json"
-FORMAT = 4  # `state/` leaves the fully trained weights to the adapter
-WHOLE_STATE_FORMAT = 3  # still written where nothing is left out
+# A save is written in the oldest of these formats that can hold it.
+FORMAT = 5  # it was validated
+LEAN_STATE_FORMAT = 4  # `state/` leaves the fully trained weights to the adapter
+WHOLE_STATE_FORMAT = 3
 
 
 class SaveInfo(Section):
@@ -22,8 +24,16 @@ class SaveInfo(Section):
     run: str | None = None  # the random ID that a run keeps from its first save on. Format 1 has none.
     iteration: int
     base: str  # its fingerprint
-    score: float | None = None  # for `best`. Format 1 has none.
+    score: float | None = None  # success in training, since the save before. Format 1 has none.
+    validation: float | None = None  # success in its validation
     checksums: RelativeChecksums = {}  # noqa: RUF012  (formats 1 and 2 have none)
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """The best save has the highest. One that was validated beats any that was not."""
+        if self.validation is not None:
+            return True, self.validation
+        return False, self.score or 0.0
 
 
 def read_save_info(save: Path) -> SaveInfo:
@@ -34,7 +44,8 @@ def read_save_info(save: Path) -> SaveInfo:
 
 
 def write_save_info(save: Path, info: SaveInfo) -> None:
-    write_json(save / FILE, info.model_dump(mode="json"))
+    absent = {"validation"} if info.validation is None else set()
+    write_json(save / FILE, info.model_dump(mode="json", exclude=absent))
 
 
 class Mismatches(NamedTuple):
@@ -112,7 +123,7 @@ def _find_in_save(folder: Path) -> Path:
     newest_first = sorted(saves, key=lambda save: int(save.name), reverse=True)
     if link.name == "latest":
         return newest_first[0] / folder.name
-    return max(newest_first, key=lambda save: read_save_info(save).score or 0.0) / folder.name
+    return max(newest_first, key=lambda save: read_save_info(save).merit) / folder.name
 
 
 def _is_note(path: Path) -> bool:

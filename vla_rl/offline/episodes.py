@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.config.schema import Config
+from vla_rl.data.combining import join_datasets
 from vla_rl.data.dataset import Dataset
 from vla_rl.data.episodes import StoredEpisode
 from vla_rl.data.matching import match_environment, match_policy, named_environment
 from vla_rl.errors import UserError, name_some
 from vla_rl.policies.base import Policy
 from vla_rl.runtime.random_streams import Stream
-from vla_rl.sim.robot_checks import NamedRobot, check_same_robot
 
 _HOLD_OUT_ONE_IN = 10  # of the episodes of each outcome
 
@@ -66,7 +66,8 @@ def open_data(experience: Sequence[Path], demos: Sequence[Path], policy: Policy,
         warnings.filterwarnings("ignore", ".*count as successes")  # here they are left out instead
         played = [_with_outcomes(open_matched(path)) for path in experience]
     demonstrated = [_successes(open_matched(path)) for path in demos]
-    dataset = _join([*played, *demonstrated], policy)
+    parts = [_with_state_of(policy, part) for part in (*played, *demonstrated)]
+    dataset = join_datasets(parts, policy.allowed_mismatches)
     _check_both_outcomes(dataset.episodes)
     _warn_of_unobserved_corrections(dataset.episodes)
 
@@ -100,18 +101,11 @@ def _successes(dataset: Dataset) -> Dataset:
     return replace(dataset, episodes=successes)
 
 
-def _join(datasets: list[Dataset], policy: Policy) -> Dataset:
-    """Return the first dataset with the episodes of all. Each has been checked against the policy."""
-    first = datasets[0]
-    episodes: dict[str, StoredEpisode] = {}
-    for dataset in datasets:
-        robots = NamedRobot(str(first.path), first.robot), NamedRobot(str(dataset.path), dataset.robot)
-        check_same_robot(*robots, policy.view.cameras, policy.allowed_mismatches)
-        for episode in dataset.episodes:
-            if episode.name in episodes:
-                raise UserError(f"The datasets overlap: {episode.name} is in two of them. Name each once.")
-            episodes[episode.name] = replace(episode, states=episode.states[:, : policy.state_size])
-    return replace(first, episodes=list(episodes.values()))
+def _with_state_of(policy: Policy, dataset: Dataset) -> Dataset:
+    """Datasets may hold more of the state than the policy reads, and not the same amount."""
+    size = policy.state_size
+    episodes = [replace(episode, states=episode.states[:, :size]) for episode in dataset.episodes]
+    return replace(dataset, episodes=episodes)
 
 
 def _check_both_outcomes(episodes: list[StoredEpisode]) -> None:

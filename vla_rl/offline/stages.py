@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vla_rl.checkpoint.export import Exporter
+from vla_rl.checkpoint.job import OFFLINE_JOB_FILE, JobRecord, decisive_settings
 from vla_rl.checkpoint.merge import merge, report_rounding_loss
 from vla_rl.checkpoint.steps import StepCheckpointManager
 from vla_rl.config.schema import Config
@@ -32,7 +33,7 @@ from vla_rl.model_files.save_info import warn_if_part_of_run
 from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.model_files.watched_files import WatchedFiles
 from vla_rl.offline.episodes import OfflineData, open_data
-from vla_rl.offline.folder import CHECKPOINTS, LOSSES_FILE, VALUE_WEIGHTS_FILE, VALUES_FILE, claim_folder
+from vla_rl.offline.folder import CHECKPOINTS, LOSSES_FILE, VALUE_WEIGHTS_FILE, VALUES_FILE
 from vla_rl.offline.report import describe_value_fit, write_report
 from vla_rl.policies.agent import Agent
 from vla_rl.policies.base import Policy
@@ -66,7 +67,10 @@ def improve(
 
     with lock_folder(out):
         check_report(out)
-        claim_folder(out, config, checkpoint_identity(checkpoint_checksums(base)), data.checksum())
+        base_checksum = checkpoint_identity(checkpoint_checksums(base))
+        JobRecord(base_checksum, data.checksum(), decisive_settings(config, ("offline.",))).claim(
+            out / OFFLINE_JOB_FILE
+        )
         conventions = data.dataset.write_summary(out)
         display.say(f"Learning from {data.describe()} ({conventions}). preview.png shows them as read.")
         returns = Returns(data.dataset.episodes, config.offline.failure_cost)

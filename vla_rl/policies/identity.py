@@ -16,6 +16,7 @@ from vla_rl.policies.source import STATISTICS_FILE
 _IRRELEVANT = (
     ".*", "*~", "*.bak", "*.md", "*.html", "*.log", "*.out", "*.csv", "*.jsonl", "*.ipynb", "*.png", "*.jpg", "*.gif",
     "*.mp4", "*.zip", "*.tar*", "LICENSE*", "NOTICE*", "notes*", "dataset.json", "optimizer*", "scheduler*",
+    "sft.json", "wandb_id.txt",
 )  # fmt: skip
 
 

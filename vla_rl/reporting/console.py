@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vla_rl.evaluation.statistics import describe
+from vla_rl.evaluation.failures import sort_failures
+from vla_rl.evaluation.statistics import describe, summarize_counts
 from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
 from vla_rl.sim.protocol import Suite
 
@@ -43,6 +44,9 @@ def describe_evaluation(results: dict[str, Any], out: Path) -> str:
             lines.append(f"Videos: {out / suite['folder'] / 'videos'}")
     if len(results["suites"]) > 1:
         lines.append(f"Success on all: {describe(results)}")
+    failures = [f"{len(kind.episodes):>4}  {kind.description}" for kind in sort_failures(results)]
+    if failures:
+        lines += ["Failures, by how far they got:", *failures]
     if results.get("trained_on_perturbations"):
         lines.append(describe_perturbations(results["trained_on_perturbations"]))
     lines.append(f"Report: {out / 'report.html'}")
@@ -72,6 +76,11 @@ def describe_iteration(metrics: Mapping[str, float], last_iteration: int) -> str
     if metrics.get("critic_warmup"):
         text += " (critic warmup)"
     return text
+
+
+def describe_validation(success_rate: float, episodes: int, iterations_done: int) -> str:
+    summary = summarize_counts(round(success_rate * episodes), episodes)
+    return f"Validation after {iterations_done} iterations: {describe(summary)}"
 
 
 def explain_stall(metrics: Mapping[str, float], stalled_iterations: int, run: Path) -> str:

@@ -18,14 +18,20 @@ from vla_rl.sim.rendering.info import RendererInfo
 LARGE_MODEL_PARAMETERS = 10**9
 
 
-def report_hardware(cluster: Cluster, suites: Sequence[Suite], parameters: int, display: Display) -> None:
-    """Name the devices and the suites' renderers, for a model of so many parameters. Call it before the first job."""
+def report_hardware(cluster: Cluster, suites: Sequence[Suite], parameters: int, display: Display) -> dict[str, str]:
+    """Name, and return, the devices and the suites' renderers, for a model of so many parameters.
+
+    Call it before the first job.
+    """
     devices = cluster.devices()
     report_devices(devices, parameters, display)
+    hardware = {"device": describe_devices(devices)}
     renderers = [renderer for suite in suites for renderer in cluster.renderers(suite.renderer_probe())]
     if renderers:
-        display.say(f"Renderer: {describe_renderers(renderers)}")
+        hardware["renderer"] = describe_renderers(renderers)
+        display.say(f"Renderer: {hardware['renderer']}")
         warn_of_renderers(renderers, parameters, devices.cpu_was_chosen)
+    return hardware
 
 
 def report_devices(devices: Devices, parameters: int, display: Display) -> None:

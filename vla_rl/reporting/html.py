@@ -8,8 +8,10 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from vla_rl.checkpoint.inputs import describe_input_change, read_inputs
-from vla_rl.checkpoint.metrics_file import read_metrics
+from vla_rl.checkpoint.metrics_file import read_metrics, validation_curve
+from vla_rl.checkpoint.provenance import Provenance, read_provenance
 from vla_rl.errors import UserError
+from vla_rl.evaluation.failures import GRID_SIZE, map_starts, sort_failures
 from vla_rl.evaluation.results import RESULTS_FILE, read_results
 from vla_rl.evaluation.statistics import describe, describe_change, wilson_interval
 from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
@@ -20,7 +22,7 @@ Series = list[tuple[int, float]]  # a chart's points: the iteration and the valu
 
 # Every release's pages have this line, from pages/base.html.
 _OWN_STYLE = b"body { font: 16px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem;"
-_PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "save")
+_PHASES = ("sync", "collect", "infer", "idle", "simulate", "render", "update", "validation", "save")
 _CHARTED_METRICS = (
     "entropy",
     "step_kl",
@@ -59,7 +61,7 @@ def write_run_report(run: Path, *stages: str) -> None:
         if (run / "eval" / stage / RESULTS_FILE).exists():
             evaluations[f"eval/{stage}"] = read_results(run / "eval" / stage)
     input_changes = [describe_input_change(change) for change in read_inputs(run).changes]
-    write_report(run, run.resolve().name, evaluations, read_metrics(run), input_changes)
+    write_report(run, run.resolve().name, evaluations, read_metrics(run), input_changes, read_provenance(run))
 
 
 def write_comparison_report(folder: Path, comparison: dict[str, Any]) -> None:
@@ -73,6 +75,7 @@ def write_report(
     evaluations: dict[str, dict[str, Any]],
     metrics: Metrics = (),
     input_changes: Sequence[str] = (),
+    provenance: Provenance | None = None,
 ) -> None:
     """Write a page of evaluations and training curves.
 
@@ -85,6 +88,8 @@ def write_report(
         evaluations=evaluations,
         metrics=metrics,
         input_changes=input_changes,
+        provenance=provenance,
+        validation=_validation_points(metrics),
         instructions=_instructions_by_task(evaluations),
         suite_success=_series_by_name(metrics, keys, "suite_success/"),
         task_success=_series_by_name(metrics, keys, "success/"),
@@ -105,8 +110,17 @@ def render(template: str, **values: Any) -> str:
         describe_coverage=describe_coverage,
         describe_perturbations=describe_perturbations,
         interval=_success_interval,
+        sort_failures=sort_failures,
+        map_starts=map_starts,
+        grid_size=GRID_SIZE,
         **values,
     )
+
+
+def _validation_points(metrics: Metrics) -> list[dict[str, float]]:
+    episodes = next((line["validation/episodes"] for line in metrics if line.get("validation/episodes")), 0)
+    curve = validation_curve(metrics) if episodes else []
+    return [{"iteration": iteration, "success_rate": rate, "episodes": episodes} for iteration, rate in curve]
 
 
 def _instructions_by_task(evaluations: dict[str, dict[str, Any]]) -> dict[str, str]:
@@ -120,12 +134,12 @@ def _instructions_by_task(evaluations: dict[str, dict[str, Any]]) -> dict[str, s
 
 
 def _series_by_name(metrics: Metrics, keys: list[str], prefix: str) -> dict[str, Series]:
-    return {key.removeprefix(prefix): _series(metrics, key) for key in keys if key.startswith(prefix)}
+    return {key.removeprefix(prefix): metric_series(metrics, key) for key in keys if key.startswith(prefix)}
 
 
 def _update_charts(metrics: Metrics, keys: list[str]) -> dict[str, Series]:
     charted_keys = [key for key in keys if key in _CHARTED_METRICS or key.startswith("reward/")]
-    return {key: _series(metrics, key) for key in charted_keys}
+    return {key: metric_series(metrics, key) for key in charted_keys}
 
 
 def _seconds_by_phase(metrics: Metrics) -> dict[str, float]:
@@ -144,7 +158,7 @@ def _peak_memory(metrics: Metrics, keys: list[str]) -> dict[str, float]:
     return peaks
 
 
-def _series(metrics: Metrics, key: str) -> Series:
+def metric_series(metrics: Metrics, key: str) -> Series:
     """Leave out the iterations in which the metric is missing or not finite."""
     return [(line["iteration"], line[key]) for line in metrics if key in line and math.isfinite(line[key])]
 

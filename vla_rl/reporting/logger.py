@@ -4,9 +4,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from vla_rl.checkpoint.metrics_file import amend_metrics, append_metrics, rewind_metrics
+from vla_rl.checkpoint.metrics_file import (
+    INITIAL_VALIDATION_SUCCESS,
+    VALIDATION_SUCCESS,
+    amend_metrics,
+    append_metrics,
+    rewind_metrics,
+)
 from vla_rl.display import Display
-from vla_rl.reporting.console import describe_iteration
+from vla_rl.reporting.console import describe_iteration, describe_validation
 from vla_rl.reporting.html import write_run_report
 from vla_rl.reporting.trackers import Tracker
 
@@ -34,13 +40,24 @@ class RunLogger:
         self._is_main = is_main
         self._display = display
         self._metrics: dict[str, Any] = {}
+        self._initial_metrics: dict[str, float] = {}
         self._report_due = 0.0
         if is_main:
             rewind_metrics(run, iterations_done)
         display.progress("Training", iterations_done, last_iteration)
 
+    def log_initial_validation(self, metrics: dict[str, float]) -> None:
+        """`metrics.jsonl` has no line for the start, so the first iteration's line takes the success rate."""
+        if VALIDATION_SUCCESS not in metrics:
+            return
+        self._initial_metrics = {INITIAL_VALIDATION_SUCCESS: metrics[VALIDATION_SUCCESS]}
+        self._display.say(describe_validation(metrics[VALIDATION_SUCCESS], int(metrics["validation/episodes"]), 0))
+        for tracker in self._trackers:
+            tracker.add({"iteration": 0} | metrics)
+
     def log(self, metrics: dict[str, float]) -> None:
-        self._metrics = metrics | {"save_seconds": 0.0}
+        self._metrics = metrics | self._initial_metrics | {"save_seconds": 0.0}
+        self._initial_metrics = {}
         if self._is_main:
             append_metrics(self._run, self._metrics)
 
@@ -51,6 +68,11 @@ class RunLogger:
 
     def flush(self) -> None:
         self._display.say(describe_iteration(self._metrics, self._last_iteration))
+        if VALIDATION_SUCCESS in self._metrics:
+            episodes = self._metrics["validation/episodes"]
+            self._display.say(
+                describe_validation(self._metrics[VALIDATION_SUCCESS], episodes, self._metrics["iteration"])
+            )
         self._display.progress("Training", self._metrics["iteration"], self._last_iteration)
         for tracker in self._trackers:
             tracker.add(self._metrics)

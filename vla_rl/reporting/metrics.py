@@ -4,6 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 
 from vla_rl.rewards.experience import Experience
+from vla_rl.rollout.trajectory import Trajectory
 from vla_rl.sim.mixture import suite_label
 from vla_rl.sim.protocol import Ending, Suite
 
@@ -39,6 +40,16 @@ def episode_metrics(experience: Experience, suite: Suite, success_only: bool) ->
         "env_steps": sum(trajectory.steps for trajectory in trajectories),
         "staleness": experience.staleness(),
     }
+
+
+def validation_metrics(trajectories: list[Trajectory], suite: Suite) -> dict[str, float]:
+    """There is no success rate if every episode ended in a fault."""
+    counted = [trajectory for trajectory in trajectories if trajectory.ending is not Ending.FAULT]
+    series: dict[str, list[float]] = defaultdict(list)
+    for trajectory in counted:
+        for key in ("success_rate", *_success_keys(suite, trajectory.episode.task)):
+            series[f"validation/{key}"].append(trajectory.success)
+    return {key: fmean(values) for key, values in series.items()} | {"validation/episodes": len(counted)}
 
 
 def _success_keys(suite: Suite, task: int) -> list[str]:

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
+from vla_rl.checkpoint.metrics_file import INITIAL_VALIDATION_SUCCESS
 from vla_rl.config.recipes import flatten
 from vla_rl.config.schema import Config, Log
 from vla_rl.errors import UserError
@@ -44,7 +45,7 @@ def _tag(key: str) -> str:
 
 
 def _tagged_scalars(metrics: dict[str, Any]) -> dict[str, float]:
-    return {_tag(key): float(value) for key, value in metrics.items()}
+    return {_tag(key): float(value) for key, value in metrics.items() if key != INITIAL_VALIDATION_SUCCESS}
 
 
 class TensorBoardTracker:
@@ -52,7 +53,7 @@ class TensorBoardTracker:
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides the iterations since the last save, which a resumed run repeats.
-        self._writer = SummaryWriter(str(run / "tensorboard"), purge_step=iterations_done + 1)
+        self._writer = SummaryWriter(str(run / "tensorboard"), purge_step=iterations_done + 1 if iterations_done else 0)
 
     def add(self, metrics: dict[str, Any]) -> None:
         for tag, value in _tagged_scalars(metrics).items():

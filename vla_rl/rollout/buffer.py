@@ -110,6 +110,8 @@ class ReplayBuffer:
 
     def export(self, columns: Sequence[str]) -> dict[str, Tensor]:
         """Return the rows that the next iteration will still sample, keyed `iteration/column`."""
+        if not self.iterations:  # as in a fork's first save
+            return {}
         index = self._index(rank=0)
         next_iteration = max(self.iterations) + 1
         index = index[index["iteration"] > next_iteration - self.keep]

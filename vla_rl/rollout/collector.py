@@ -127,6 +127,7 @@ class Collector:
                     trajectory = self._running.pop(result.slot).trajectory
                     trajectory.steps = result.steps
                     trajectory.ending = result.ending
+                    trajectory.progress = result.progress
                     on_finished(trajectory)
                     finished += 1
                     progress(finished, len(episodes))

@@ -52,6 +52,11 @@ class Rollouts(Protocol):
     def finish_iteration(self) -> Usage:
         """Give the learner its memory back, and return what the iteration's episodes cost."""
 
+    def evaluate(
+        self, episodes: list[Episode], temperature: float, version: int, progress: Progress
+    ) -> list[Trajectory]:
+        """Between iterations, play this rank's shard with the learner's weights. Nothing is stored for training."""
+
     def close(self) -> None: ...
 
 
@@ -85,6 +90,14 @@ class LocalRollouts:
     def finish_iteration(self) -> Usage:
         self._gathered.close()
         return self._collector.pop_usage()
+
+    def evaluate(
+        self, episodes: list[Episode], temperature: float, version: int, progress: Progress
+    ) -> list[Trajectory]:
+        self.sync_weights(version)
+        trajectories = self._collector.collect(self._ranks.shard(episodes), temperature, progress=progress)
+        self.finish_iteration()  # so that its cost is not counted as the next iteration's
+        return trajectories
 
     def close(self) -> None:
         self._pool.close()

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from vla_rl.sim.progress import EpisodeProgress
 from vla_rl.sim.protocol import Ending, Episode
 from vla_rl.sim.robot import RobotSpec
 from vla_rl.sim.units import ActionUnits, convert_actions
@@ -24,6 +25,7 @@ class Trajectory:
     env_rewards: list[float] = field(default_factory=list)  # the environment's own, for each chunk
     instructions: list[str] = field(default_factory=list)  # before each chunk, and at the end
     infos: list[dict[str, Any]] = field(default_factory=list)  # likewise, until the episode has been rewarded
+    progress: EpisodeProgress = field(default_factory=EpisodeProgress)
 
     @property
     def success(self) -> bool:
@@ -33,6 +35,16 @@ class Trajectory:
     def actions(self) -> np.ndarray:
         """The actions that ran, as [steps, action size]."""
         return np.concatenate(self.chunks)[: self.steps]
+
+    @property
+    def values_by_step(self) -> dict[int, float]:
+        """The critic's value at the start of each chunk, or of each action where it gives those."""
+        values: dict[int, float] = {}
+        first_step = 0
+        for chunk, value in zip(self.chunks, self.values, strict=False):
+            values |= dict(enumerate(value if isinstance(value, list) else [value], start=first_step))
+            first_step += len(chunk)
+        return {step: value for step, value in values.items() if step < self.steps}
 
     def in_units(self, units: ActionUnits, robot: RobotSpec) -> Self:
         """Return the same episode with its actions in other units."""

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl.sim.progress import EpisodeProgress, ProgressTracker
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite
 
 
 class EpisodeRunner:
     """Settles a world, then counts its steps and ends it at the limit."""
 
-    def __init__(self, simulator: Simulator, episode: Episode, suite: Suite) -> None:
+    def __init__(self, simulator: Simulator, episode: Episode, suite: Suite, tracks_progress: bool = False) -> None:
         self.episode = episode
         self.world = simulator.start(episode)
         self.steps = 0
@@ -29,6 +30,14 @@ class EpisodeRunner:
                 break
         self._read_feedback()
         self.reward = 0.0
+        self._tracker = ProgressTracker(self.world) if tracks_progress and not self._faulted else None
+
+    @property
+    def progress(self) -> EpisodeProgress:
+        """How far the episode got, once it has ended."""
+        if self._tracker is None or self.ending in (None, Ending.FAULT):
+            return EpisodeProgress()
+        return self._tracker.summarize(failed=not self.success)
 
     @property
     def success(self) -> bool:
@@ -41,6 +50,8 @@ class EpisodeRunner:
         self.ending = Ending.FAULT if self._faulted else self.world.step(action)
         if self.ending is None and self.steps >= self.episode.max_steps:
             self.ending = Ending.TIME_LIMIT
+        if self._tracker and self.ending is not Ending.FAULT:
+            self._tracker.update()
         self._read_feedback()
 
     def run_chunk(self, chunk: np.ndarray) -> None:

@@ -142,6 +142,15 @@ class Feedback(NamedTuple):
     instruction: str | None = None  # None: the earlier one stands, which at first is the task's
 
 
+class Manipulation(NamedTuple):
+    """What the gripper is doing. A target is an object that the goal asks to have moved."""
+
+    touches_target: bool
+    holds_target: bool
+    holds_other: bool
+    conditions: tuple[bool, ...] = ()  # whether each part of the goal holds
+
+
 class World(ABC):
     """One episode in progress. A simulator hosts any number at once, and they do not affect each other."""
 
@@ -158,6 +167,14 @@ class World(ABC):
 
     def feedback(self) -> Feedback:
         return Feedback()
+
+    def manipulation(self) -> Manipulation | None:
+        """Override it, and evaluations sort failures by how far they got. It must not change the episode."""
+        return None
+
+    def object_position(self) -> tuple[float, float] | None:
+        """Override it with the first target's x and y in metres, and evaluations show success by start position."""
+        return None
 
     def snapshot(self) -> Any:
         """Return this moment, which any episode of the same task and simulator can `restore`, any number of times."""

@@ -62,6 +62,13 @@ class Sft(Section):
     statistics: Literal["checkpoint", "dataset"] | None = Field(
         None, description="Which scale states and actions. Default: the checkpoint's, if it has any for `env.suite`."
     )
+    validation_share: float = Field(0.0, ge=0, lt=1, description="The share of the episodes to hold out.")
+    validate_every: int = Field(100, ge=1, description="Steps between validation losses, and lines on the console.")
+    log_every: int = Field(10, ge=1, description="Steps between the lines of `metrics.jsonl`.")
+    save_every: int = Field(500, ge=1, description="Steps between the checkpoints from which it resumes.")
+
+    def validates_after(self, step: int) -> bool:
+        return step % self.validate_every == 0 or step == self.steps
 
 
 class Offline(Section):

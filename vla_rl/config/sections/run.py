@@ -15,10 +15,16 @@ class Run(Section):
     iterations: int = Field(100, ge=1, description="Rounds of collecting and updating, critic warmup included.")
     save_every: int = Field(5, ge=1, description="Iterations between saves. The last one is always saved.")
     keep_saves: int = Field(2, ge=1, description="Saves to keep. Only the newest keeps its merged model.")
+    keep_every: int | None = Field(None, ge=1, description="Also save every so many iterations, and keep those saves.")
+    fork: Location | None = Field(
+        None, description="Go on from another run's save, with these settings: `RUN`, `RUN/best` or `RUN/saves/N`."
+    )
     merge: Literal["every_save", "end"] = Field(
         "every_save", description="When the adapter is merged into the base: at every save, or once, at the end."
     )
-    keep_best: bool = Field(True, description="Also keep the save whose training episodes succeeded most often.")
+    keep_best: bool = Field(
+        True, description="Also keep the best save: by validation with `eval.every`, and else by success in training."
+    )
     remote: Annotated[Location | None, BeforeValidator(switched_off)] = Field(
         None, description="An fsspec URL. Saves are copied there, and resumed from there."
     )
@@ -31,6 +37,9 @@ class Run(Section):
     threads: int | None = Field(
         None, ge=1, le=1024, description="Torch threads per rank. Default: the cores, shared out."
     )
+
+    def is_milestone(self, iteration: int) -> bool:
+        return self.keep_every is not None and iteration % self.keep_every == 0
 
 
 class Log(Section):
@@ -46,6 +55,10 @@ class Log(Section):
 class Eval(Section):
     episodes: int = Field(50, ge=1, le=MAX_EPISODES, description="Per task. LIBERO-Plus always has one.")
     seeds: int = Field(1, ge=1, le=MAX_EPISODES, description="Runs of each start, with consecutive seeds.")
+    every: int | None = Field(None, ge=1, description="Validate, and save, every so many iterations of a run.")
+    validation_episodes: int | None = Field(
+        None, ge=1, le=MAX_EPISODES, description="Per task, in each validation. Default: `eval.episodes`."
+    )
     protocol: str | None = Field(None, description="Limits, seeding and decoding. Default: the family's own.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy. Default: the protocol's.")
     top_k: int | None = Field(None, ge=1, description="Token policies: sample among the k likeliest bins.")

@@ -1,9 +1,11 @@
 """The supervised loop, for imitation, rewards and values. It streams the dataset, and shards the model as RL does."""
 
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -17,11 +19,13 @@ from vla_rl.errors import UserError
 from vla_rl.learner.optimizer import Optimizer, cosine
 from vla_rl.learner.sharding import ParallelModel
 from vla_rl.learner.supervised.task import Example, SupervisedTask
+from vla_rl.learner.supervised.validation import ValidationSet
 from vla_rl.policies.agent import Agent
 from vla_rl.runtime.devices import choose_device
 from vla_rl.runtime.random_streams import Stream
 from vla_rl.runtime.ranks import Ranks
 
+VALIDATION_LOSS = "validation/loss"
 _WARMUP_DIVISOR = 20  # the learning rate warms up over the first twentieth of the steps
 _FINAL_LOSS_STEPS = 20  # the reported loss is the mean over this many last steps
 
@@ -57,6 +61,13 @@ class StepCheckpoints(Protocol):
     def save_if_due(self, state: dict[str, Tensor], steps_done: int) -> None: ...
 
 
+class FitLogger(Protocol):
+    def begin(self, steps_done: int) -> None:
+        """Forget what was logged of later steps, since those are run again."""
+
+    def log(self, metrics: dict[str, float]) -> None: ...
+
+
 @torch.enable_grad()  # the user's code may have turned it off
 def fit(
     agent: Agent,
@@ -66,6 +77,8 @@ def fit(
     ranks: Ranks,
     display: Display,
     checkpoints: StepCheckpoints | None = None,
+    validation: ValidationSet | None = None,
+    logger: FitLogger | None = None,
 ) -> FitResult:
     """Train the agent on the task for `sft.steps` optimizer steps. Every rank runs this."""
     sft = settings.sft
@@ -81,14 +94,14 @@ def fit(
     state = optimizer.state() | {"losses": losses}
     steps_done = checkpoints.resume(state) if checkpoints else 0
     batches = islice(_sample_batches(task, dataset, sft, dp_ranks, rng), steps_done, None)
+    if logger:
+        logger.begin(steps_done)
+    log_time = time.monotonic()
 
     for step in range(steps_done, sft.steps):
         display.progress(task.label, step, sft.steps)
         window, examples = next(batches)
         dataset.load_window(window)
-        if checkpoints:  # so that a step's noise does not depend on where the fit resumed
-            step_seed = np.random.SeedSequence([settings.seed, dp_ranks.rank, step, Stream.SUPERVISED_NOISE])
-            torch.manual_seed(step_seed.generate_state(1).item())
         warmup = min(1, _WARMUP_DIVISOR * (step + 1) / sft.steps)
         optimizer.scale = warmup * cosine(step / sft.steps)
         losses[step] = _accumulate_gradients(model, task, window, examples, settings.learner.micro_batch)
@@ -97,8 +110,25 @@ def fit(
             raise UserError(
                 f"The gradient is not finite at step {step}. Check the demonstrations, or lower {settings.lr_key}."
             )
+
+        steps_done = step + 1
+        if steps_done % sft.log_every == 0 or sft.validates_after(steps_done):
+            recent_loss = losses[max(0, steps_done - sft.log_every) : steps_done].mean().item()
+            metrics = {
+                "iteration": steps_done,
+                "examples": steps_done * len(examples) * dp_ranks.world_size,
+                "loss": fmean(ranks.all_gather(recent_loss)),
+                "grad_norm": grad_norm,
+                "lr": sft.lr * optimizer.scale,
+                "update_seconds": time.monotonic() - log_time,
+            }
+            if validation and sft.validates_after(steps_done):
+                metrics[VALIDATION_LOSS] = validation.mean_loss(task, dp_ranks, ranks, settings.learner.micro_batch)
+            if logger:
+                logger.log(metrics)
+            log_time = time.monotonic()
         if checkpoints:
-            checkpoints.save_if_due(state, step + 1)
+            checkpoints.save_if_due(state, steps_done)
     display.progress(task.label, sft.steps, sft.steps)
 
     weights = optimizer.export(keep=ranks.is_main, prefix="weight/")

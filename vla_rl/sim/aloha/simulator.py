@@ -19,6 +19,7 @@ from vla_rl.sim.rendering.factory import create_renderer
 from vla_rl.sim.rendering.renderer import Renderer
 
 StartSeed = int | list[int]
+_OBJECT_POSITION = slice(17, 19)  # of the cube or the peg, in the physics state: after the time and the arms' 16 joints
 
 
 class _Moment(NamedTuple):
@@ -95,6 +96,10 @@ class AlohaWorld(World):
 
     def feedback(self) -> Feedback:
         return Feedback(self._moment.reward)
+
+    def object_position(self) -> tuple[float, float]:
+        x, y = self._moment.physics[_OBJECT_POSITION].tolist()
+        return x, y
 
     def snapshot(self) -> _Moment:
         return self._moment

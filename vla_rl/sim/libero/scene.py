@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import mujoco
@@ -13,6 +14,7 @@ from vla_rl.config.fields import RendererName
 from vla_rl.errors import UserError
 from vla_rl.sim.libero.arm import move_hand
 from vla_rl.sim.libero.contacts import ContactCheck
+from vla_rl.sim.libero.manipulation import ManipulationReader
 from vla_rl.sim.libero.variation import Variation
 from vla_rl.sim.perturbation.draw import Perturbation
 from vla_rl.sim.physics_state import INTEGRATION_STATE, get_physics_state
@@ -129,6 +131,10 @@ class CompiledScene(SharedScene[SceneState]):
     def _set_model_fields(self, fields: dict[str, np.ndarray]) -> None:
         for name, values in fields.items():
             getattr(self.model, name)[:] = values
+
+    @cached_property
+    def manipulation(self) -> ManipulationReader:
+        return ManipulationReader(self.env, self._is_libero)
 
     @property
     def table_centre(self) -> np.ndarray:

@@ -17,7 +17,7 @@ from vla_rl.sim.libero.scene_cache import SceneCache
 from vla_rl.sim.libero.variation import Variation
 from vla_rl.sim.perturbation.appearance import Appearance
 from vla_rl.sim.perturbation.draw import Perturbation
-from vla_rl.sim.protocol import Ending, Episode, Simulator, World
+from vla_rl.sim.protocol import Ending, Episode, Manipulation, Simulator, World
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 
@@ -148,6 +148,12 @@ class LiberoWorld(World):
     def image(self, camera: str) -> np.ndarray:
         assert self.scene.renderer, "the simulator was opened without cameras"
         return self._sensor.cameras.draw(self.scene.renderer, camera, self._sensor.captures[camera], self._steps)
+
+    def manipulation(self) -> Manipulation | None:
+        return self.enter().manipulation.read()
+
+    def object_position(self) -> tuple[float, float] | None:
+        return self.enter().manipulation.object_position()
 
     def snapshot(self) -> _Snapshot:
         observable_fields = {name: getattr(self._observable, name) for name in _OBSERVABLE_FIELDS}

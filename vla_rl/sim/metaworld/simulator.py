@@ -15,6 +15,7 @@ from vla_rl.sim.stability import has_diverged
 
 FIRST_EVALUATION_SEED = 2**32  # an episode's own seed is below this, so training never draws an evaluation start
 _ROBOT_STATE = slice(0, 4)  # of the stock observation. The rest gives away the objects and the goal.
+_OBJECT_POSITION = slice(4, 6)
 
 
 class _Snapshot(NamedTuple):
@@ -51,6 +52,10 @@ class MetaWorldWorld(World):
 
     def feedback(self) -> Feedback:
         return self._feedback
+
+    def object_position(self) -> tuple[float, float]:
+        x, y = self._observation[_OBJECT_POSITION].tolist()
+        return x, y
 
     def snapshot(self) -> _Snapshot:
         return _Snapshot(self._enter().get_state(), self._observation, self._feedback)

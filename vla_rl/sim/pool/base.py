@@ -10,6 +10,7 @@ import numpy as np
 
 from vla_rl.config import schema
 from vla_rl.errors import UserError
+from vla_rl.sim.progress import EpisodeProgress
 from vla_rl.sim.protocol import Capabilities, Ending, Episode, Simulator, Suite, View
 
 ArgumentT = TypeVar("ArgumentT")
@@ -32,6 +33,7 @@ class StepResult(NamedTuple):
     # A real robot's pool also gives these, and a batch gives `frames` if asked. The caller may keep them.
     frames: Mapping[str, np.ndarray] = {}  # as the view's cameras and `PoolSettings.frame_cameras` gave them
     expert_action: np.ndarray | None = None  # for this observation, with `PoolSettings.asks_expert`
+    progress: EpisodeProgress = EpisodeProgress()  # at the end, with `PoolSettings.tracks_progress`
 
 
 class Usage(NamedTuple):
@@ -49,6 +51,7 @@ class PoolSettings:
     start_worker: Any = None  # a `links.StartWorker`, when simulators run on other nodes
     frame_cameras: tuple[str, ...] = ()  # a real robot or a batch: cameras that are wanted besides the view's
     asks_expert: bool = False  # a real robot: whether its expert's action is wanted with each observation
+    tracks_progress: bool = False  # whether to find out how far each episode got, where the simulator can tell
 
     @classmethod
     def from_config(cls, config: schema.Config) -> Self:

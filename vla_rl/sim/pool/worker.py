@@ -22,6 +22,7 @@ from vla_rl.errors import UserError, WorkerError
 from vla_rl.sim.checks import EnvWarning, naming_env, observe_frame, read_numbers
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.pool.base import Command
+from vla_rl.sim.progress import EpisodeProgress
 from vla_rl.sim.protocol import Ending, Episode, Simulator, Suite, View
 
 
@@ -35,6 +36,7 @@ class SlotStatus(NamedTuple):
     reward: float
     info: dict[str, Any]
     checksum: int  # of the moment, by which a replay is checked
+    progress: EpisodeProgress = EpisodeProgress()
 
 
 class WorkerSetup(NamedTuple):
@@ -43,6 +45,7 @@ class WorkerSetup(NamedTuple):
     suite: Suite
     view: View
     slots: int  # of the whole pool
+    tracks_progress: bool = False
 
 
 class Call(NamedTuple):
@@ -97,6 +100,7 @@ class SimulatorHost:
         self.observations = SharedObservations(memory_fd, setup)
         self._view = setup.view
         self._suite = setup.suite
+        self._tracks_progress = setup.tracks_progress
         with naming_env(setup.suite.name):
             self._simulator = setup.suite.open(setup.view.cameras, setup.view.size)
         self._runners: dict[int, EpisodeRunner] = {}  # by slot
@@ -129,7 +133,7 @@ class SimulatorHost:
     def _simulate(self, slot: int, command: Command) -> EpisodeRunner:
         """Start an episode or run a chunk, and return the episode. One that has ended leaves its slot."""
         if isinstance(command, Episode):
-            self._runners[slot] = EpisodeRunner(self._simulator, command, self._suite)
+            self._runners[slot] = EpisodeRunner(self._simulator, command, self._suite, self._tracks_progress)
             return self._runners[slot]
 
         runner = self._runners[slot]
@@ -154,7 +158,9 @@ class SimulatorHost:
 
         self.observations.seconds[slot] = (simulated_time - start_time, rendered_time - simulated_time)
         checksum = _checksum(runner, state)
-        return SlotStatus(slot, runner.steps, runner.ending, runner.instruction, runner.reward, runner.info, checksum)
+        return SlotStatus(
+            slot, runner.steps, runner.ending, runner.instruction, runner.reward, runner.info, checksum, runner.progress
+        )
 
     def close(self) -> None:
         self._simulator.close()

@@ -69,7 +69,7 @@ class WorkerPool(EnvPool):
         self._workers: list[SupervisedWorker] = []
         self._forecast = Forecast(settings.workers)
 
-        setup = WorkerSetup(suite, view, self.capacity)
+        setup = WorkerSetup(suite, view, self.capacity, settings.tracks_progress)
         memory_fd = _create_anonymous_memory()
         self._finalizer = weakref.finalize(self, _shut_down, self._workers, memory_fd)
         self._observations = _reserve_observations(memory_fd, setup)
@@ -154,6 +154,7 @@ class WorkerPool(EnvPool):
             instruction=status.instruction,
             reward=status.reward,
             info=status.info,
+            progress=status.progress,
         )
 
     def map(

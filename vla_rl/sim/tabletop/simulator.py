@@ -10,7 +10,7 @@ import numpy as np
 from vla_rl.config.fields import RendererName
 from vla_rl.sim.perturbation.appearance import Appearance
 from vla_rl.sim.perturbation.draw import Perturber
-from vla_rl.sim.protocol import Ending, Episode, Task, World
+from vla_rl.sim.protocol import Ending, Episode, Manipulation, Task, World
 from vla_rl.sim.robot import LIBERO_ROBOT
 from vla_rl.sim.stability import has_diverged
 from vla_rl.sim.tabletop.scene import CompiledScene
@@ -57,6 +57,20 @@ class TabletopWorld(World):
         if has_diverged(data):
             return Ending.FAULT
         return Ending.SUCCESS if self.first_unmet_condition() is None else None
+
+    def manipulation(self) -> Manipulation:
+        targets = {condition[1] for condition in self.goal}
+        fingers = self._compiled.finger_geoms
+        return Manipulation(
+            touches_target=any(not fingers.isdisjoint(self._contact_geoms(name)) for name in targets),
+            holds_target=any(map(self.is_grasped, targets)),
+            holds_other=any(map(self.is_grasped, self.scene.objects.keys() - targets)),
+            conditions=tuple(bool(self._holds(*condition)) for condition in self.goal),
+        )
+
+    def object_position(self) -> tuple[float, float]:
+        x, y, _ = self.position(self.goal[0][1]).tolist()
+        return x, y
 
     def snapshot(self) -> Any:
         return copy.copy(self.data), self._appearance

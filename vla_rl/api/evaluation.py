@@ -1,87 +1,21 @@
-"""Training, evaluating, comparing, merging and labelling from Python. The commands of those names call these functions.
-
-`settings` maps a recipe's keys to values, as in `{"run.seed": 1}`, or lists `key=value` words. Bad input raises
-`vla_rl.UserError`. Heavy imports wait until the settings have been checked.
-"""
+"""Evaluating, comparing, and looking at episodes."""
 
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.config.options import Trait
-from vla_rl.config.recipes import DEFAULT, Overrides, load_config, load_run
+from vla_rl.config.recipes import Overrides, is_run, load_config, override_keys, shipped_recipes
 from vla_rl.config.schema import Config
 from vla_rl.display import Display, Terminal
 from vla_rl.errors import UserError
 from vla_rl.files import expand_home
-from vla_rl.folders import lock_folder, new_folder
+from vla_rl.folders import lock_folder, make_folder, new_folder
 
 if TYPE_CHECKING:
     from vla_rl.model_files.card import ModelCard
-
-__all__ = ["compare", "evaluate", "label", "merge", "metrics", "offline", "train"]
-
-
-def train(recipe: str | Path | None = DEFAULT, settings: Overrides = (), *, display: Display | None = None) -> Path:
-    """Start or resume a run, and return its folder."""
-    config, run = load_run(recipe, settings)
-
-    from vla_rl.runtime.devices import torch_threads
-    from vla_rl.train import train as run_stages
-
-    with torch_threads(config.run.threads):
-        run_stages(config, run, display or Terminal())
-    return run
-
-
-def offline(
-    datasets: str | Path | Sequence[str | Path],
-    out: str | Path,
-    settings: Overrides = (),
-    *,
-    recipe: str | Path | None = None,
-    demos: str | Path | Sequence[str | Path] = (),
-    display: Display | None = None,
-) -> Path:
-    """Start or continue improving `policy.path` from stored episodes, and return the merged model's folder."""
-    config = load_config(recipe, settings, command="offline")
-    folder = expand_home(out)
-    if not datasets:
-        raise UserError("Name a dataset of the policy's own episodes.")
-
-    from vla_rl.cluster.launch import Cluster
-    from vla_rl.cluster.resources import fit_ranks_to_machine
-    from vla_rl.offline.stages import improve
-    from vla_rl.reporting.hardware import reporting_launch
-    from vla_rl.runtime.devices import torch_threads
-
-    config = fit_ranks_to_machine(config)
-    with torch_threads(config.run.threads), Cluster.without_actors(config, folder) as cluster:
-        launch = reporting_launch(cluster, suites=[], model=config.policy.path)
-        improve(config, _as_paths(datasets), _as_paths(demos), folder, display or Terminal(), launch)
-    return folder / "merged"
-
-
-def _as_paths(names: str | Path | Sequence[str | Path]) -> list[Path]:
-    return [Path(names)] if isinstance(names, str | Path) else [Path(name) for name in names]
-
-
-def label(dataset: str | Path, successes: Iterable[int] = (), failures: Iterable[int] = ()) -> list[dict[str, Any]]:
-    """Give episodes of a recording their outcomes, by their numbers. Return a description of each of its episodes."""
-    from vla_rl.data.recording.labels import label_episodes
-
-    return label_episodes(expand_home(dataset), set(successes), set(failures))
-
-
-def metrics(run: str | Path) -> list[dict[str, Any]]:
-    """Return the metrics of each iteration so far."""
-    from vla_rl.checkpoint.metrics_file import read_metrics
-
-    folder = expand_home(run)
-    if not (folder / "metrics.jsonl").is_file():
-        raise UserError(f"{folder} has no metrics.jsonl. Name a run's folder.")
-    return read_metrics(folder)
 
 
 def evaluate(
@@ -92,13 +26,21 @@ def evaluate(
     recipe: str | Path | None = None,
     display: Display | None = None,
 ) -> dict[str, Any]:
-    """Start or continue an evaluation in `out`, and return the content of its `results.json`."""
-    config = load_config(recipe, settings, command="eval")
+    """Start or continue an evaluation in `out`, and return the content of its `results.json`.
+
+    `recipe` may also be an earlier evaluation's `results.json`, or its folder, whose settings are then taken.
+    """
+    earlier_path = _find_results_file(recipe)
+    if earlier_path:
+        earlier, config = _load_earlier_settings(earlier_path, settings)
+    else:
+        earlier, config = None, load_config(recipe, settings, command="eval")
     folder = Path(os.path.realpath(expand_home(out)))  # once, since a run may move its link `latest`
 
     from vla_rl.cluster.launch import Cluster
     from vla_rl.cluster.resources import fit_ranks_to_machine
     from vla_rl.doctor.preflight import check_robot_processes
+    from vla_rl.evaluation.differences import describe_differences
     from vla_rl.evaluation.multi_suite import evaluate_suites, plan_evaluations
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.policies.loading import Checkpoint
@@ -113,6 +55,9 @@ def evaluate(
     check_robot_processes(config, config.env.suite)
     suites = find_suites(config.env.suite, eval_settings.env)
     evaluations = plan_evaluations(eval_settings, suites, model)
+    if earlier and not config.eval.protocol and evaluations[0].protocol_name != _first_protocol(earlier):
+        config = config.changed("eval", protocol=_first_protocol(earlier))  # it was another family's default
+        evaluations = plan_evaluations(EvalSettings.from_config(config), suites, model)
 
     with torch_threads(config.run.threads), lock_folder(folder):
         check_report(folder)
@@ -121,7 +66,35 @@ def evaluate(
             launch = reporting_launch(cluster, suites, model)
             results = evaluate_suites(evaluations, folder, display or Terminal(), launch)
         write_evaluation_report(folder)
+    for difference in describe_differences(earlier, results) if earlier else ():
+        warnings.warn(f"Comparing with {earlier_path}: {difference}", stacklevel=1)
     return results
+
+
+def _find_results_file(recipe: str | Path | None) -> Path | None:
+    """A recipe may be written in JSON too, but none has a list of suites."""
+    if recipe is None or str(recipe) in shipped_recipes():
+        return None
+    path = expand_home(recipe)
+    if os.path.isfile(path / "results.json"):  # noqa: PTH113  (pathlib's raises for a name that is too long)
+        return path / "results.json"
+    if path.suffix != ".json" or not os.path.isfile(path):  # noqa: PTH113
+        return None
+    return path if path.name == "results.json" or b'"suites"' in path.read_bytes() else None
+
+
+def _load_earlier_settings(path: Path, settings: Overrides) -> tuple[dict[str, Any], Config]:
+    from vla_rl.evaluation.repeat import trusted_keys
+    from vla_rl.evaluation.results import read_results_file
+
+    settings = settings if isinstance(settings, Mapping) else list(settings)  # they are read twice
+    earlier = read_results_file(path)
+    keys = trusted_keys(earlier, path, override_keys(settings))
+    return earlier, load_config(None, settings, command="eval", defaults=keys)
+
+
+def _first_protocol(results: dict[str, Any]) -> str:
+    return str(results["protocol"]).partition(", ")[0]
 
 
 def _default_to_trained_suite(config: Config, card: "ModelCard") -> Config:
@@ -167,16 +140,27 @@ def compare(
     return comparison
 
 
-def merge(
-    adapter: str | Path,
-    out: str | Path,
-    base: str | Path | None = None,
-    *,
-    force: bool = False,
-    display: Display | None = None,
-) -> float:
-    """Write a full checkpoint, and return the share of the adapter's effect that was lost to rounding."""
-    from vla_rl.checkpoint.merge import merge as merge_adapter
+def render(
+    source: str | Path, episode: int, out: str | Path, settings: Overrides = (), *, display: Display | None = None
+) -> Path:
+    """Write a video of one episode of an evaluation or a dataset, with every camera and plots. Return its path."""
+    folder = expand_home(source)
+    video = expand_home(out)
+    settings = settings if isinstance(settings, Mapping) else list(settings)  # they are read twice
+    if video.suffix.lower() != ".mp4":
+        raise UserError(f"The video is an MP4 file. Name one, as in {video / 'episode.mp4'}.")
+    if os.path.lexists(video):
+        raise UserError(f"{video} already exists. Name a new file, or remove it.")
+    if is_run(folder):
+        raise UserError(f"{folder} is a run. Name {folder / 'eval/after'} or, with run.record, {folder / 'dataset'}.")
 
-    base_name = str(base) if base else None
-    return merge_adapter(adapter, expand_home(out), base_name, force, display or Terminal())
+    from vla_rl.inspection.recorded import read_evaluated, read_stored
+    from vla_rl.inspection.video import write_episode_video
+
+    if (folder / "results.json").exists() or (folder / "episodes.jsonl").exists():
+        record = read_evaluated(folder, episode, settings, display or Terminal())
+    else:
+        record = read_stored(folder, episode, settings)
+    make_folder(video.parent)
+    write_episode_video(record, video)
+    return video

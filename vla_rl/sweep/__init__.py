@@ -1,0 +1,1 @@
+"""`vla-rl sweep`: a run for every combination of some settings."""

@@ -1,0 +1,105 @@
+"""The stages before RL that runs with the same settings for them make only once."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vla_rl.checkpoint.config_changes import find_conflicts
+from vla_rl.config.commands import may_imitate, reads_key
+from vla_rl.config.recipes import flatten, is_run, load_config
+from vla_rl.config.schema import Config
+from vla_rl.evaluation.results import RESULTS_FILE
+from vla_rl.folders import LOCK_FILE, has_content, new_folder
+from vla_rl.sweep.plan import PlannedRun
+
+_EVALUATION = "eval/before"
+STAGE_NAMES = {"demos": "the demonstrations", "base": "the imitated policy", _EVALUATION: "the first evaluation"}
+
+
+class SharedStages:
+    """A stage is known by its folder in a run, and by the settings that decide it."""
+
+    def __init__(self, runs: Sequence[PlannedRun]) -> None:
+        self._runs = runs
+        self._keys = {run.name: _stage_keys(run.config) for run in runs}
+
+    def must_wait(self, run: PlannedRun, running: Iterable[PlannedRun]) -> bool:
+        """Whether one of the running runs is about to make a stage that this one lacks."""
+        for stage in self._missing_stages(run):
+            is_under_way = any(self._have_same(run, other, stage) for other in running)
+            if is_under_way and self._find_donor(run, stage) is None and not self._is_moot(run, stage):
+                return True
+        return False
+
+    def copy_into(self, run: PlannedRun) -> list[str]:
+        """Give a run, whose lock the caller holds, what others have made. Return those stages."""
+        copied = []
+        for stage in self._missing_stages(run):
+            donor = self._find_donor(run, stage)
+            if donor:
+                link_or_copy = shutil.copy2 if stage == _EVALUATION else _link_or_copy
+                with new_folder(run.folder / stage) as scratch:
+                    ignore = shutil.ignore_patterns(".*")
+                    shutil.copytree(
+                        donor / stage, scratch, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True
+                    )
+                copied.append(stage)
+        return copied
+
+    def _missing_stages(self, run: PlannedRun) -> list[str]:
+        return [stage for stage in self._keys[run.name] if not has_content(run.folder / stage)]
+
+    def _have_same(self, run: PlannedRun, other: PlannedRun, stage: str) -> bool:
+        return self._keys[other.name].get(stage) == self._keys[run.name][stage]
+
+    def _is_moot(self, run: PlannedRun, stage: str) -> bool:
+        """A run that was evaluated without this stage shows that its `policy.path` could already act."""
+        others = [other for other in self._runs if self._have_same(run, other, stage)]
+        return any(_is_finished(other.folder, _EVALUATION) for other in others)
+
+    def _find_donor(self, run: PlannedRun, stage: str) -> Path | None:
+        for other in self._runs:
+            if self._have_same(run, other, stage) and _is_finished(other.folder, stage) and is_run(other.folder):
+                recorded = load_config(other.folder / "config.yaml")  # the sweep may have had other settings then
+                if _stage_keys(recorded).get(stage) == self._keys[run.name][stage]:
+                    return other.folder
+        return None
+
+
+def _stage_keys(config: Config) -> dict[str, str]:
+    settings = flatten(config)
+    evaluation = {key for key in settings if reads_key("eval", key, config)}
+    evaluation = _decisive(evaluation) | {key for key in evaluation if key.startswith(("eval.", "rollout."))}
+    evaluation |= {"policy.path", "run.fork"}
+    stages = {_EVALUATION: evaluation}
+    if may_imitate(config) and config.run.fork is None:
+        demos = _decisive(key for key in settings if reads_key("collect", key, config))
+        if config.policy.path:  # a bare model says which cameras are recorded
+            demos |= {key for key in settings if key.startswith("policy.")}
+        base = demos | _decisive(key for key in settings if reads_key("sft", key, config))
+        stages = {"demos": demos, "base": base, _EVALUATION: base | evaluation}
+    return {stage: json.dumps({key: settings[key] for key in sorted(keys)}) for stage, keys in stages.items()}
+
+
+def _decisive(keys: Iterable[str]) -> set[str]:
+    """Leave out the keys that say only where and how fast a stage goes."""
+    return set(find_conflicts({}, dict.fromkeys(keys, True), files_may_move=False))
+
+
+def _is_finished(run: Path, stage: str) -> bool:
+    folder = run / stage
+    if stage == _EVALUATION:
+        return (
+            (folder / RESULTS_FILE).exists() and (folder / "report.html").exists() and not (folder / LOCK_FILE).exists()
+        )
+    return has_content(folder)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    """These files are never written again, so runs can share their room on the disk."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
