@@ -32,7 +32,7 @@ def evaluate(
     """
     earlier_path = _find_results_file(recipe)
     if earlier_path:
-        earlier, config = _load_earlier_settings(earlier_path, settings)
+        earlier, config = _load_earlier_settings(earlier_path, settings, checkpoint)
     else:
         earlier, config = None, load_config(recipe, settings, command="eval")
     folder = Path(os.path.realpath(expand_home(out)))  # once, since a run may move its link `latest`
@@ -83,13 +83,21 @@ def _find_results_file(recipe: str | Path | None) -> Path | None:
     return path if path.name == "results.json" or b'"suites"' in path.read_bytes() else None
 
 
-def _load_earlier_settings(path: Path, settings: Overrides) -> tuple[dict[str, Any], Config]:
+def _load_earlier_settings(path: Path, settings: Overrides, checkpoint: str | Path) -> tuple[dict[str, Any], Config]:
+    """The `policy.*` keys say how the earlier weights were to be read, so other weights get only the dtype."""
     from vla_rl.evaluation.repeat import trusted_keys
     from vla_rl.evaluation.results import read_results_file
+    from vla_rl.policies.loading import Checkpoint
 
     settings = settings if isinstance(settings, Mapping) else list(settings)  # they are read twice
     earlier = read_results_file(path)
     keys = trusted_keys(earlier, path, override_keys(settings))
+    own_keys = [key for key in keys if key.startswith("policy.") and key != "policy.dtype"]
+    if own_keys and earlier["suites"][0]["settings"].get("weights") != Checkpoint.find(checkpoint).fingerprint():
+        warnings.warn(
+            f"{path} is of other weights, so these are not taken from it: {', '.join(own_keys)}.", stacklevel=1
+        )
+        keys = {key: value for key, value in keys.items() if key not in own_keys}
     return earlier, load_config(None, settings, command="eval", defaults=keys)
 
 

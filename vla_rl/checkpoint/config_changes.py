@@ -48,6 +48,11 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
         )
 
 
+def decides_learning(key: str) -> bool:
+    """An extension may also mark keys of its own as free to change: see `changeable_options`."""
+    return not key.startswith(_CHANGEABLE_PREFIXES)
+
+
 def find_conflicts(old_values: dict[str, Any], new_values: dict[str, Any], files_may_move: bool) -> list[str]:
     """Return the keys that differ, of those that decide what a run learns."""
     changeable_keys = changeable_options()
@@ -56,7 +61,7 @@ def find_conflicts(old_values: dict[str, Any], new_values: dict[str, Any], files
 
     conflicts = []
     for key in new_values | old_values:
-        if key in changeable_keys or key.startswith(_CHANGEABLE_PREFIXES):
+        if key in changeable_keys or not decides_learning(key):
             continue
         old_value = old_values.get(key)
         new_value = new_values.get(key)

@@ -1,6 +1,7 @@
 """Starting a run from a save of another, for `run.fork`. It takes over whatever still fits under its own settings."""
 
 import shutil
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from torch import Tensor
 from vla_rl.checkpoint.checksums import find_damage
 from vla_rl.checkpoint.config_changes import find_conflicts
 from vla_rl.checkpoint.metrics_file import read_metrics, write_metrics
-from vla_rl.checkpoint.provenance import ForkOrigin, record_fork
+from vla_rl.checkpoint.provenance import ForkOrigin, read_provenance, record_fork
 from vla_rl.checkpoint.run_folder import check_folder
-from vla_rl.checkpoint.saves import latest_save, saved_iteration
+from vla_rl.checkpoint.saves import latest_save, run_of, saved_iteration
 from vla_rl.checkpoint.state import open_saved_state
 from vla_rl.config.recipes import flatten, is_run, load_config
 from vla_rl.config.schema import Config
@@ -56,7 +57,7 @@ class Fork:
             raise UserError(
                 f"A fork goes on counting from its save's iteration, {info.iteration}. Set run.iterations above that."
             )
-        parent = next((folder for folder in save.parents[:2] if is_run(folder)), None)
+        parent = run_of(save)
         base = _find_base(save, info, parent, given_base)
         return cls(save, info, base, parent, _changed_settings(parent, config))
 
@@ -80,6 +81,28 @@ class Fork:
         saved_scale = Adapter(self.save / "adapter").scale
         if any(".lora_" in key for key in learned) and abs(saved_scale - config.lora.scale) > 1e-9:
             raise UserError(f"{self.save} scales its adapters by {saved_scale:g}, not {config.lora.scale:g}. {advice}")
+        if self._starts_new_critic(agent) and config.algo.critic_warmup <= self.info.iteration:
+            warnings.warn(
+                f"The fork's critic starts untrained, and algo.critic_warmup counts from iteration 1. To warm it up "
+                f"for N iterations, set that to {self.info.iteration} + N.",
+                stacklevel=1,
+            )
+
+    def _starts_new_critic(self, agent: Agent) -> bool:
+        if agent.value_head is None:
+            return False
+        name = "critic" if agent.critic else "state"
+        if not self._can_restore(name):
+            return True
+        saved_shapes = open_saved_state(self.save, name).shapes
+        weights = agent.value_head.named_parameters(prefix="weight/value_head")
+        return any(saved_shapes.get(key) != weight.shape for key, weight in weights)
+
+    def _can_restore(self, name: str) -> bool:
+        """A separate critic's adapters mean nothing on another network."""
+        if name == "critic" and "critic.path" in self.changed_settings:
+            return False
+        return name == "state" or (self.save / name).is_dir()
 
     def prepare_folder(self, run: Path, needs_base: bool) -> None:
         """Give the locked folder `run` its history so far and, if it has no `policy.path` for it, the base."""
@@ -93,6 +116,7 @@ class Fork:
             run=self.info.run,
             iteration=self.info.iteration,
             changed_settings=self.changed_settings,
+            used_test_starts=self.parent is not None and _used_test_starts(self.parent),
         )
         record_fork(run, origin)
 
@@ -100,7 +124,7 @@ class Fork:
         """Load the weights and the optimizers' states that fit. Return the names of the networks that start anew."""
         new_networks = []
         for name, state in states.items():
-            if name != "state" and not (self.save / name).is_dir():
+            if not self._can_restore(name):
                 new_networks.append(name)
                 continue
             saved = open_saved_state(self.save, name)
@@ -149,6 +173,10 @@ def _changed_settings(parent: Path | None, config: Config) -> dict[str, tuple[ob
     after = flatten(config)
     keys = find_conflicts(before, after, files_may_move=True)
     return {key: (before.get(key), after.get(key)) for key in keys if key != "run.fork"}
+
+
+def _used_test_starts(run: Path) -> bool:
+    return load_config(run / "config.yaml").rollout.starts == "evaluation" or read_provenance(run).inherits_test_starts
 
 
 def _by_network(state: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -18,6 +18,7 @@ class ForkOrigin(Section):
     run: str | None  # the random ID of its run
     iteration: int
     changed_settings: dict[str, tuple[Any, Any]]  # each one's value there, and here
+    used_test_starts: bool = False  # whether it, or a run that it was forked from, had `rollout.starts=evaluation`
 
 
 class Setup(Section):
@@ -37,6 +38,10 @@ class Provenance(Section):
     format: int = FORMAT
     fork: ForkOrigin | None = None
     setups: tuple[Setup, ...] = ()
+
+    @property
+    def inherits_test_starts(self) -> bool:
+        return self.fork is not None and self.fork.used_test_starts
 
 
 def read_provenance(run: Path) -> Provenance:

@@ -193,6 +193,15 @@ def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
             "keeps fewer saves, and its next save removes the others.",
             stacklevel=1,
         )
+    validation_keys = {"validation_episodes", "episodes", "temperature", "protocol"}
+    same_validation = recorded.eval.model_dump(include=validation_keys) == config.eval.model_dump(
+        include=validation_keys
+    )
+    if recorded.eval.every and config.run.keep_best and not (config.eval.every and same_validation):
+        warnings.warn(
+            f"{run} was validated with other settings so far. Those scores still count for {run / 'best'}.",
+            stacklevel=1,
+        )
     milestones = [int(save.name) for save in saves.kept_saves(run) if recorded.run.is_milestone(int(save.name))]
     if not all(map(config.run.is_milestone, milestones)):
         warnings.warn(

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 from vla_rl.checkpoint.checksums import MERGED_PREFIX, find_damage, without_merged
+from vla_rl.config.recipes import is_run
 from vla_rl.errors import NewerFormat, UserError
 from vla_rl.files import atomic_write, flush, partial_path
 from vla_rl.folders import has_content, remove_files, set_aside
@@ -22,6 +23,11 @@ _PART_NAME = re.compile(
 
 def save_path(run: Path, iteration: int) -> Path:
     return run / "saves" / f"{iteration:06d}"
+
+
+def run_of(save: Path) -> Path | None:
+    """Return the run that a save lies in, unless it was copied out of that."""
+    return next(filter(is_run, save.parents[:2]), None)
 
 
 def latest_save(run: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import ray
@@ -33,6 +33,7 @@ class ActorRollouts:
         self._ranks = ranks
         self._actors = ranks.actors
         self._timeout_s = spec.pool.faults.timeout_s
+        self._episodes_per_iteration = spec.settings.episodes
         self._bucket_size = int(spec.settings.bucket_mib * _FLOATS_PER_MIB)
         self._broadcast_group: Any = None
         self._pending: dict[tuple[Episode, ...], list[Any]] = {}  # the actors and calls for this rank's shard
@@ -89,9 +90,16 @@ class ActorRollouts:
     def evaluate(
         self, episodes: list[Episode], temperature: float, version: int, progress: Progress
     ) -> list[Trajectory]:
+        """They go in pieces of an iteration's size, since that is what `faults.timeout_s` allows for."""
         self.sync_weights(version)
-        calls = [actor.evaluate.remote(part, temperature) for actor, part in self._assign(episodes)]
-        return [trajectory for part in get_results(calls, self._timeout_s) for trajectory in part]
+        trajectories: list[Trajectory] = []
+        for first in range(0, len(episodes), self._episodes_per_iteration):
+            progress(first, len(episodes))
+            piece = episodes[first : first + self._episodes_per_iteration]
+            calls = [actor.evaluate.remote(part, temperature) for actor, part in self._assign(piece)]
+            trajectories += chain.from_iterable(get_results(calls, self._timeout_s))
+        progress(len(episodes), len(episodes))
+        return trajectories
 
     def collect(self, episodes: list[Episode], storage: RolloutStorage, progress: Progress) -> list[Trajectory]:
         self.prefetch(episodes)

@@ -22,6 +22,7 @@ from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.protocols import check_settings
+from vla_rl.evaluation.validation import warn_of_other_rules
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import check_tensor_parallel
@@ -95,6 +96,7 @@ def check_recipe(config: Config, suite: Suite) -> None:
         check_settings(config.eval, member)
     check_job_size(config, suite)
     check_trackers(config.log)
+    warn_of_other_rules(config)
     algorithm = make_algorithm(AlgorithmSettings.from_config(config))
     algorithm.check_user_code()
     if config.reward.function:

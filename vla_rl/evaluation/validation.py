@@ -1,5 +1,6 @@
 """Evaluating a run on its way, for `eval.every`, from starts that neither training nor the final evaluation uses."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -66,3 +67,21 @@ def validation_episodes(config: schema.Config, suite: Suite, task: int, protocol
             episode = replace(template, task=task, seed=index, init_state=None, reset_index=1)
         episodes.append(episode)
     return episodes
+
+
+def warn_of_other_rules(config: schema.Config) -> None:
+    """Validation plays on training's simulators, with training's policy. Name the keys that so do not hold for it."""
+    if config.eval.every is None:
+        return
+    ignored = []
+    if config.evaluation_env != config.env:
+        ignored += ["eval.renderer", "eval.perturbed"]
+    if (config.eval.top_k, config.eval.top_p) != (
+        config.rollout.top_k,
+        config.rollout.top_p,
+    ) and config.eval.temperature:
+        ignored += ["eval.top_k", "eval.top_p"]
+    if config.eval.protocol:
+        ignored.append("the policy options and the frame size of eval.protocol")
+    if ignored:
+        warnings.warn(f"Validation takes training's settings in place of {', '.join(ignored)}.", stacklevel=1)

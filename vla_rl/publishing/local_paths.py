@@ -1,8 +1,9 @@
-"""Taking this machine's paths out of what is published. A file is then known by its name alone."""
+"""Taking this machine's paths, and what looks like a secret, out of what is published."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,38 +11,66 @@ from vla_rl.errors import UserError
 from vla_rl.files import write_text
 from vla_rl.model_files import hub
 
-# The folders of a path, which may be one of several, and may follow a prefix as in `gym:/folder/file.py:Env`.
-_FOLDERS = re.compile(r"(?:^|(?<=[:,=]))(?:~[\w.-]*|\.\.?)?/(?!/)(?:[^:\n]*?/)?(?=[^/:,\n]+/?(?:$|[:,]))")
-_VOCABULARIES = ("*tokenizer.json", "*vocab.json", "added_tokens.json")  # their tokens may look like paths
-_TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py", ".jinja")
-_WORDS = ("instruction", "prompt_suffix", "chat_template", "vocabulary", "content")  # keys whose values are no paths
+WITHHELD = "withheld"
+
+# The folders of a path, which may follow a prefix, as in `gym:/folder/file.py:Env` or `--scene /folder/file.xml`.
+_FOLDERS = re.compile(r"(?:^|(?<=[:=\s]))(?:file://)?(?:~[\w.-]*|\.\.?)?/(?![/\s])(?:[^:]*/)?(?=[^/:])")
+_BETWEEN_PATHS = re.compile(r",(?=[/~.]|gym:)")  # a folder's name may hold a comma too
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+_SECRET_KEY = re.compile(
+    r"(?i)(api|access|private)_?key|secret|passw|credential|(^|\.|hf_|hub_|auth_|access_|api_)token$"
+)
+# Keys whose values are words, or the names of an observation's entries. Those may look like paths, as ROS topics do.
+_WORDS_KEY = re.compile(r"(^|\.)(instruction|prompt_suffix|chat_template|vocabulary|content|(?!stats_)\w+_keys?)(\.|$)")
+_VOCABULARIES = ("*tokenizer.json", "*vocab.json", "added_tokens.json")
+_TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py", ".sh", ".jinja")
 
 
 def without_folders(text: str) -> str:
     """Reduce each path in a text to its last name. One in the hub's cache becomes the name that it has on the hub."""
-    return hub.name_of_snapshot(text) or _FOLDERS.sub("", text)
+    parts = _BETWEEN_PATHS.split(_LOGIN_IN_URL.sub("", text))
+    return hub.name_of_snapshot(text) or ",".join(_FOLDERS.sub("", part) for part in parts)
 
 
-def scrub(content: Any) -> Any:
-    """Apply `without_folders` to every text in a JSON value. Keys count too: statistics go by their suite's name."""
-    if isinstance(content, dict):
-        return {without_folders(key): value if key in _WORDS else scrub(value) for key, value in content.items()}
-    if isinstance(content, list | tuple):
-        return [scrub(item) for item in content]
-    return without_folders(content) if isinstance(content, str) else content
+class Scrubber:
+    """Gives a path the same short name wherever it occurs, and two paths never one: statistics go by such names."""
 
+    def __init__(self, cameras: Collection[str] = ()) -> None:
+        self._short_names = {camera: camera for camera in cameras}
 
-def scrub_json_files(folder: Path) -> None:
-    for path in folder.rglob("*.json"):
-        if any(map(path.match, _VOCABULARIES)):
-            continue
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError:  # nothing loads it, and `require_absent` still reads it as text
-            continue
-        scrubbed = scrub(content)
-        if json.dumps(scrubbed) != json.dumps(content):
-            write_text(path, json.dumps(scrubbed, indent=2) + "\n")
+    def scrub(self, content: Any, key: str = "") -> Any:
+        """Return a JSON value, which stands under `key`, without folders and secrets."""
+        if isinstance(content, str) and _SECRET_KEY.search(key):
+            return WITHHELD
+        if _WORDS_KEY.search(key):
+            return content
+        if isinstance(content, dict):
+            return {self._shorten(name): self.scrub(value, name) for name, value in content.items()}
+        if isinstance(content, list | tuple):
+            return [self.scrub(item, key) for item in content]
+        return self._shorten(content) if isinstance(content, str) else content
+
+    def scrub_json_files(self, folder: Path) -> None:
+        for path in sorted(folder.rglob("*.json")):
+            if any(map(path.match, _VOCABULARIES)):
+                continue
+            try:
+                content = json.loads(path.read_bytes())
+            except ValueError:  # nothing loads it, and `require_absent` still reads it as text
+                continue
+            scrubbed = self.scrub(content)
+            if json.dumps(scrubbed) != json.dumps(content):
+                write_text(path, json.dumps(scrubbed, indent=2) + "\n")
+
+    def _shorten(self, text: str) -> str:
+        if text in self._short_names:
+            return self._short_names[text]
+        short = without_folders(text)
+        if short != text:
+            taken = set(self._short_names.values())
+            candidates = (short if number == 1 else f"{short}-{number}" for number in count(1))
+            short = self._short_names[text] = next(name for name in candidates if name not in taken)
+        return short
 
 
 def require_absent(folder: Path, local_folders: Iterable[Path]) -> None:

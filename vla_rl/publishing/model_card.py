@@ -1,6 +1,5 @@
 """The model card, `README.md`: the base, the settings, the scores with their protocol, and how to repeat them."""
 
-import os
 import re
 import shlex
 from pathlib import Path
@@ -21,16 +20,16 @@ from vla_rl.evaluation.statistics import describe
 from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
 from vla_rl.model_files import hub
 from vla_rl.policies.loading import Checkpoint
-from vla_rl.publishing.local_paths import scrub, without_folders
+from vla_rl.publishing.local_paths import Scrubber
 from vla_rl.publishing.source import PublishedSource, weights_of
 from vla_rl.reporting.plots import printable
 
 SETTINGS_FILE = "training.yaml"
 # These name places and accounts, and decide nothing that is learned.
-_PRIVATE_PREFIXES = ("run.dir", "run.remote", "rollout.spill_dir", "cluster.address", "log.")
+_PRIVATE_PREFIXES = ("run.dir", "run.fork", "run.remote", "rollout.spill_dir", "cluster.address", "log.")
 # Their values may be relative paths, which look like any other text.
 _FILE_KEYS = (
-    "run.fork", "critic.path", "reward.model", "reward.function", "algo.name", "algo.loss", "policy.family",
+    "critic.path", "reward.model", "reward.function", "algo.name", "algo.loss", "policy.family",
     "env.wrapper", "env.perturb.paraphrases",
 )  # fmt: skip
 _MAX_TASK_ROWS = 130
@@ -48,12 +47,14 @@ class ModelCardWriter:
         self,
         source: PublishedSource,
         published: Checkpoint,
+        scrubber: Scrubber,
         hub_name: str | None,
         folder_name: str,
         rounding_loss: float | None,
     ) -> None:
         self._source = source
         self._published = published
+        self._scrubber = scrubber
         self._name = hub_name or folder_name
         self._location = hub_name or f"./{folder_name}"
         self._rounding_loss = rounding_loss
@@ -74,7 +75,8 @@ class ModelCardWriter:
             name=self._name,
             location=repr(self._location),
             card=card,
-            family=card.policy.get("family") or self._published.family(schema.Policy(), None).name,
+            family=card.policy.get("family") or self._source.policy.family,
+            cameras=self._source.policy.view.cameras,
             base=self._base,
             iteration=iteration,
             settings=self.settings,
@@ -83,6 +85,8 @@ class ModelCardWriter:
             max_task_rows=_MAX_TASK_ROWS,
             rounding_loss=self._rounding_loss,
             fork=provenance.fork,
+            trained_on_test_starts=self.settings.get("rollout.starts") == "evaluation"
+            or provenance.inherits_test_starts,
             setups=[setup for setup in provenance.setups if setup.after_iteration < (iteration or 0)],
             describe=describe,
             describe_coverage=describe_coverage,
@@ -116,8 +120,7 @@ class ModelCardWriter:
         reference = adapter.card.base
         path = reference.path if reference else adapter.base()
         is_own = self._source.run is not None and Path(adapter.base()) == self._source.run / "base"
-        # Another trainer may have recorded a relative path, which looks like a name on the hub.
-        name = Path(path).name if os.path.isdir(path) and not hub.name_of_snapshot(path) else without_folders(path)  # noqa: PTH112
+        name = path if reference and hub.is_hub_name(path) else _model_name(path)
         return {
             "name": name,
             "is_on_hub": hub.is_hub_name(name),
@@ -134,36 +137,33 @@ class ModelCardWriter:
         shown = {}
         for key, value in settings.items():
             if value != defaults.get(key) and not key.startswith(_PRIVATE_PREFIXES) and key not in local_keys:
-                shown[key] = _file_names(value) if key in _FILE_KEYS else scrub(value)
+                shown[key] = self._scrub_setting(key, value)
         if "env.suite" in shown and self._published.card.suite:
             shown["env.suite"] = self._published.card.suite
         if "policy.path" in shown:
-            is_base = self._base and not self._base["is_own"]
-            shown["policy.path"] = (
-                self._base["name"] if self._base and is_base else _model_name(settings["policy.path"])
-            )
+            given_base = self._base if self._base and not self._base["is_own"] else None
+            shown["policy.path"] = given_base["name"] if given_base else _model_name(settings["policy.path"])
         return shown
 
+    def _scrub_setting(self, key: str, value: Any) -> Any:
+        return _file_names(value) if key in _FILE_KEYS else self._scrubber.scrub(value, key)
+
     def _find_scores(self) -> list[Score]:
-        adapter = self._source.adapter
-        fingerprints = {self._published.fingerprint(), self._source.checkpoint.fingerprint()}
-        if adapter and adapter.card.base:
-            fingerprints.add(f"{adapter.card.base.fingerprint}+{adapter.fingerprint()}")
         before = self._source.base_evaluation()
         scores = []
-        for results in self._source.evaluations_of(fingerprints):
+        for results in self._source.evaluations_of(self._published):
             is_comparable = before is not None and repeating_keys(before) == repeating_keys(results)
             is_of_adapter = "+" in weights_of(results)
-            scrubbed = scrub(results)
+            scrubbed = self._scrubber.scrub(results)
             scores.append(Score(scrubbed, self._command(results), before if is_comparable else None, is_of_adapter))
         return scores
 
     def _command(self, results: Results) -> str:
         keys = repeating_keys(results)
-        scrubbed = {key: _file_names(value) if key in _FILE_KEYS else scrub(value) for key, value in keys.items()}
+        scrubbed = {key: self._scrub_setting(key, value) for key, value in keys.items()}
         stats_key = results["suites"][0]["settings"]["policy"].get("stats_key")
         if scrubbed["env.suite"] != keys["env.suite"] and stats_key and len(results["suites"]) == 1:
-            scrubbed["policy.stats_key"] = without_folders(stats_key)  # the suite will have another path
+            scrubbed["policy.stats_key"] = self._scrubber.scrub(stats_key)  # the suite will have another path
         words = [printable(f"{key}={format_value(value)}") for key, value in scrubbed.items()]
         return shlex.join(["vla-rl", "eval", printable(self._location), *words, "--out", "results"])
 

@@ -4,27 +4,30 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from vla_rl.checkpoint.saves import latest_save
+from vla_rl.checkpoint.saves import latest_save, run_of
 from vla_rl.config import schema
+from vla_rl.config.options import Trait
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
 from vla_rl.evaluation.results import RESULTS_FILE, Results, read_results
 from vla_rl.files import expand_home
 from vla_rl.model_files import save_info
 from vla_rl.model_files.card import read_card
+from vla_rl.model_files.checksums import checksum
 from vla_rl.model_files.save_info import follow_lost_link, read_save_info
+from vla_rl.model_files.weights import STEERING_FILE
 from vla_rl.policies.base import Policy
 from vla_rl.policies.loading import Checkpoint
 from vla_rl.policies.lora.adapter import Adapter, is_adapter
-from vla_rl.sim.registry import statistics_names
 
 
 @dataclass(frozen=True)
 class PublishedSource:
     checkpoint: Checkpoint
     options: schema.Policy  # the keys that the user gave for loading it
+    policy: Policy  # on the meta device
     job_folder: Path  # the save, or the output of `sft` or `offline`, or else the checkpoint's own folder
     named_evaluations: dict[Path, Results]
 
@@ -35,15 +38,14 @@ class PublishedSource:
         folder = checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder
         job_folder = folder.parent if folder.name in ("adapter", "merged") else folder
         folders = [path.parent if path.name == RESULTS_FILE else path for path in evaluations]
-        source = cls(checkpoint, options, job_folder, {folder: read_results(folder) for folder in folders})
-        source.meta_model(checkpoint, options)
-        return source
+        named_evaluations = {folder: read_results(folder) for folder in folders}
+        return cls(checkpoint, options, meta_model(checkpoint, options), job_folder, named_evaluations)
 
-    @staticmethod
-    def meta_model(checkpoint: Checkpoint, options: schema.Policy) -> Policy:
-        """A policy for several suites needs the statistics of one of them."""
-        suites = list(checkpoint.card.stats_keys) or statistics_names(checkpoint.card.suite or "")
-        return checkpoint.meta_model(options, suites[0] or None)
+    @property
+    def recorded_keys(self) -> dict[str, Any]:
+        """Those of the user's `policy.*` keys that describe the model, and not this machine."""
+        local_keys = {"path", "dtype", "quantization", "allow_mismatch", *schema.Policy.keys_with(Trait.LOCAL)}
+        return self.options.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude=local_keys)
 
     @property
     def iteration(self) -> int | None:
@@ -51,8 +53,7 @@ class PublishedSource:
 
     @property
     def run(self) -> Path | None:
-        candidates = self.job_folder.parents[:2] if self.iteration is not None else ()
-        return next(filter(is_run, candidates), None)
+        return None if self.iteration is None else run_of(self.job_folder)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -64,15 +65,34 @@ class PublishedSource:
         adapter = Adapter(self.job_folder / "adapter")
         return adapter if adapter.fingerprint() in read_card(self.checkpoint.folder).merged[-1:] else None
 
-    def evaluations_of(self, fingerprints: set[str]) -> list[Results]:
-        """Return the evaluations that were named, or else the run's own, that are of these very weights."""
+    def evaluations_of(self, published: Checkpoint) -> list[Results]:
+        """Return the evaluations that were named, or else the run's own, that are of this very policy."""
         if not self.named_evaluations:
             own = [read_results(path.parent) for path in self._run_evaluations()]
-            return [results for results in own if weights_of(results) in fingerprints][:1]
+            return [results for results in own if self._find_mismatch(results, published) is None][:1]
         for folder, results in self.named_evaluations.items():
-            if weights_of(results) not in fingerprints:
-                raise UserError(f"{folder} is an evaluation of other weights, those of {results['checkpoint']}.")
+            mismatch = self._find_mismatch(results, published)
+            if mismatch:
+                raise UserError(f"{folder} is an evaluation {mismatch}.")
         return list(self.named_evaluations.values())
+
+    def _find_mismatch(self, results: Results, published: Checkpoint) -> str | None:
+        fingerprints = {published.fingerprint(), self.checkpoint.fingerprint()}
+        adapter = self.adapter
+        if adapter and adapter.card.base:
+            fingerprints.add(f"{adapter.card.base.fingerprint}+{adapter.fingerprint()}")
+        settings = results["suites"][0]["settings"]
+
+        # Steering leaves a model's own weights, and so its fingerprint, as they were.
+        files = settings.get("files", {}).get("checkpoint", {})
+        evaluated_steering = files.get(f"adapter/{STEERING_FILE}") or files.get(STEERING_FILE)
+        steering = checksum(published.folder / STEERING_FILE) if published.card.steering else None
+        if weights_of(results) not in fingerprints or evaluated_steering != steering:
+            return f"of other weights, those of {results['checkpoint']}"
+        for key, value in self.recorded_keys.items():
+            if settings["policy"].get(key) != value:
+                return f"with policy.{key}={settings['policy'].get(key)}, not {value}"
+        return None
 
     def base_evaluation(self) -> Results | None:
         """Return the run's evaluation of the policy that it started from."""
@@ -86,6 +106,12 @@ class PublishedSource:
         return (
             sorted(self.run.glob(f"eval/after*/{RESULTS_FILE}"), key=lambda path: path.parent.name) if self.run else []
         )
+
+
+def meta_model(checkpoint: Checkpoint, options: schema.Policy) -> Policy:
+    """A policy for several suites needs the statistics of one of them."""
+    card = checkpoint.card
+    return checkpoint.meta_model(options, next(iter(card.stats_keys), card.suite))
 
 
 def weights_of(results: Results) -> str:

@@ -45,7 +45,7 @@ def write_study(
         with atomic_write(folder / _FIGURES / name) as scratch:
             scratch.write_bytes(data)
     write_text(folder / "summary.csv", as_csv(rows))
-    write_text(folder / "summary.tex", as_latex(table))
+    write_text(folder / "summary.tex", as_latex(table, caveats))
     page = render(
         "study.html",
         title=folder.resolve().name,

@@ -34,6 +34,11 @@ class Group:
         return label if self.repeat == 1 else f"{label} (repeat {self.repeat})"
 
     @property
+    def shares_a_fork(self) -> bool:
+        origins = [(fork.run, fork.iteration) for run in self.runs if (fork := run.provenance.fork)]
+        return len(set(origins)) < len(origins)
+
+    @property
     def finished(self) -> list[StudiedRun]:
         return [run for run in self.runs if run.after]
 
@@ -64,6 +69,8 @@ class Study:
             caveats.append(f"Not finished, and so left out of the table: {name_some(unfinished)}.")
         if any(group.repeat > 1 for group in self.groups):
             caveats.append("Some runs have the same settings and seed. They are not pooled, and are shown as repeats.")
+        if any(group.shares_a_fork for group in self.groups):
+            caveats.append("Some seeds are forks of one save. Their interval leaves out the luck up to that save.")
         setups = [setup for run in self.runs for setup in run.provenance.setups]
         if len({setup.code.checksum for setup in setups}) > 1:
             versions = name_some({str(setup.code) for setup in setups})

@@ -31,10 +31,11 @@ class StudiedRun:
     def read(cls, folder: Path) -> Self:
         config = load_config(folder / "config.yaml")
         metrics = read_metrics(folder)
-        # A run that is being extended still holds the evaluation of its earlier end.
-        has_trained = bool(metrics) and metrics[-1]["iteration"] == config.run.iterations
         before = _read_evaluation(folder / "eval/before")
-        after = _read_evaluation(folder / "eval/after") if has_trained else None
+        after = _read_evaluation(folder / "eval/after")
+        has_trained = bool(metrics) and metrics[-1]["iteration"] == config.run.iterations
+        if not has_trained or (after and _is_of_other_save(after, config.run.iterations)):
+            after = None  # a run that is being extended still holds the evaluation of its earlier end
         return cls(folder, flatten(config), metrics, before, after, read_provenance(folder))
 
     @property
@@ -83,3 +84,8 @@ def _read_evaluation(folder: Path) -> Results | None:
     """One in which every episode was a fault has no success rate."""
     results = read_results(folder) if (folder / RESULTS_FILE).exists() else None
     return results if results and results["episodes"] else None
+
+
+def _is_of_other_save(results: Results, iteration: int) -> bool:
+    save = Path(results["checkpoint"]).parent.name
+    return save.isdecimal() and int(save) != iteration

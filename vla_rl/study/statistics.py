@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from vla_rl.evaluation.statistics import wilson_interval
 from vla_rl.study.grouping import Group
 
 _MAX_POINTS = 400  # of a curve
@@ -88,6 +89,10 @@ def summarize_group(group: Group) -> Summary:
         summary = summary._replace(success_low=low, success_high=high, interval_over="episodes")
     else:
         _, low, high = map(float, mean_over_seeds(rates, SHARE))
+        # Seeds that happen to agree would give an interval of no width. It is never narrower than their episodes'.
+        episodes = sum(results["episodes"] for results in evaluations)
+        pooled_low, pooled_high = wilson_interval(fmean(rates) * episodes, episodes)
+        low, high = min(low, pooled_low), max(high, pooled_high)
         summary = summary._replace(success_low=low, success_high=high, interval_over="seeds", success_std=stdev(rates))
 
     rates_before = [run.before["success_rate"] for run in runs if run.before]

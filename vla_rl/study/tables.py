@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vla_rl.reporting.plots import printable
@@ -86,13 +87,14 @@ def _figures(summary: Summary) -> list[str]:
     ]
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: Table, notes: Sequence[str]) -> str:
     def line(cells: list[str]) -> str:
         return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
 
     alignment = "l" * table.setting_columns + "r" * len(_FIGURE_TITLES)
     lines = [
         r"% Needs \usepackage{booktabs}. Means over seeds, with Student's t interval. The gain is in points.",
+        *(f"% {printable(note)}" for note in notes),
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         line(table.header),

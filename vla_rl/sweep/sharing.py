@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from vla_rl.checkpoint.config_changes import find_conflicts
+from vla_rl.checkpoint.config_changes import decides_learning
+from vla_rl.checkpoint.inputs import read_inputs
 from vla_rl.config.commands import may_imitate, reads_key
 from vla_rl.config.recipes import flatten, is_run, load_config
 from vla_rl.config.schema import Config
@@ -23,6 +25,8 @@ class SharedStages:
 
     def __init__(self, runs: Sequence[PlannedRun]) -> None:
         self._runs = runs
+        # What an earlier command made of the user's own scenes or code is not handed on: they may have been edited.
+        self._donors = [run for run in runs if not _rests_on_users_files(run.folder)]
         self._keys = {run.name: _stage_keys(run.config) for run in runs}
 
     def must_wait(self, run: PlannedRun, running: Iterable[PlannedRun]) -> bool:
@@ -39,11 +43,10 @@ class SharedStages:
         for stage in self._missing_stages(run):
             donor = self._find_donor(run, stage)
             if donor:
-                link_or_copy = shutil.copy2 if stage == _EVALUATION else _link_or_copy
                 with new_folder(run.folder / stage) as scratch:
                     ignore = shutil.ignore_patterns(".*")
                     shutil.copytree(
-                        donor / stage, scratch, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True
+                        donor / stage, scratch, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
                     )
                 copied.append(stage)
         return copied
@@ -60,7 +63,7 @@ class SharedStages:
         return any(_is_finished(other.folder, _EVALUATION) for other in others)
 
     def _find_donor(self, run: PlannedRun, stage: str) -> Path | None:
-        for other in self._runs:
+        for other in self._donors:
             if self._have_same(run, other, stage) and _is_finished(other.folder, stage) and is_run(other.folder):
                 recorded = load_config(other.folder / "config.yaml")  # the sweep may have had other settings then
                 if _stage_keys(recorded).get(stage) == self._keys[run.name][stage]:
@@ -70,22 +73,24 @@ class SharedStages:
 
 def _stage_keys(config: Config) -> dict[str, str]:
     settings = flatten(config)
-    evaluation = {key for key in settings if reads_key("eval", key, config)}
-    evaluation = _decisive(evaluation) | {key for key in evaluation if key.startswith(("eval.", "rollout."))}
-    evaluation |= {"policy.path", "run.fork"}
+
+    def decisive_keys(command: str) -> set[str]:
+        return {key for key in settings if reads_key(command, key, config) and decides_learning(key)}
+
+    evaluation = decisive_keys("eval") | {"policy.path", "run.fork", "rollout.batch_size"}
+    evaluation |= {key for key in settings if key.startswith("eval.") and reads_key("eval", key, config)}
     stages = {_EVALUATION: evaluation}
     if may_imitate(config) and config.run.fork is None:
-        demos = _decisive(key for key in settings if reads_key("collect", key, config))
+        demos = decisive_keys("collect")
         if config.policy.path:  # a bare model says which cameras are recorded
             demos |= {key for key in settings if key.startswith("policy.")}
-        base = demos | _decisive(key for key in settings if reads_key("sft", key, config))
+        base = demos | decisive_keys("sft")
         stages = {"demos": demos, "base": base, _EVALUATION: base | evaluation}
     return {stage: json.dumps({key: settings[key] for key in sorted(keys)}) for stage, keys in stages.items()}
 
 
-def _decisive(keys: Iterable[str]) -> set[str]:
-    """Leave out the keys that say only where and how fast a stage goes."""
-    return set(find_conflicts({}, dict.fromkeys(keys, True), files_may_move=False))
+def _rests_on_users_files(run: Path) -> bool:
+    return not read_inputs(run).inputs.keys().isdisjoint(("env.suite", "policy.family"))
 
 
 def _is_finished(run: Path, stage: str) -> bool:
@@ -98,8 +103,9 @@ def _is_finished(run: Path, stage: str) -> bool:
 
 
 def _link_or_copy(source: str, destination: str) -> None:
-    """These files are never written again, so runs can share their room on the disk."""
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy2(source, destination)
+    """Weights and frames are never written again, so runs share their room on the disk. People do edit the rest."""
+    if source.endswith((".safetensors", ".hdf5", ".parquet", ".mp4")):
+        with suppress(OSError):
+            os.link(source, destination)
+            return
+    shutil.copy2(source, destination)
