@@ -52,7 +52,7 @@ def test_links_keys_and_recipes_exist(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/own_robot.md", "docs/rewards.md", "docs/demonstrations.md", "docs/evaluation.md"]
+    "page", ["README.md", "docs/own_robot.md", "docs/rewards.md", "docs/demonstrations.md", "docs/evaluation.md", "docs/publishing.md"]
 )
 def test_the_commands_run(page, quickstart, cli, tmp_path, monkeypatch):
     """Cut short, and without those that need published weights or your own data."""
@@ -66,4 +66,4 @@ def test_the_commands_run(page, quickstart, cli, tmp_path, monkeypatch):
     runnable = [command for command in commands(ROOT / page) if "libero" not in " ".join(command).lower()]
     assert runnable
     for command in runnable:
-        cli(*command, *([] if command[0] in ("merge", "list") else short))
+        cli(*command, *([] if command[0] in ("merge", "list", "render", "publish") else short))

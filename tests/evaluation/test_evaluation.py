@@ -89,7 +89,7 @@ def test_results_videos_and_the_models_view(quickstart, cli, tmp_path):
     )
     assert f"{results['successes']} of 12" in printed
     assert f"Videos: {tmp_path / 'videos'}" in printed
-    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (4, "standard", "3.3.7")
+    assert (results["format"], results["protocol"], results["versions"]["mujoco"]) == (5, "standard", "3.3.7")
     assert [video["success"] for video in results["videos"]] == sorted(
         record["success"] for record in results["records"]
     )
@@ -110,13 +110,13 @@ def test_records_are_the_same_for_any_workers_and_after_an_interruption(quicksta
     append = EpisodeLog.append
     appended = []
 
-    def append_until_interrupted(episode_log, trajectory):
+    def append_until_interrupted(episode_log, trajectory, with_values):
         appended.append(trajectory.episode)
         if len(appended) == 12:
             with episode_log.path.open("a") as file:
                 file.write('{"episode": {"ta')
             raise KeyboardInterrupt
-        append(episode_log, trajectory)
+        append(episode_log, trajectory, with_values)
 
     for workers in (1, 2, 3):
         evaluate(str(workers), env__workers=workers)
