@@ -52,7 +52,15 @@ def test_links_keys_and_recipes_exist(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/own_robot.md", "docs/rewards.md", "docs/demonstrations.md", "docs/evaluation.md", "docs/publishing.md"]
+    "page",
+    [
+        "README.md",
+        "docs/own_robot.md",
+        "docs/rewards.md",
+        "docs/demonstrations.md",
+        "docs/evaluation.md",
+        "docs/publishing.md",
+    ],
 )
 def test_the_commands_run(page, quickstart, cli, tmp_path, monkeypatch):
     """Cut short, and without those that need published weights or your own data."""

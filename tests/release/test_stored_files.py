@@ -228,3 +228,32 @@ def test_sft_learns_from_a_dataset_what_it_did_in_the_release(cli, dataset):
     for key in expected["dataset"].keys() - {"format"}:
         assert_contains(description[key], expected["dataset"][key])
     assert_contains(policy_outputs("imitated/merged"), expected["outputs"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["format_1", "critic_prime"])
+def test_a_fork_of_an_old_run_ends_as_the_run_does(cli, run):
+    iterations = read_json(f"{run}/latest/state.json")["iteration"] + 1
+    cli("train", f"{run}/config.yaml", run__iterations=iterations, run__dir="fork", run__fork=run)
+    cli("train", f"{run}/config.yaml", run__iterations=iterations)
+    torch.testing.assert_close(
+        read_state(Path("fork/latest/state")), read_state(Path(run, "latest/state")), rtol=0, atol=0
+    )
+
+
+@pytest.mark.slow
+def test_old_runs_are_reported_published_repeated_and_rendered(cli):
+    rows = api.report(RUNS, "study", display=Silent())
+    rates = [read_json(f"{run}/eval/after/results.json")["success_rate"] for run in RUNS]
+    assert sorted(row["success_rate"] for row in rows) == sorted(rates)
+
+    for run in ("format_1", "reach"):
+        cli("publish", run, "--out", f"published_{run}")
+        assert "95% interval" in Path(f"published_{run}/README.md").read_text()
+        assert_contains(policy_outputs(f"published_{run}"), EXPECTED["outputs"][f"{run}/latest/adapter"])
+
+    suite = yaml.safe_load(Path("reach/config.yaml").read_text())["env"]["suite"]
+    cli("eval", "published_reach", "reach/eval/after/results.json", "--out", "again", env__suite=suite)
+    assert_contains(read_json("again/results.json")["records"], read_json("reach/eval/after/results.json")["records"])
+    cli("render", "reach/eval/after", "--episode", 0, "--out", "episode.mp4", env__suite=suite)
+    assert Path("episode.mp4").stat().st_size > 0
