@@ -112,6 +112,7 @@ def test_the_cards_command_repeats_the_score_on_a_users_scene_elsewhere(checkpoi
         ("file:///srv/me/x.xml", "x.xml"),
         (f"/cache/models--lab--base/snapshots/{'a' * 40}", f"lab/base@{'a' * 40}"),
         *((same, same) for same in ("lab/base", "gym:ALE/Pong-v5", "https://example.org/a/b", "</s>", "/", "a / b")),
+        *((same, same) for same in ("/think", "Answer /yes or /no")),
     ],
 )
 def test_paths_lose_their_folders(text, expected):
@@ -136,6 +137,20 @@ def test_scrubbing_keeps_names_apart_and_withholds_secrets():
         **{key: content[key] for key in ("cameras", "state_keys", "bos_token")},
         "arguments": {"api_key": "withheld", "token": "withheld", "server": "https://lab.example/x"},
     }
+
+
+@pytest.mark.parametrize(
+    ("key", "secret"),
+    [("api_keys", ["1"]), ("credentials", {"user": "me"}), ("password", 1), ("wandb_token", "1"), ("openai_key", "1")],
+)
+def test_a_secret_argument_of_any_type_is_withheld(key, secret):
+    assert Scrubber().scrub(secret, f"reward.arguments.{key}") == "withheld"
+    assert Scrubber().scrub({"server": {key: secret}}, "env.arguments") == {"server": {key: "withheld"}}
+
+
+def test_names_that_look_like_paths_are_kept():
+    content = {"arguments": {"command_topic": "/arm/left/cmd"}, "additional_special_tokens": ["/a/b"]}
+    assert Scrubber().scrub(content) == content
 
 
 def test_the_users_own_files_in_a_base_are_left_out(quickstart, cli, tmp_path):

@@ -22,7 +22,8 @@ from vla_rl.publishing.source import PublishedSource, meta_model
 # Any other file in a base is somebody's own, and may hold anything.
 _MODEL_FILES = (
     "*.safetensors", "*.pt", "*.pth", "*.bin", "*.json", "*.model", "*.tiktoken", "*.jinja", "merges.txt", "vocab.txt",
-    "modeling_*.py", "configuration_*.py", "processing_*.py", "LICENSE*", "NOTICE*",
+    "modeling_*.py", "configuration_*.py", "processing_*.py",
+    "LICEN[CS]E*", "licen[cs]e*", "COPYING*", "NOTICE*", "USE_POLICY*",
 )  # fmt: skip
 # Records of how the base was made, which are left out without a word.
 _RECORDS = ("dataset.json", "preview.png", "train_config.json", "README*", SETTINGS_FILE)
@@ -54,7 +55,7 @@ def write_published(source: PublishedSource, out: Path, hub_name: str | None, di
 
     free_form = [key for key in card.settings if key.endswith(".arguments")]
     if free_form:
-        display.say(f"The card shows {' and '.join(free_form)}. Check that nothing private is left there.")
+        display.say(f"The card shows {' and '.join(free_form)}. Check that they are right, and not private.")
     if not card.scores:
         warnings.warn(
             "These weights have not been evaluated, so the card has no score. Run `vla-rl eval` on them, and name its "
@@ -76,7 +77,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, display: Display) -> fl
 
 
 def _remove_other_files(folder: Path, source: PublishedSource, display: Display) -> None:
-    """A plug-in family may read any file, so its are all kept, and named."""
+    """Remove the files that are no part of the model. A plug-in family may read any file, so it keeps them."""
     paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     records = [str(path) for path in paths if any(map(path.match, _RECORDS))]
     others = [str(path) for path in paths if not any(map(path.match, (*_MODEL_FILES, *_RECORDS)))]

@@ -15,19 +15,27 @@ WITHHELD = "withheld"
 
 # The folders of a path, which may follow a prefix, as in `gym:/folder/file.py:Env` or `--scene /folder/file.xml`.
 _FOLDERS = re.compile(r"(?:^|(?<=[:=\s]))(?:file://)?(?:~[\w.-]*|\.\.?)?/(?![/\s])(?:[^:]*/)?(?=[^/:])")
+_NO_FOLDER = re.compile(r"[^/]*(?:(?<!\S)/[^/]*)*")  # each slash begins a word, as in `Answer /yes or /no`
 _BETWEEN_PATHS = re.compile(r",(?=[/~.]|gym:)")  # a folder's name may hold a comma too
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 _SECRET_KEY = re.compile(
     r"(?i)(api|access|private)_?key|secret|passw|credential|(^|\.|hf_|hub_|auth_|access_|api_)token$"
 )
+# In the user's own arguments, more names are suspect. A tokenizer's files have `bos_token` and the like.
+_SECRET_ARGUMENT = re.compile(r"(?i)(api|auth|licen[cs]e|openai|anthropic|wandb)[_-]?key|authorization|token$")
 # Keys whose values are words, or the names of an observation's entries. Those may look like paths, as ROS topics do.
-_WORDS_KEY = re.compile(r"(^|\.)(instruction|prompt_suffix|chat_template|vocabulary|content|(?!stats_)\w+_keys?)(\.|$)")
+_WORDS_KEY = re.compile(
+    r"(^|\.)(instruction|prompt_suffix|chat_template|vocabulary|content|\w*topics?|\w*special_tokens"
+    r"|(?!stats_)\w+_keys?)(\.|$)"
+)
 _VOCABULARIES = ("*tokenizer.json", "*vocab.json", "added_tokens.json")
 _TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".md", ".txt", ".py", ".sh", ".jinja")
 
 
 def without_folders(text: str) -> str:
     """Reduce each path in a text to its last name. One in the hub's cache becomes the name that it has on the hub."""
+    if _NO_FOLDER.fullmatch(text):
+        return text
     parts = _BETWEEN_PATHS.split(_LOGIN_IN_URL.sub("", text))
     return hub.name_of_snapshot(text) or ",".join(_FOLDERS.sub("", part) for part in parts)
 
@@ -38,16 +46,19 @@ class Scrubber:
     def __init__(self, cameras: Collection[str] = ()) -> None:
         self._short_names = {camera: camera for camera in cameras}
 
-    def scrub(self, content: Any, key: str = "") -> Any:
+    def scrub(self, content: Any, key: str = "", is_argument: bool = False) -> Any:
         """Return a JSON value, which stands under `key`, without folders and secrets."""
-        if isinstance(content, str) and _SECRET_KEY.search(key):
+        is_argument = is_argument or "arguments" in key.split(".")
+        if is_argument and _SECRET_ARGUMENT.search(key):
+            return WITHHELD
+        if _SECRET_KEY.search(key) and (is_argument or isinstance(content, str)):
             return WITHHELD
         if _WORDS_KEY.search(key):
             return content
         if isinstance(content, dict):
-            return {self._shorten(name): self.scrub(value, name) for name, value in content.items()}
+            return {self._shorten(name): self.scrub(value, name, is_argument) for name, value in content.items()}
         if isinstance(content, list | tuple):
-            return [self.scrub(item, key) for item in content]
+            return [self.scrub(item, key, is_argument) for item in content]
         return self._shorten(content) if isinstance(content, str) else content
 
     def scrub_json_files(self, folder: Path) -> None:

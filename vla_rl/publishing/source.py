@@ -29,6 +29,7 @@ class PublishedSource:
     options: schema.Policy  # the keys that the user gave for loading it
     policy: Policy  # on the meta device
     job_folder: Path  # the save, or the output of `sft` or `offline`, or else the checkpoint's own folder
+    run: Path | None  # that the save lies in
     named_evaluations: dict[Path, Results]
 
     @classmethod
@@ -37,9 +38,10 @@ class PublishedSource:
         checkpoint = Checkpoint.find(_find_model(name))
         folder = checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder
         job_folder = folder.parent if folder.name in ("adapter", "merged") else folder
+        run = run_of(job_folder, expand_home(name)) if (job_folder / save_info.FILE).is_file() else None
         folders = [path.parent if path.name == RESULTS_FILE else path for path in evaluations]
         named_evaluations = {folder: read_results(folder) for folder in folders}
-        return cls(checkpoint, options, meta_model(checkpoint, options), job_folder, named_evaluations)
+        return cls(checkpoint, options, meta_model(checkpoint, options), job_folder, run, named_evaluations)
 
     @property
     def recorded_keys(self) -> dict[str, Any]:
@@ -50,10 +52,6 @@ class PublishedSource:
     @property
     def iteration(self) -> int | None:
         return read_save_info(self.job_folder).iteration if (self.job_folder / save_info.FILE).is_file() else None
-
-    @property
-    def run(self) -> Path | None:
-        return None if self.iteration is None else run_of(self.job_folder)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -103,9 +101,9 @@ class PublishedSource:
 
     def _run_evaluations(self) -> list[Path]:
         """An extended run has set its earlier ones aside, and they may be of this save."""
-        return (
-            sorted(self.run.glob(f"eval/after*/{RESULTS_FILE}"), key=lambda path: path.parent.name) if self.run else []
-        )
+        if self.run is None:
+            return []
+        return sorted(self.run.glob(f"eval/after*/{RESULTS_FILE}"), key=lambda path: path.parent.name)
 
 
 def meta_model(checkpoint: Checkpoint, options: schema.Policy) -> Policy:

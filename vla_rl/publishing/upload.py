@@ -41,7 +41,9 @@ class Repository:
                 commit_message="Publish with vla-rl",
                 delete_patterns="*" if self._old_files else None,
             )
-        visibility = "as public or private as it was" if self._exists else "public" if self._public else "private"
+        visibility = "public" if self._public else "private"
+        if self._exists:
+            visibility = "as public or private as it was"
         display.say(f"Uploaded to {url}, which is {visibility}.")
         return url
 
