@@ -1,13 +1,16 @@
 """How far episodes got, where they started, and the video of one."""
 
+import json
+import shutil
 from contextlib import closing
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 import torch
 
-from tests.support import read_json
+from tests.support import edit_json, read_json
 from vla_rl import load_policy, make_env
 from vla_rl.checkpoint.state import read_state
 from vla_rl.display import Silent
@@ -17,7 +20,9 @@ from vla_rl.inspection.recorded import read_evaluated, read_stored
 from vla_rl.policies.agent import ValueHead
 from vla_rl.policies.base import Inputs
 from vla_rl.sim.episode_runner import EpisodeRunner
-from vla_rl.sim.protocol import Episode
+from vla_rl.sim.libero.manipulation import _libero_objects
+from vla_rl.sim.progress import ProgressTracker
+from vla_rl.sim.protocol import Episode, Manipulation
 from vla_rl.sim.registry import find_suite
 from vla_rl.sim.task_selection import select_tasks
 
@@ -95,6 +100,27 @@ def test_scripted_failures_on_libero_are_told_apart():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("libero_assets")
+def test_a_fixture_is_no_target_beside_loose_objects():
+    suite = find_suite("libero_10")
+    with closing(suite.open((), 64)) as simulator:
+        world = simulator.start(Episode(8, 0, 1, init_state=0))  # both moka pots on the stove, which must be on
+        targets, _ = _libero_objects(world.scene.env)
+    assert [target.name for target in targets] == ["moka_pot_1", "moka_pot_2"]
+
+
+def test_a_users_world_may_give_arrays_and_lose_track():
+    position = np.array([0.5, 0.25, 1], np.float32)
+    moments = iter([Manipulation(False, False, False, ()), Manipulation(True, False, False, ()), None])
+    tracker = ProgressTracker(SimpleNamespace(object_position=lambda: position, manipulation=lambda: next(moments)))
+    position[:] = 0
+    tracker.update()
+    tracker.update()
+    stored = json.dumps(tracker.summarize(failed=True).known_fields())
+    assert stored == '{"start_position": [0.5, 0.25], "failure": "never_grasped"}'
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("task", range(3))
 def test_robosuite_tells_too(task):
     suite = find_suite("robosuite")
@@ -132,9 +158,9 @@ def test_the_values_are_the_critics(quickstart):
     head.load_state_dict({name: state[f"weight/value_head.{name}"] for name in head.state_dict()})
     with make_env("tabletop", episode.task, image_size=policy.view.size) as env:
         env.reset(seed=episode.seed, options={"init_state": episode.init_state})
-        world = env._play.world
+        world = env._runner.world
         images = np.stack([policy.view.observe(world.image(camera)) for camera in policy.view.cameras])
-        prompts = policy.prompts([env._play.instruction])
+        prompts = policy.prompts([env._runner.instruction])
         inputs = Inputs(torch.from_numpy(images[None]), torch.from_numpy(world.state()[None]).float(), prompts)
 
     assert list(trajectory.values_by_step) == list(range(0, trajectory.steps, policy.chunk))
@@ -158,9 +184,14 @@ def test_one_episode_is_rendered_with_every_camera(quickstart, cli, tmp_path):
     assert "is a run" in cli("render", quickstart, "--episode", 0, "--out", tmp_path / "no.mp4", status=2)
 
 
+def test_a_replay_does_not_need_the_policys_plug_in(quickstart, tmp_path):
+    evaluation = shutil.copytree(quickstart / "eval/after", tmp_path / "results")
+    edit_json(evaluation / "results.json", given={"policy.family": "mine.py:Family"})
+    assert list(read_evaluated(evaluation, 0, (), Silent()).frames) == ["scene", "wrist"]
+
+
 @pytest.mark.slow
 def test_a_recorded_episode_is_the_evaluated_one(quickstart, cli, tmp_path):
-
     settings = {"eval__episodes": 1, "env__tasks": 1, "eval__videos": 0, "eval__record": True}
     cli("eval", quickstart / "base", "--out", tmp_path / "results", **settings)
     evaluated = read_evaluated(tmp_path / "results", 0, (), Silent())

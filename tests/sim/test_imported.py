@@ -20,7 +20,7 @@ def test_the_example_ends_in_success_or_in_loss():
     with make_env("gym:examples.reach:Reach", "blue", image_size=32, cameras=["scene"]) as env:
         for target, reward in (("blue", 1), ("red", 0)):
             assert env.reset(seed=0)[1]["instruction"] == "go to the blue dot"
-            direction = env._play.world.env.dots[target]
+            direction = env._runner.world.env.dots[target]
             earned, terminated, truncated = 0, False, False
             while not (earned or terminated or truncated):
                 _, earned, terminated, truncated, _ = env.step(direction)

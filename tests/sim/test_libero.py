@@ -43,7 +43,7 @@ def test_reference_trajectories(index):
     golden = np.load(sorted(reference("libero").glob("*.npz"))[index])
     with make_env(str(golden["suite"]), int(golden["task"]), image_size=128, cameras=["scene"]) as env:
         env.reset(seed=int(golden["seed"]), options={"init_state": int(golden["init"]), "settle_steps": 0})
-        world = env._play.world
+        world = env._runner.world
         np.testing.assert_allclose(world.scene.model.body_pos, golden["body_pos"], atol=1e-12)
         for step, action in enumerate(golden["actions"]):
             assert (world.step(action) is Ending.SUCCESS) == golden["success"][step]
@@ -207,7 +207,7 @@ def test_diverging_physics_is_a_fault(suite, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log
     with make_env(suite, cameras=[]) as env:
         env.reset(seed=0)
-        world = env._play.world
+        world = env._runner.world
         physics = world.data if suite == "tabletop" else world.scene.data
         physics.qvel[-1] = 1e12
         _, reward, terminated, truncated, info = env.step(np.array(LIBERO_ROBOT.idle_action))
@@ -254,8 +254,8 @@ def test_robosuites_tasks_step_as_stock_robosuite_does(task):
     with make_env("robosuite", task, image_size=32, cameras=["scene"]) as env:
         assert env.reset(seed=4)[0]["images"]["scene"].std() > 10
         for action in actions:
-            env._play.step(action)
-            assert np.array_equal(env._play.world.state(), stock_state(stock.step(action)[0]))
+            env._runner.step(action)
+            assert np.array_equal(env._runner.world.state(), stock_state(stock.step(action)[0]))
 
 
 @pytest.mark.slow

@@ -63,6 +63,17 @@ def test_a_missing_package_names_the_extra(cli, monkeypatch):
 
 
 @each_task
+def test_the_start_position_is_where_the_object_is(name):
+    _, task, opened = open_task(name)
+    with opened as simulator:
+        world = simulator.start(Episode(task, 0, 5, init_state=0))
+        start = world.object_position()
+        world.step(np.zeros(4))
+        after_a_step = pytest.approx(tuple(world._observation[4:6]), abs=0.01)  # door-close's door swings 6 mm
+        assert start == (None if name.startswith("reach") else after_a_step)
+
+
+@each_task
 def test_episodes_that_share_a_scene_equal_the_stock_environment(name):
     """The expert plays one episode to its end, while another takes the scene between its steps."""
     stock = stock_env(name, seed=3)

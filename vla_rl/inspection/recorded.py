@@ -57,7 +57,8 @@ def read_evaluated(folder: Path, number: int, settings: Overrides, display: Disp
         frames, frame_steps = _stored_frames(frames_path(suite_folder, trajectory.episode))
         display.say("This episode cannot be replayed, and only one camera was kept. eval.record=true keeps them all.")
     else:
-        own_results = results | {"suites": [suite], "given": results.get("given", {})}
+        given = {key: value for key, value in results.get("given", {}).items() if key.startswith("env.")}
+        own_results = results | {"suites": [suite], "given": given}  # a replay needs no policy
         keys = trusted_keys(own_results, folder / RESULTS_FILE, override_keys(settings))
         config = load_config(None, settings, command="render", defaults=keys)
         robot, frames = _replay(config, results, record["suite"], trajectory)

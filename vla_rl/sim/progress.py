@@ -38,7 +38,8 @@ class ProgressTracker:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._start_position = world.object_position()
+        position = world.object_position()  # a user's simulator may give a live view of its arrays
+        self._start_position = None if position is None else (float(position[0]), float(position[1]))
         self._first = world.manipulation()
         self._latest = self._first
         self._touched = False
@@ -48,15 +49,18 @@ class ProgressTracker:
     def update(self) -> None:
         if self._first is None:
             return
-        self._latest = self._world.manipulation()
-        assert self._latest
-        self._touched |= self._latest.touches_target
-        self._grasped |= self._latest.holds_target
-        self._took_other |= self._latest.holds_other
+        latest = self._world.manipulation()
+        if latest is None:
+            return
+        self._latest = latest
+        self._touched |= latest.touches_target
+        self._grasped |= latest.holds_target
+        self._took_other |= latest.holds_other
 
     def summarize(self, failed: bool) -> EpisodeProgress:
-        failure = self._classify(self._first, self._latest) if failed and self._first and self._latest else None
-        return EpisodeProgress(self._start_position, failure)
+        if not failed or self._first is None or self._latest is None:
+            return EpisodeProgress(self._start_position)
+        return EpisodeProgress(self._start_position, self._classify(self._first, self._latest))
 
     def _classify(self, first: Manipulation, last: Manipulation) -> Failure:
         if any(now and not before for before, now in zip(first.conditions, last.conditions, strict=True)):

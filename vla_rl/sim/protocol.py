@@ -169,11 +169,14 @@ class World(ABC):
         return Feedback()
 
     def manipulation(self) -> Manipulation | None:
-        """Override it, and evaluations sort failures by how far they got. It must not change the episode."""
+        """Return the gripper's contacts and the goal's state, or None if they are unknown.
+
+        Evaluations call it after every step, to sort failures by how far they got. It must not change the episode.
+        """
         return None
 
     def object_position(self) -> tuple[float, float] | None:
-        """Override it with the first target's x and y in metres, and evaluations show success by start position."""
+        """Return the target object's x and y in metres, or None. Evaluations map success by where it started."""
         return None
 
     def snapshot(self) -> Any:

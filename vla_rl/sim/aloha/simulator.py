@@ -22,7 +22,7 @@ StartSeed = int | list[int]
 _OBJECT_POSITION = slice(17, 19)  # of the cube or the peg, in the physics state: after the time and the arms' 16 joints
 
 
-class _Moment(NamedTuple):
+class _Snapshot(NamedTuple):
     """All there is to an episode. Nothing changes it, so it is its own snapshot."""
 
     physics: np.ndarray
@@ -46,22 +46,22 @@ class Scene:
         self._renderer: Renderer | None = None  # made for the first image
         self._capture: Any = None
 
-    def reset(self, seed: StartSeed) -> _Moment:
+    def reset(self, seed: StartSeed) -> _Snapshot:
         # The task reads its objects' poses from this global list.
         if self._task_name == "transfer_cube":
             BOX_POSE[0] = sample_box_pose(seed)
         else:
             BOX_POSE[0] = np.concatenate(sample_insertion_pose(seed))
         joints = self._env.reset().observation
-        return _Moment(get_physics_state(self._model, self._data), joints, 0.0)
+        return _Snapshot(get_physics_state(self._model, self._data), joints, 0.0)
 
-    def step(self, moment: _Moment, action: np.ndarray) -> _Moment:
+    def step(self, moment: _Snapshot, action: np.ndarray) -> _Snapshot:
         set_physics_state(self._model, self._data, moment.physics)
         self._data.warning.number[:] = 0  # dm_control sees a fault by a rise in these counts, which a fault sets to 1
         time_step = self._env.step(action)
-        return _Moment(get_physics_state(self._model, self._data), time_step.observation, float(time_step.reward))
+        return _Snapshot(get_physics_state(self._model, self._data), time_step.observation, float(time_step.reward))
 
-    def render(self, moment: _Moment, camera: str) -> np.ndarray:
+    def render(self, moment: _Snapshot, camera: str) -> np.ndarray:
         if self._renderer is None:
             fast = self._options.render_quality == "fast"
             self._renderer = create_renderer(self._options.renderer, self._model, self._frame_size, fast)
@@ -101,10 +101,10 @@ class AlohaWorld(World):
         x, y = self._moment.physics[_OBJECT_POSITION].tolist()
         return x, y
 
-    def snapshot(self) -> _Moment:
+    def snapshot(self) -> _Snapshot:
         return self._moment
 
-    def restore(self, snapshot: _Moment) -> None:
+    def restore(self, snapshot: _Snapshot) -> None:
         self._moment = snapshot
 
 

@@ -72,7 +72,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
 
         import_triton_first()
         self._simulator = suite.open(view.cameras, view.size)
-        self._play: EpisodeRunner | None = None
+        self._runner: EpisodeRunner | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -81,7 +81,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         if seed is None:
             seed = sample_seed(self.np_random)
         episode = make_episode(self._suite, self._task, seed, self._max_steps, options)
-        self._play = EpisodeRunner(self._simulator, episode, self._suite)
+        self._runner = EpisodeRunner(self._simulator, episode, self._suite)
         return self._observation(), self._info()
 
     def step(self, action: np.ndarray) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
@@ -104,7 +104,7 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         runner, world_snapshot, env_id = snapshot
         if env_id != self._id:  # the two would share one world
             raise UserError("This snapshot is of another environment. Restore it in the one that took it.")
-        self._play = copy.copy(runner)
+        self._runner = copy.copy(runner)
         runner.world.restore(world_snapshot)
         return self._observation()
 
@@ -115,13 +115,13 @@ class TaskEnv(gym.Env[dict[str, Any], np.ndarray]):
         return self._view.fit(world.image(self._view.cameras[0])).copy()
 
     def close(self) -> None:
-        self._play = None
+        self._runner = None
         self._simulator.close()
 
     def _require_runner(self) -> EpisodeRunner:
-        if self._play is None:
+        if self._runner is None:
             raise gym.error.ResetNeeded("Call reset() first.")
-        return self._play
+        return self._runner
 
     def _observation(self) -> dict[str, Any]:
         world = self._require_runner().world

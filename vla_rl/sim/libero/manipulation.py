@@ -49,8 +49,8 @@ class ManipulationReader:
         )
 
     def _objects_touching(self, geoms: list[int]) -> set[int]:
-        pairs = self._data.contact.geom  # [contacts, 2]
-        counterparts = pairs[:, ::-1][np.isin(pairs, geoms)]
+        first, second = self._data.contact.geom.T
+        counterparts = np.concatenate([second[np.isin(first, geoms)], first[np.isin(second, geoms)]])
         return set(self._object_of_geom[counterparts].tolist()) - {_NO_OBJECT}
 
 
@@ -60,12 +60,12 @@ def _geom_ids(model: Any, names: list[str]) -> list[int]:
 
 
 def _libero_objects(env: Any) -> tuple[list[Any], list[Any]]:
-    """Return the subjects of the goal's conditions, and the other loose objects. A drawer stands for its cabinet."""
+    """Return the loose objects that the goal moves, or else its fixtures, and then the other loose objects."""
     items = env.objects_dict | env.fixtures_dict
     subjects = [condition[1] for condition in env.parsed_problem["goal_state"]]
-    owners = [getattr(env.object_states_dict[name], "parent_name", name) for name in subjects]
+    owners = [getattr(env.object_states_dict[name], "parent_name", name) for name in subjects]  # a drawer's cabinet
     targets = [name for name in dict.fromkeys(owners) if name in items]
-    targets.sort(key=lambda name: name in env.fixtures_dict)  # a loose object's position says more
+    targets = [name for name in targets if name in env.objects_dict] or targets
     return [items[name] for name in targets], [item for name, item in env.objects_dict.items() if name not in targets]
 
 

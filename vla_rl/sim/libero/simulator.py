@@ -174,7 +174,7 @@ class LiberoSimulator:
     def __init__(
         self, source: SceneSource, cameras: tuple[str, ...], image_size: int, others: Sequence[Simulator] = ()
     ) -> None:
-        """It shares one cache of scenes, and so its limit, with those of the `others` that are of its kind."""
+        """Share the cache of scenes, and so its limit, of any LIBERO simulator among `others`."""
         self._source = source
         self._cameras = cameras
         self._image_size = image_size if cameras else None

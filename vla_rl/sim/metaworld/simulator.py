@@ -15,7 +15,7 @@ from vla_rl.sim.stability import has_diverged
 
 FIRST_EVALUATION_SEED = 2**32  # an episode's own seed is below this, so training never draws an evaluation start
 _ROBOT_STATE = slice(0, 4)  # of the stock observation. The rest gives away the objects and the goal.
-_OBJECT_POSITION = slice(4, 6)
+_TASKS_WITHOUT_OBJECT = ("reach-v3", "reach-wall-v3")  # their puck plays no part
 
 
 class _Snapshot(NamedTuple):
@@ -53,8 +53,11 @@ class MetaWorldWorld(World):
     def feedback(self) -> Feedback:
         return self._feedback
 
-    def object_position(self) -> tuple[float, float]:
-        x, y = self._observation[_OBJECT_POSITION].tolist()
+    def object_position(self) -> tuple[float, float] | None:
+        """Ask the scene. For a fixture, the first stock observation holds the position of an earlier draw."""
+        if self._scene.task_name in _TASKS_WITHOUT_OBJECT:
+            return None
+        x, y = self._enter().env._get_pos_objects()[:2].tolist()
         return x, y
 
     def snapshot(self) -> _Snapshot:
