@@ -181,6 +181,9 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             if guard:
                 guard.check(iteration - 1)
             logger.log(metrics)
+            if metrics["faults"] < metrics["episodes"]:
+                checkpoints.record_score(metrics["success_rate"])
+            checkpoints.record_validation(metrics.get(VALIDATION_SUCCESS))
 
             # Save the state to resume from, the adapter and its merge. Losing a robot is not the policy's failure.
             robot_was_lost = real_robot and metrics["faults"] >= metrics["episodes"] / 2
@@ -189,9 +192,6 @@ def train_loop(spec: RunSpec, run: Path, ranks: Ranks, display: Display) -> None
             elif not robot_was_lost:
                 stalled_iterations += 1
             stalled = stalled_iterations == config.run.patience and iteration < last_iteration
-            if metrics["faults"] < metrics["episodes"]:
-                checkpoints.record_score(metrics["success_rate"])
-            checkpoints.record_validation(metrics.get(VALIDATION_SUCCESS))
             if checkpoints.is_due(iteration) or stalled:
                 with profiler.phase("save"):
                     checkpoints.save(iteration)

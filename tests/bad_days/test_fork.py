@@ -34,6 +34,20 @@ def test_with_the_same_settings_it_is_its_parent_and_outlives_it(cli):
     cli(*FORK, run__iterations=6, run__keep_every=2, run__keep_saves=1, run__save_every=5)
     assert sorted(save.name for save in Path("fork/saves").iterdir()) == ["000002", "000004", "000006"]
     assert len(read_json("fork/provenance.json")["setups"]) == 1
+    assert "Give that again to keep those saves" in cli(*FORK, run__iterations=7, status=2)
+
+
+def test_a_parent_is_found_through_a_link_to_its_saves_and_passes_on_its_score(cli, tmp_path):
+    Path("run/saves").rename(tmp_path / "other disk")
+    Path("run/saves").symlink_to(tmp_path / "other disk")
+    edit_json("run/saves/000001/state.json", score=2.0)  # which no later save can beat
+    with pytest.warns(UserWarning, match=r"Changing sft\.steps makes no new one"):
+        cli(*FORK, run__fork="run/saves/1", run__keep_best=True, sft__steps=61)
+    assert read_json("fork/provenance.json")["fork"]["changed_settings"] == {"sft.steps": [60, 61]}
+    assert Path("fork/best").resolve().name == "000001"
+
+    cli("publish", "run", "--out", "model")
+    assert "| sft.steps | 60 |" in Path("model/README.md").read_text()
 
 
 @pytest.mark.slow
@@ -55,8 +69,23 @@ def test_kept_episodes_go_along_unless_the_reward_changes(cli):
     cli("train", "recipe.yaml", run__dir="parent", **keeping)
     cli("train", "recipe.yaml", run__dir="same", run__fork="parent/saves/000002", learner__ranks=1, **keeping)
     torch.testing.assert_close(saved_state(Path("same")), saved_state(Path("parent")), atol=0, rtol=0)
-    cli("train", "recipe.yaml", run__dir="other", run__fork="parent/saves/000002", algo__gamma=0.5, **keeping)
+    printed = cli("train", "recipe.yaml", run__dir="other", run__fork="parent/saves/000002", algo__gamma=0.5, **keeping)
+    assert "left behind, since algo.gamma changed" in printed
     assert not list(Path("other/saves/000002").glob("buffer-*"))
+
+    Path("reward.py").write_text("def distance(rollout):\n    return 1.0\n")
+    printed = cli("train", "recipe.yaml", run__dir="edited", run__fork="parent/saves/000002", **keeping)
+    assert "left behind, since reward.function changed" in printed
+
+
+@pytest.mark.slow
+def test_the_doctor_tries_the_parents_base_and_sees_a_recording_in_the_way(cli):
+    printed = cli("doctor", *FORK[1:])
+    assert f"compact in {Path('run/base').resolve()}" in printed
+
+    Path("run/dataset").mkdir()
+    Path("run/dataset/notes.txt").write_text("mine")
+    assert "holds no recording" in cli("doctor", "recipe.yaml", run__dir="run", run__record=True, status=2)
 
 
 @pytest.mark.slow

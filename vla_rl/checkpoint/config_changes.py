@@ -46,6 +46,11 @@ def check_config_changes(run: Path | str, recorded: Config, config: Config, file
         raise UserError(
             f"{run} holds a run with other settings: {'; '.join(conflicts)}. Restore them, or set another run.dir."
         )
+    if recorded.run.keep_every and "keep_every" not in config.run.model_fields_set:
+        raise UserError(
+            f"{run} has run.keep_every={recorded.run.keep_every}. Give that again to keep those saves, or give "
+            "run.keep_every=null to let them be removed."
+        )
 
 
 def decides_learning(key: str) -> bool:

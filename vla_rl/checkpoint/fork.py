@@ -3,7 +3,7 @@
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from vla_rl.checkpoint.checksums import find_damage
 from vla_rl.checkpoint.config_changes import find_conflicts
+from vla_rl.checkpoint.inputs import read_inputs
 from vla_rl.checkpoint.metrics_file import read_metrics, write_metrics
 from vla_rl.checkpoint.provenance import ForkOrigin, read_provenance, record_fork
 from vla_rl.checkpoint.run_folder import check_folder
-from vla_rl.checkpoint.saves import latest_save, run_of, saved_iteration
+from vla_rl.checkpoint.saves import latest_save, run_of, save_path, saved_iteration
 from vla_rl.checkpoint.state import open_saved_state
 from vla_rl.config.recipes import flatten, is_run, load_config
 from vla_rl.config.schema import Config
@@ -29,6 +30,8 @@ from vla_rl.policies.lora.adapter import Adapter
 
 # Stored episodes hold rewards, advantages and observations that these sections decided.
 _EPISODE_SECTIONS = ("policy.", "env.", "rollout.", "algo.", "critic.", "reward.", "prime.", "tune.")
+_SCORE_SECTIONS = ("policy.", "env.")  # which decide a success rate
+_IMITATION_SECTIONS = ("compact.", "demos.", "sft.")  # which decide a base that a run makes for itself
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,11 @@ class Fork:
     base: Checkpoint  # the one that the save was trained on
     parent: Path | None  # the save's run, unless it was copied out of that
     changed_settings: dict[str, tuple[object, object]]
+    keeps_scores: bool  # whether the save's success rates compare with those that this run will measure
 
     @classmethod
     def find(cls, config: Config, run: Path, given_base: Checkpoint | None) -> Self | None:
-        """Return what a run has yet to start from. Once it has a save of its own, it needs its parent no more."""
+        """Return the save to fork from. It is None without `run.fork`, and once the run has a save of its own."""
         if config.run.fork is None or saved_iteration(run):
             return None
         remote = check_folder(run, config)
@@ -57,14 +61,28 @@ class Fork:
             raise UserError(
                 f"A fork goes on counting from its save's iteration, {info.iteration}. Set run.iterations above that."
             )
-        parent = run_of(save)
+        parent = run_of(save, Path(config.run.fork))
         base = _find_base(save, info, parent, given_base)
-        return cls(save, info, base, parent, _changed_settings(parent, config))
+        if parent is None:
+            return cls(save, info, base, parent, changed_settings={}, keeps_scores=False)
 
-    @property
-    def keeps_episodes(self) -> bool:
-        """Whether the episodes that the save holds for later updates are still good."""
-        return self.parent is not None and not any(key.startswith(_EPISODE_SECTIONS) for key in self.changed_settings)
+        recorded = load_config(parent / "config.yaml")
+        changed_settings = _changed_settings(recorded, config)
+        if given_base is None:
+            _warn_of_unused_imitation_settings(recorded, config, changed_settings)
+        same_tasks = not any(key.startswith(_SCORE_SECTIONS) for key in changed_settings)
+        keeps_scores = same_tasks and config.eval.validates_like(recorded.eval)
+        return cls(save, info, base, parent, changed_settings, keeps_scores)
+
+    def why_episodes_are_stale(self, run: Path) -> str | None:
+        """Return None if the episodes that the save holds for later updates are still good for the fork in `run`."""
+        if self.parent is None:
+            return "the settings that played them are not known"
+        changed_keys = {key for key in self.changed_settings if key.startswith(_EPISODE_SECTIONS)}
+        parent_files = read_inputs(self.parent).inputs
+        own_files = read_inputs(run).inputs
+        changed_keys |= {key for key in own_files.keys() & parent_files.keys() if own_files[key] != parent_files[key]}
+        return f"{name_some(changed_keys)} changed" if changed_keys else None
 
     def check_agent(self, agent: Agent, config: Config) -> None:
         """Refuse settings under which the policy would not act as the save's does. `agent` is on the meta device."""
@@ -76,6 +94,8 @@ class Fork:
             "Keep its lora.* and tune.* settings. For other adapters, merge the save with `vla-rl merge` and give the "
             "result as policy.path, without run.fork."
         )
+        if lost and "algo.name" in self.changed_settings:
+            advice += " If the two algorithms train different networks, as DSRL and PPO do, keep algo.name too."
         if lost:
             raise UserError(f"{self.save} has trained weights that this run lacks: {name_some(lost)}. {advice}")
         saved_scale = Adapter(self.save / "adapter").scale
@@ -99,7 +119,7 @@ class Fork:
         return any(saved_shapes.get(key) != weight.shape for key, weight in weights)
 
     def _can_restore(self, name: str) -> bool:
-        """A separate critic's adapters mean nothing on another network."""
+        """Whether the save has this state. A separate critic's does not fit another `critic.path`."""
         if name == "critic" and "critic.path" in self.changed_settings:
             return False
         return name == "state" or (self.save / name).is_dir()
@@ -146,6 +166,8 @@ def _find_save(named: Path) -> Path:
         raise UserError(f"run.fork is {named}, which has not saved yet.")
     if save.name in ("adapter", "merged"):
         save = save.parent
+    if save.name.isdecimal() and save.parent.name == "saves":
+        save = save_path(save.parent.parent, int(save.name))  # with its leading zeros
     save = follow_lost_link(save / "adapter").parent.resolve()
     if not (save / save_info.FILE).is_file():
         kept = [path.parent.name for path in save.parent.glob(f"*/{save_info.FILE}")]
@@ -165,14 +187,23 @@ def _find_base(save: Path, info: SaveInfo, parent: Path | None, given_base: Chec
     return _find_base(save, info, parent, Checkpoint.trainable(str(parent / "base")))
 
 
-def _changed_settings(parent: Path | None, config: Config) -> dict[str, tuple[object, object]]:
-    """Return those that decide what is learned."""
-    if parent is None:
-        return {}
-    before = flatten(load_config(parent / "config.yaml"))
+def _changed_settings(recorded: Config, config: Config) -> dict[str, tuple[object, object]]:
+    """Return the settings that decide what is learned and differ from the parent's, as (old, new)."""
+    before = flatten(recorded)
     after = flatten(config)
     keys = find_conflicts(before, after, files_may_move=True)
     return {key: (before.get(key), after.get(key)) for key in keys if key != "run.fork"}
+
+
+def _warn_of_unused_imitation_settings(recorded: Config, config: Config, changed_keys: Iterable[str]) -> None:
+    unused = [key for key in changed_keys if key.startswith(_IMITATION_SECTIONS)]
+    if config.policy.path not in (None, recorded.policy.path):
+        unused.append("policy.path")
+    if unused:
+        warnings.warn(
+            f"The fork trains the base that its parent imitated. Changing {name_some(unused)} makes no new one.",
+            stacklevel=1,
+        )
 
 
 def _used_test_starts(run: Path) -> bool:
@@ -187,6 +218,6 @@ def _by_network(state: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 
 
 def _network_of(key: str) -> str:
-    """A key is as in `exp_avg/value_head.0.weight`. The exploration noise counts apart: it is no part of the skill."""
+    """Return `value_head` for `exp_avg/value_head.0.weight`. The exploration noise counts as a network of its own."""
     name = key.rpartition("/")[2]
     return "exploration" if name.startswith("policy.exploration.") else name.partition(".")[0]

@@ -26,7 +26,13 @@ from vla_rl.folders import commit_folder
 from vla_rl.learner.algorithm import Algorithm
 from vla_rl.learner.optimizer import gather_to_cpu
 from vla_rl.model_files.checksums import Checksums, checksum_files, checksum_folder
-from vla_rl.model_files.save_info import FORMAT, LEAN_STATE_FORMAT, WHOLE_STATE_FORMAT, SaveInfo, write_save_info
+from vla_rl.model_files.save_info import (
+    LEAN_STATE_FORMAT,
+    VALIDATED_FORMAT,
+    WHOLE_STATE_FORMAT,
+    SaveInfo,
+    write_save_info,
+)
 from vla_rl.model_files.tensor_files import save_tensors
 from vla_rl.rollout.buffer import ReplayBuffer
 from vla_rl.runtime.ranks import Ranks
@@ -93,8 +99,14 @@ class CheckpointManager:
     def start_from(self, fork: Fork) -> None:
         """Load what fits of another run's save, and make that this run's first save."""
         new_networks = fork.restore(self._states(), alone=self._ranks.world_size == 1)
-        if fork.keeps_episodes:
+        stale_reason = fork.why_episodes_are_stale(self._run)
+        if stale_reason is None:
             self._restore_rows(fork.save)
+        elif _buffer_path(fork.save, 0).exists():
+            self._display.say(f"The save's stored episodes are left behind, since {stale_reason}.")
+        if fork.keeps_scores:  # so that it stays the best save, if the fork gets worse
+            self.record_score(fork.info.score or 0.0)
+            self.record_validation(fork.info.validation)
         self.save(fork.info.iteration)
         anew = f" These start anew: {', '.join(new_networks)}." if new_networks else ""
         self._display.say(f"Forked from {fork.save}.{anew}")
@@ -104,7 +116,7 @@ class CheckpointManager:
         self._scores.append(score)
 
     def record_validation(self, success_rate: float | None) -> None:
-        """Note how the present weights did, if they were validated. Those are always saved, to be the best or not."""
+        """Note this iteration's success in validation, or None. A validated iteration is always saved."""
         self._validation = success_rate
 
     def is_due(self, iteration: int) -> bool:
@@ -198,7 +210,7 @@ class CheckpointManager:
             record_adapter_keys(scratch / "state", adapter_keys)
         state_format = LEAN_STATE_FORMAT if adapter_keys else WHOLE_STATE_FORMAT
         info = SaveInfo(
-            format=state_format if self._validation is None else FORMAT,
+            format=state_format if self._validation is None else VALIDATED_FORMAT,
             run=saves.run_identity(self._run) or secrets.token_hex(8),
             iteration=iteration,
             base=self._exporter.fingerprint,

@@ -159,7 +159,10 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
         remove_abandoned_scratch(save / "merged")
     saves.set_aside_damaged(run, has_remote_copy=remote is not None and remote.iteration > 0)
     if saves.saved_iteration(run):
-        _warn_of_losses(run, load_config(run / "config.yaml"), config)
+        recorded = load_config(run / "config.yaml")
+        _warn_of_pruning(run, recorded, config)
+        _warn_of_changed_validation(run, recorded, config)
+        _warn_of_shared_remote(run, recorded, config)
     write_text(run / "config.yaml", RUN_HEADER + as_yaml(config))
 
     if remote is not None and remote.iteration > saves.saved_iteration(run):
@@ -184,22 +187,13 @@ def _prepare_folder(run: Path, config: Config, remote: Remote | None) -> None:
     record_settings(run, flatten(config), iterations_done, has_results=_has_stage_results(run))
 
 
-def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
-    """Say so before a change of settings, or a copy of the run, makes saves go."""
+def _warn_of_pruning(run: Path, recorded: Config, config: Config) -> None:
+    """Warn if the new settings keep fewer of the run's saves than the recorded ones."""
     keeps_fewer = config.run.keep_saves < recorded.run.keep_saves or recorded.run.keep_best > config.run.keep_best
     if keeps_fewer and len(saves.kept_saves(run)) >= config.run.keep_saves:
         warnings.warn(
             f"{run} had run.keep_saves={recorded.run.keep_saves} and run.keep_best={recorded.run.keep_best}. It now "
             "keeps fewer saves, and its next save removes the others.",
-            stacklevel=1,
-        )
-    validation_keys = {"validation_episodes", "episodes", "temperature", "protocol"}
-    same_validation = recorded.eval.model_dump(include=validation_keys) == config.eval.model_dump(
-        include=validation_keys
-    )
-    if recorded.eval.every and config.run.keep_best and not (config.eval.every and same_validation):
-        warnings.warn(
-            f"{run} was validated with other settings so far. Those scores still count for {run / 'best'}.",
             stacklevel=1,
         )
     milestones = [int(save.name) for save in saves.kept_saves(run) if recorded.run.is_milestone(int(save.name))]
@@ -208,6 +202,17 @@ def _warn_of_losses(run: Path, recorded: Config, config: Config) -> None:
             f"{run} had run.keep_every={recorded.run.keep_every}. Its next save removes those that are no longer kept.",
             stacklevel=1,
         )
+
+
+def _warn_of_changed_validation(run: Path, recorded: Config, config: Config) -> None:
+    if recorded.eval.every and config.run.keep_best and not config.eval.validates_like(recorded.eval):
+        warnings.warn(
+            f"{run} was validated with other settings so far. Those scores still count for {run / 'best'}.",
+            stacklevel=1,
+        )
+
+
+def _warn_of_shared_remote(run: Path, recorded: Config, config: Config) -> None:
     original = _find_original(run, recorded)
     if original and config.run.remote and config.run.remote == recorded.run.remote:
         warnings.warn(

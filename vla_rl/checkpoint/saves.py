@@ -12,7 +12,7 @@ from vla_rl.files import atomic_write, flush, partial_path
 from vla_rl.folders import has_content, remove_files, set_aside
 from vla_rl.model_files import save_info
 from vla_rl.model_files.checksums import find_mismatches
-from vla_rl.model_files.save_info import SaveInfo, read_save_info, write_save_info
+from vla_rl.model_files.save_info import SaveInfo, best_save, read_save_info, write_save_info
 
 _SAVE_NAME = re.compile(r"[0-9]{6,}")
 # What a save consists of, where it does not list its files: it is from before format 3, or its `state.json` is damaged.
@@ -25,9 +25,14 @@ def save_path(run: Path, iteration: int) -> Path:
     return run / "saves" / f"{iteration:06d}"
 
 
-def run_of(save: Path) -> Path | None:
-    """Return the run that a save lies in, unless it was copied out of that."""
-    return next(filter(is_run, save.parents[:2]), None)
+def run_of(save: Path, named: Path) -> Path | None:
+    """Return the run that a resolved save lies in, unless it was copied out of that.
+
+    `named` is the path that the user gave for it. Only that leads to the run if `saves` is a link to another disk.
+    """
+    named = named.absolute()
+    linking = [folder.resolve() for folder in (named, *named.parents) if (folder / "saves").resolve() == save.parent]
+    return next(filter(is_run, [*save.parents[:2], *linking]), None)
 
 
 def latest_save(run: Path) -> Path | None:
@@ -128,16 +133,10 @@ def point_latest(run: Path, save: Path) -> None:
 
 
 def point_best(run: Path) -> Path | None:
-    """Point the link `best` at the save with the highest score, and return that. In a tie, the newer save wins."""
-    scores = {}
-    for save in kept_saves(run):
-        info = _readable_info(save)
-        if info and info.score is not None:
-            scores[save] = info.merit
-    if not scores:
-        return None
-    best = max(scores, key=lambda save: (scores[save], save))
-    _set_link(run, "best", best)
+    """Point the link `best` at the save with the highest score, and return that."""
+    best = best_save(kept_saves(run))
+    if best:
+        _set_link(run, "best", best)
     return best
 
 

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from vla_rl.errors import UserError, name_some
 from vla_rl.files import read_json, write_json
-from vla_rl.learner.sharding import local_slices, local_tensor
+from vla_rl.learner.sharded_tensors import local_slices, local_tensor
 from vla_rl.model_files.save_info import read_save_info
 from vla_rl.model_files.tensor_files import SafetensorsFile, TensorSpec
 from vla_rl.policies.lora.adapter import TENSOR_FILE

@@ -48,7 +48,7 @@ class BaseReference(Section):
         return Path(folder).is_dir() and not self._mismatches_in(Path(folder))
 
     def _mismatches_in(self, folder: Path) -> list[str]:
-        """The files that the base borrowed are not in its folder."""
+        """Return the base's files that are missing or changed in `folder`. Those that it borrowed lie elsewhere."""
         own_files = {name: checksum for name, checksum in self.checksums.items() if not name.startswith("borrowed/")}
         return find_mismatches(folder, own_files)
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from vla_rl.model_files.checksums import Checksums, RelativeChecksums, find_mism
 
 FILE = "state.json"
 # A save is written in the oldest of these formats that can hold it.
-FORMAT = 5  # it was validated
+VALIDATED_FORMAT = 5  # it has a validation score
 LEAN_STATE_FORMAT = 4  # `state/` leaves the fully trained weights to the adapter
 WHOLE_STATE_FORMAT = 3
+FORMAT = VALIDATED_FORMAT  # the newest
 
 
 class SaveInfo(Section):
@@ -29,8 +31,8 @@ class SaveInfo(Section):
     checksums: RelativeChecksums = {}  # noqa: RUF012  (formats 1 and 2 have none)
 
     @property
-    def merit(self) -> tuple[bool, float]:
-        """The best save has the highest. One that was validated beats any that was not."""
+    def sort_key(self) -> tuple[bool, float]:
+        """Order saves for `best`: by validation, and below all of those, by success in training."""
         if self.validation is not None:
             return True, self.validation
         return False, self.score or 0.0
@@ -123,7 +125,18 @@ def _find_in_save(folder: Path) -> Path:
     newest_first = sorted(saves, key=lambda save: int(save.name), reverse=True)
     if link.name == "latest":
         return newest_first[0] / folder.name
-    return max(newest_first, key=lambda save: read_save_info(save).merit) / folder.name
+    return (best_save(saves) or newest_first[0]) / folder.name
+
+
+def best_save(saves: Iterable[Path]) -> Path | None:
+    """Return the save with the highest score, and in a tie the newer one. Unreadable saves are passed over."""
+    sort_keys = {}
+    for save in saves:
+        with suppress(UserError):
+            info = read_save_info(save)
+            if info.score is not None:
+                sort_keys[save] = info.sort_key
+    return max(sort_keys, key=lambda save: (sort_keys[save], save), default=None)
 
 
 def _is_note(path: Path) -> bool:

@@ -72,3 +72,10 @@ class Eval(Section):
     def _episodes_within_limit(self) -> Self:
         check_product({"episodes": self.episodes, "seeds": self.seeds}, MAX_EPISODES, "episodes")
         return self
+
+    def validates_like(self, other: Self) -> bool:
+        """Whether success rates in validation compare between the two. They do if neither validates."""
+        if self.every is None or other.every is None:
+            return self.every == other.every
+        keys = {"validation_episodes", "episodes", "temperature", "protocol"}
+        return self.model_dump(include=keys) == other.model_dump(include=keys)
