@@ -15,7 +15,9 @@ def test_a_wheel_trains_away_from_the_checkout(tmp_path):
     site, pip = tmp_path / "site", [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True)
-    assert (site / "vla_rl/py.typed").exists()
+    data_files = [path for path in (ROOT / "vla_rl").rglob("*.*") if path.suffix not in (".py", ".pyc")]
+    assert data_files
+    assert [path for path in data_files if not (site / path.relative_to(ROOT)).exists()] == []
     code = f"import sys, vla_rl.cli as cli; assert cli.__file__.startswith({str(site)!r}); sys.exit(cli.train_main())"
     settings = words(
         run__iterations=1, demos__episodes=1, sft__steps=2, rollout__episodes=4, eval__episodes=1, eval__videos=1

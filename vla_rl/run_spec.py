@@ -87,22 +87,22 @@ class RunSpec:
         base_files = self.guard.inputs["policy.path"] if self.guard else None
         perturbations = stage_perturbations(suite.name, config.env)
         return Exporter(
-            self.base,
-            policy,
-            config.policy,
-            config.lora,
-            suite.name,
-            task_names,
-            suite.robot,
-            env,
-            base_files,
-            perturbations,
-            self.statistics,
+            base=self.base,
+            policy=policy,
+            options=config.policy,
+            lora=config.lora,
+            suite=suite.name,
+            tasks=task_names,
+            robot=suite.robot,
+            env=env,
+            base_files=base_files,
+            perturbations=perturbations,
+            statistics=self.statistics,
         )
 
 
 def spill_folder(config: Config) -> Path:
-    """It is not the run's folder, which on a cluster is a network disk."""
+    """Return the local folder for rollouts that do not fit in memory. A run's own may be on a network disk."""
     return Path(config.rollout.spill_dir or tempfile.gettempdir())
 
 

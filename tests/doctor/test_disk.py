@@ -106,6 +106,12 @@ def test_the_peak_counts_only_the_saves_that_are_there_at_once(tmp_path, setting
     assert divmod(peak, 10) == expected
 
 
+def test_each_validation_counts_as_a_save(tmp_path):
+    size = SaveSize(merged_model=1, training_state=10)
+    validating = peak_save_bytes(Run(iterations=5, save_every=5), tmp_path, size, validate_every=1)
+    assert validating == peak_save_bytes(Run(iterations=5, save_every=1), tmp_path, size) == 42
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("merge", ["every_save", "end"])
 @pytest.mark.parametrize("tuning", [{"lora__rank": 32}, FULL], ids=["lora", "full"])

@@ -164,7 +164,10 @@ def test_the_paired_test_is_mcnemars(gained, lost):
     expected = pytest.importorskip("scipy.stats").binomtest(gained, gained + lost).pvalue if gained + lost else 1
     assert (once["gained"], once["lost"], once["p_value"]) == (gained, lost, pytest.approx(expected))
     changes = np.diff(np.array(pairs, float))
-    assert once["interval"][1] == pytest.approx(changes.mean() + 1.959964 * changes.std(ddof=1) / len(pairs) ** 0.5)
+    half_width = (
+        1.959964 * changes.std(ddof=1) / len(pairs) ** 0.5 if gained + lost else 0.161125
+    )  # Wilson's, of 0 in 20
+    assert once["interval"][1] == pytest.approx(changes.mean() + half_width, abs=1e-6)
     repeated = paired([(start, *pair) for start, pair in enumerate(pairs)] * 4)  # adds no evidence
     assert (repeated["p_value"], *repeated["interval"]) == pytest.approx((once["p_value"], *once["interval"]))
 

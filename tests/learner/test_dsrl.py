@@ -135,7 +135,7 @@ def test_one_update_has_the_papers_gradients(collected):
         density = TransformedDistribution(Normal(mean, log_std.exp()), [TanhTransform(), AffineTransform(0, 2.5)])
         return noise, density.log_prob(noise).sum(1)
 
-    success = batch.earned
+    success = batch.reward
     next_q = old_targets(batch.next_observation, sample(batch.next_observation)[0]).mean(0).detach()
     target = (success - 1) + 0.9 * (1 - success) * next_q
     noise, logp = sample(batch.observation)

@@ -12,7 +12,7 @@ from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.checkpoint.saves import point_latest
 from vla_rl.evaluation.statistics import summarize
 from vla_rl.reporting.console import describe_outcome
-from vla_rl.reporting.html import write_report
+from vla_rl.reporting.html import _success_interval, write_report
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -55,6 +55,11 @@ def test_a_task_name_stays_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page
     assert page.count("&lt;script&gt;") == 6
+
+
+def test_faults_do_not_narrow_an_iterations_interval():
+    line = {"success_rate": 0.5, "episodes": 100, "faults": 98}
+    assert list(_success_interval(line)) == summarize([True, False])["interval"]
 
 
 @pytest.mark.parametrize("videos", [[], [{"file": "videos/0.mp4"}]])

@@ -18,9 +18,10 @@ from tests.support.joint_robots import (
 )
 from tests.support.serving import serving
 from vla_rl.config import schema
+from vla_rl.network.messages import pack
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.model import ServedPolicy
-from vla_rl.serving.protocol import pack, read_request
+from vla_rl.serving.protocol import read_request
 
 NOISE = np.random.default_rng(0).standard_normal((4, 32))
 TOP, LEFT, RIGHT = frames(np.random.default_rng(0)).values()

@@ -20,9 +20,9 @@ from tests.support import tiny
 from tests.support.serving import announced_port, serving
 from tests.support.training import graded_reward, quiz_config, run_quiz
 from vla_rl import UserError, load_policy
+from vla_rl.network.messages import pack
 from vla_rl.policies.flow import FlowPolicy
 from vla_rl.serving.model import ServedPolicy
-from vla_rl.serving.protocol import pack
 
 
 def served_policy(checkpoints, kind="compact"):

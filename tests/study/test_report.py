@@ -15,7 +15,7 @@ from vla_rl.config.recipes import RUN_HEADER, as_yaml, load_config
 from vla_rl.evaluation.statistics import summarize
 from vla_rl.study.grouping import group_runs
 from vla_rl.study.runs import find_runs
-from vla_rl.study.statistics import SHARE, mean_curve
+from vla_rl.study.statistics import RATE_BOUNDS, mean_curve
 
 T_2_DEGREES = 4.302653  # of a two-sided 95% interval
 AWKWARD = "=SUM(A1) $x^2$ <script>alert(1)</script> \\input{a} 100% & #_~ [b]\x1b"
@@ -74,6 +74,7 @@ def test_seeds_that_agree_still_have_an_interval(make_run, cli, tmp_path):
         make_run(f"a{seed}", 10, 50, {"run.seed": seed})
     cli("report", tmp_path / "runs", "--out", tmp_path / "out")
     assert float(summary(tmp_path / "out")[0]["success_low"]) == pytest.approx(0.4314, abs=1e-4)  # of 100 in 200
+    assert float(summary(tmp_path / "out")[0]["gain_low"]) == pytest.approx(0.3314, abs=1e-4)
 
 
 def test_the_evaluation_of_an_earlier_end_is_not_the_runs(make_run, tmp_path):
@@ -86,7 +87,7 @@ def test_curves_meet_at_equal_steps_and_not_at_equal_iterations(make_run, tmp_pa
     make_run("slow", 0, 1, {"run.seed": 0}, steps=200)
     make_run("fast", 0, 1, {"run.seed": 1}, steps=100)
     (group,) = group_runs(find_runs([tmp_path / "runs"])).groups
-    places, band = mean_curve(group, "success_rate", "steps", SHARE)
+    places, band = mean_curve(group, "success_rate", "steps", RATE_BOUNDS)
     assert places.tolist() == [200, 300, 400]
     np.testing.assert_allclose(band.mean, [(0.1 + 0.2) / 2, (0.15 + 0.3) / 2, (0.2 + 0.4) / 2])
 

@@ -72,7 +72,7 @@ def evaluate(
 
 
 def _find_results_file(recipe: str | Path | None) -> Path | None:
-    """A recipe may be written in JSON too, but none has a list of suites."""
+    """Return the `results.json` that `recipe` names, or None. A recipe may be JSON too, but has no list of suites."""
     if recipe is None or str(recipe) in shipped_recipes():
         return None
     path = expand_home(recipe)

@@ -3,7 +3,8 @@
 import os
 from argparse import ArgumentParser
 from itertools import takewhile
-from pathlib import Path
+
+from vla_rl.files import expand_home
 
 _RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 _RECIPE_HELP = "a shipped recipe's name or a YAML file"
@@ -17,9 +18,7 @@ def add_settings(parser: ArgumentParser, recipe_help: str = _RECIPE_HELP) -> Non
 
 
 def add_out(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", required=True, metavar="DIR", type=lambda text: Path(text).expanduser(), help="a new folder"
-    )
+    parser.add_argument("--out", required=True, metavar="DIR", type=expand_home, help="a new folder")
 
 
 def split_settings(words: list[str]) -> tuple[str | None, list[str]]:

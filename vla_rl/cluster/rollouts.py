@@ -11,7 +11,7 @@ from torch import Tensor
 from vla_rl.cluster.actor import get_results
 from vla_rl.cluster.rollout_actor import RolloutBatch
 from vla_rl.cluster.weight_sync import SENDER_RANK, buckets, join_broadcast_group
-from vla_rl.learner.sharding import full_tensor
+from vla_rl.learner.sharded_tensors import full_tensor
 from vla_rl.policies.agent import Agent
 from vla_rl.rollout.collector import Progress
 from vla_rl.rollout.rollouts import RolloutSpec
@@ -90,7 +90,7 @@ class ActorRollouts:
     def evaluate(
         self, episodes: list[Episode], temperature: float, version: int, progress: Progress
     ) -> list[Trajectory]:
-        """They go in pieces of an iteration's size, since that is what `faults.timeout_s` allows for."""
+        """Evaluate in batches of an iteration's size, so that each finishes within `faults.timeout_s`."""
         self.sync_weights(version)
         trajectories: list[Trajectory] = []
         for first in range(0, len(episodes), self._episodes_per_iteration):

@@ -32,6 +32,10 @@ _LABEL_WORDS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, Fa
 Rewards = dict[str, np.ndarray]  # by the episode's name
 
 
+class AssumedSuccessWarning(UserWarning):
+    """Some episodes have no label, and count as successes."""
+
+
 class Outcomes(NamedTuple):
     successes: dict[str, bool]  # by the episode's name
     choices: tuple[str, ...]  # what told them apart, in words. Empty if nothing did, so that all count as successes.
@@ -57,11 +61,11 @@ def find_outcomes(path: Path, layout: str, parts: Parts, settings: schema.Demos)
 
     reward_keys = [key for key in found_keys if key in REWARD_KEYS or settings.success_reward is not None]
     label_keys = [key for key in found_keys if key not in reward_keys]
-    successes, blank, used_keys = _judge_labels(parts, label_keys, is_named=bool(settings.success_key))
+    successes, blank, used_keys = _successes_from_labels(parts, label_keys, is_named=bool(settings.success_key))
     for key in reward_keys:
         if len(successes) == len(episodes):
             break
-        by_reward = _judge_rewards(path, layout, parts, key, settings)
+        by_reward = _successes_from_rewards(path, layout, parts, key, settings)
         if by_reward.keys() - successes.keys():
             used_keys.append(key)
             successes = by_reward | successes
@@ -77,6 +81,7 @@ def find_outcomes(path: Path, layout: str, parts: Parts, settings: schema.Demos)
         warnings.warn(
             f"{len(unknown)} episodes have no '{used_keys[0]}', as others have, and count as successes: "
             f"{name_some(unknown)}. Label them, or keep them apart.",
+            AssumedSuccessWarning,
             stacklevel=1,
         )
     return Outcomes(dict.fromkeys(unknown, True) | successes, tuple(choices), frozenset(unknown | blank))
@@ -102,7 +107,9 @@ def _report_unread_keys(path: Path, parts: Parts, read_keys: list[str]) -> None:
         )
 
 
-def _judge_labels(parts: Parts, keys: list[str], is_named: bool) -> tuple[dict[str, bool], set[str], list[str]]:
+def _successes_from_labels(
+    parts: Parts, keys: list[str], is_named: bool
+) -> tuple[dict[str, bool], set[str], list[str]]:
     """Return the outcomes of the episodes that have labels, those whose label is blank, and the keys that gave any."""
     labels: dict[str, dict[str, bool]] = {}  # by the episode's name, and then by key
     blank: set[str] = set()
@@ -158,7 +165,7 @@ def _present_values(stored: Any) -> Iterator[Any]:
             yield value
 
 
-def _judge_rewards(path: Path, layout: str, parts: Parts, key: str, settings: schema.Demos) -> dict[str, bool]:
+def _successes_from_rewards(path: Path, layout: str, parts: Parts, key: str, settings: schema.Demos) -> dict[str, bool]:
     """Return whether each episode that has rewards succeeded, or nothing if the rewards do not tell."""
     part_rewards = [_read_rewards(part_path, part.signals, key) for part_path, part in parts.items()]
     part_rewards = [rewards for rewards in part_rewards if rewards]

@@ -10,6 +10,7 @@ import psutil
 from packaging.requirements import Requirement
 from PIL import Image
 
+from vla_rl.checkpoint.fork import Fork
 from vla_rl.checkpoint.inputs import check_inputs
 from vla_rl.checkpoint.lease import require_free
 from vla_rl.checkpoint.run_folder import check_folder
@@ -106,7 +107,7 @@ def _model_parameters(config: Config) -> int:
 def check_run_folder(context: CheckContext) -> str:
     run = context.run
     remote = check_folder(run, context.config)
-    check_outputs(run)
+    check_outputs(context.config, run)
     require_unlocked(run)
     if remote is not None:
         require_free(remote.storage)
@@ -143,14 +144,16 @@ def check_checkpoint(context: CheckContext) -> str:
     check_policy(config, context.suite, context.tasks, context.run)
     own_base = context.run / "base"
     start = find_start(config, context.suite, context.tasks)
-    if start.policy is None and not has_content(own_base):
+    fork = Fork.find(config, context.run, start.policy)
+    given_base = fork.base if fork else start.policy
+    if given_base is None and not has_content(own_base):
         if start.checkpoint:
             _use_untrained_head(context, start.checkpoint)
             return "a bare model, so the run imitates the expert first. A random head stands in here"
         family_name = _use_random_policy(context)
         return f"none, so the run imitates the expert first. A random {family_name} policy stands in here"
 
-    base = start.policy or Checkpoint.trainable(str(own_base))
+    base = given_base or Checkpoint.trainable(str(own_base))
     if saved_iteration(context.run):
         inputs = find_inputs(config, context.suite, context.tasks, base)
         check_inputs(context.run, first_checksums(inputs), saved_iteration(context.run))

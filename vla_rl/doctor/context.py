@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vla_rl.config.schema import Config
-from vla_rl.doctor.preflight import SaveSize
+from vla_rl.doctor.disk_space import SaveSize
 from vla_rl.learner.memory_estimate import MemoryEstimate
 from vla_rl.run_spec import RunSpec
 from vla_rl.sim.protocol import Suite

@@ -47,7 +47,7 @@ def _peak_with_saved_rows(context: CheckContext, rounds: int) -> int:
     saved_iterations = min(config.rollout.keep_iterations - 1, config.run.iterations)
     saved_row_bytes = saved_iterations * rounds * context.max_rows * context.memory.row
     size = context.save_size._replace(training_state=context.save_size.training_state + saved_row_bytes)
-    return peak_save_bytes(config.run, context.run, size)
+    return peak_save_bytes(config.run, context.run, size, config.eval.every)
 
 
 def _device(folder: Path) -> int:

@@ -31,9 +31,9 @@ def estimate_save_size(agent: Agent) -> SaveSize:
     return SaveSize(_merged_bytes(agent.policy), training_state)
 
 
-def peak_save_bytes(settings: schema.Run, run: Path, size: SaveSize) -> int:
+def peak_save_bytes(settings: schema.Run, run: Path, size: SaveSize, validate_every: int | None = None) -> int:
     """Return the most that the saves of the run in the folder `run` will take, beyond what they take now."""
-    new_saves = _count_new_saves(settings, saved_iteration(run))
+    new_saves = _count_new_saves(settings, saved_iteration(run), validate_every)
     existing = [save for save in kept_saves(run) if not save.is_symlink()]  # a link is to another disk
     has_merged_model = bool(existing) and has_content(existing[-1] / "merged")
     present = len(existing) * size.training_state + has_merged_model * size.merged_model
@@ -54,13 +54,16 @@ def peak_save_bytes(settings: schema.Run, run: Path, size: SaveSize) -> int:
     return peak - present
 
 
-def _count_new_saves(settings: schema.Run, iterations_done: int) -> int:
+def _count_new_saves(settings: schema.Run, iterations_done: int, validate_every: int | None) -> int:
+    """A run saves at its end, and at each multiple of three periods. Where two coincide, this may count both."""
     if iterations_done >= settings.iterations:
         return 0
-    regular = math.ceil(settings.iterations / settings.save_every) - iterations_done // settings.save_every
-    if settings.keep_every and settings.keep_every % settings.save_every:
-        return regular + _count_milestones(settings, iterations_done)
-    return regular
+    periods = {period for period in (settings.save_every, settings.keep_every, validate_every) if period}
+    saves = 1
+    for period in periods:
+        if not any(period % other == 0 for other in periods - {period}):
+            saves += (settings.iterations - 1) // period - iterations_done // period
+    return saves
 
 
 def _count_milestones(settings: schema.Run, iterations_done: int) -> int:

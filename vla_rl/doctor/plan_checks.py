@@ -10,7 +10,7 @@ from vla_rl.sim.registry import is_real_robot, suite_for_planning
 from vla_rl.sim.task_selection import select_tasks
 
 
-def outline_suite(context: CheckContext) -> str:
+def plan_suite(context: CheckContext) -> str:
     env = context.config.env
     if is_real_robot(env.suite):
         raise UserError("A real robot's tasks are known only once it connects. Plan with a suite of a similar robot.")
@@ -20,7 +20,7 @@ def outline_suite(context: CheckContext) -> str:
     return f"{len(context.tasks)} of {suite.name}'s {len(suite.tasks)} tasks"
 
 
-def outline_checkpoint(context: CheckContext) -> str:
+def plan_checkpoint(context: CheckContext) -> str:
     """Measure a checkpoint that is in a folder here. For any other, the family's published size stands in."""
     policy = context.config.policy
     is_here = policy.path is not None and expand_home(policy.path).is_dir()

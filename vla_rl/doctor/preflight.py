@@ -22,7 +22,7 @@ from vla_rl.errors import UserError
 from vla_rl.evaluation.episode_log import LOG_FILE
 from vla_rl.evaluation.folder import require_empty_or_evaluation
 from vla_rl.evaluation.protocols import check_settings
-from vla_rl.evaluation.validation import warn_of_other_rules
+from vla_rl.evaluation.validation import warn_of_ignored_eval_settings
 from vla_rl.learner.algorithm import AlgorithmSettings
 from vla_rl.learner.registry import make_algorithm
 from vla_rl.learner.sharding import check_tensor_parallel
@@ -66,9 +66,7 @@ def check_robot_processes(config: Config, suite_name: str) -> None:
 def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None:
     """Find the mistakes that can be found in seconds, before anything is written."""
     check_resources(ClusterSettings.from_config(config))
-    check_outputs(run)
-    if config.run.record:
-        check_folder(run / DATASET_FOLDER)
+    check_outputs(config, run)
     check_recipe(config, suite)
     agent = check_policy(config, suite, tasks, run)
     check_spill_folder(config)
@@ -76,8 +74,10 @@ def check_run(config: Config, suite: Suite, tasks: list[int], run: Path) -> None
         _check_room_for_saves(config, run, estimate_save_size(agent))
 
 
-def check_outputs(run: Path) -> None:
-    """Refuse a run whose report or evaluations would take the place of the user's own files."""
+def check_outputs(config: Config, run: Path) -> None:
+    """Refuse a run whose recording, report or evaluations would take the place of the user's own files."""
+    if config.run.record:
+        check_folder(run / DATASET_FOLDER)
     check_report(run)
     read_provenance(run)
     for stage in ("before", "after"):
@@ -96,7 +96,7 @@ def check_recipe(config: Config, suite: Suite) -> None:
         check_settings(config.eval, member)
     check_job_size(config, suite)
     check_trackers(config.log)
-    warn_of_other_rules(config)
+    warn_of_ignored_eval_settings(config)
     algorithm = make_algorithm(AlgorithmSettings.from_config(config))
     algorithm.check_user_code()
     if config.reward.function:
@@ -169,7 +169,7 @@ def existing_parent(folder: Path) -> Path:
 
 
 def _check_room_for_saves(config: Config, run: Path, save_size: SaveSize) -> None:
-    needed_bytes = peak_save_bytes(config.run, run, save_size)
+    needed_bytes = peak_save_bytes(config.run, run, save_size, config.eval.every)
     if needed_bytes:
         check_disk(run / "saves", needed_bytes)  # which may be a link to another disk
 

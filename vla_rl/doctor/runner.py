@@ -45,8 +45,8 @@ _CHECKS = (
 )
 # With `run.gpu_memory_gib`, the run is meant for a machine that is not here.
 _PLAN_CHECKS = (
-    Check("suite", plan_checks.outline_suite),
-    Check("checkpoint", plan_checks.outline_checkpoint, needs=("suite",)),
+    Check("suite", plan_checks.plan_suite),
+    Check("checkpoint", plan_checks.plan_checkpoint, needs=("suite",)),
     Check("memory", memory_check.plan_memory, needs=("checkpoint",)),
     Check("batches", size_checks.check_batches, needs=("memory",)),
     Check("disk", disk_checks.check_disk_space, needs=("batches",)),

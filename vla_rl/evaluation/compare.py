@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vla_rl.display import Display
 from vla_rl.errors import UserError
-from vla_rl.evaluation.comparison_videos import Side, film_changes
+from vla_rl.evaluation.comparison_videos import Side, render_changed_episodes
 from vla_rl.evaluation.differences import describe_differences, require_same_rules
 from vla_rl.evaluation.identity import is_same_suite
 from vla_rl.evaluation.results import Results, read_results, settings_by_suite, tasks_by_name
@@ -51,7 +51,7 @@ def compare(first: Path, second: Path, folder: Path, settings: EvalSettings, dis
     sides = (Side(first, first_results), Side(second, second_results))
     videos = []
     for suite in dict.fromkeys(changed_suites):
-        videos += film_changes(suite, *sides, folder / "videos", settings, display)
+        videos += render_changed_episodes(suite, *sides, folder / "videos", settings, display)
 
     comparison = {
         "format": FORMAT,

@@ -44,7 +44,7 @@ class _Change(NamedTuple):
         return "gained" if self.after.success else "lost"
 
 
-def film_changes(
+def render_changed_episodes(
     suite: str, first: Side, second: Side, folder: Path, settings: EvalSettings, display: Display
 ) -> list[Video]:
     """Write up to `eval.videos` videos of one suite in `folder`, or say why there can be none."""
@@ -130,6 +130,9 @@ def _render_changes(
     if not is_as_evaluated(suite, results, name):
         display.say(f"No videos: {name} has been changed since it was evaluated.")
         return []
+    if not suite.robot.cameras:
+        display.say(f"No videos: {name} has no cameras.")
+        return []
     if not suite.capabilities.replay:
         display.say(_NO_FRAMES.format(name))
         return []
@@ -144,7 +147,7 @@ def _render_changes(
 
 
 def _with_recorded_renderer(env: schema.Env, recorded: Settings) -> schema.Env:
-    """Film as the evaluation drew, unless the user names a renderer."""
+    """Use the renderer that the evaluation used, unless the user names a renderer."""
     if "renderer" in env.model_fields_set or recorded_renderer(recorded) != "cpu":
         return env
     return env.model_copy(update={"renderer": "cpu"})

@@ -30,10 +30,10 @@ def is_same_suite(first: Settings, second: Settings) -> bool:
     if first["suite"] == second["suite"]:
         return True
     have_checksums = bool(env_files(first) and env_files(second))
-    return have_checksums and without_folders(first["suite"]) == without_folders(second["suite"])
+    return have_checksums and _without_folders(first["suite"]) == _without_folders(second["suite"])
 
 
-def without_folders(name: str) -> str:
+def _without_folders(name: str) -> str:
     """Return a name such as `gym:/folder/file.py:Env` as `gym:file.py:Env`."""
     return re.sub("/(.*/)?", "", name)
 

@@ -79,6 +79,8 @@ def paired(outcomes: Sequence[PairedOutcome]) -> dict[str, Any]:
         residuals = [net_gains[start] - difference * count for start, count in episode_counts.items()]
         sum_of_squares = sum(residual**2 for residual in residuals)
         half_width = _Z * math.sqrt(sum_of_squares * starts / (starts - 1)) / episodes
+        if math.isclose(sum_of_squares, 0, abs_tol=1e-9):
+            _, half_width = wilson_interval(0, starts)  # all starts changed alike, and this share of others may not
     else:
         half_width = 2.0  # one start gives no variance, so the interval covers every possible difference
 

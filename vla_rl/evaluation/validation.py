@@ -69,17 +69,17 @@ def validation_episodes(config: schema.Config, suite: Suite, task: int, protocol
     return episodes
 
 
-def warn_of_other_rules(config: schema.Config) -> None:
-    """Validation plays on training's simulators, with training's policy. Name the keys that so do not hold for it."""
+def warn_of_ignored_eval_settings(config: schema.Config) -> None:
+    """Warn of the `eval.*` keys that validation ignores, since it runs on training's simulators and policy."""
     if config.eval.every is None:
+        if config.eval.validation_episodes:
+            warnings.warn("eval.validation_episodes has no effect without eval.every.", stacklevel=1)
         return
     ignored = []
     if config.evaluation_env != config.env:
         ignored += ["eval.renderer", "eval.perturbed"]
-    if (config.eval.top_k, config.eval.top_p) != (
-        config.rollout.top_k,
-        config.rollout.top_p,
-    ) and config.eval.temperature:
+    filters_differ = config.eval.top_k != config.rollout.top_k or config.eval.top_p != config.rollout.top_p
+    if filters_differ and config.eval.temperature:
         ignored += ["eval.top_k", "eval.top_p"]
     if config.eval.protocol:
         ignored.append("the policy options and the frame size of eval.protocol")

@@ -14,6 +14,7 @@ from vla_rl.data.combining import join_datasets
 from vla_rl.data.dataset import Dataset
 from vla_rl.data.episodes import StoredEpisode
 from vla_rl.data.matching import match_environment, match_policy, named_environment
+from vla_rl.data.outcomes import AssumedSuccessWarning
 from vla_rl.errors import UserError, name_some
 from vla_rl.policies.base import Policy
 from vla_rl.runtime.random_streams import Stream
@@ -62,8 +63,7 @@ def open_data(experience: Sequence[Path], demos: Sequence[Path], policy: Policy,
             dataset = match_environment(dataset, env, config.policy.allow_mismatch)
         return match_policy(dataset, policy, has_own_statistics=True)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*count as successes")  # here they are left out instead
+    with warnings.catch_warnings(action="ignore", category=AssumedSuccessWarning):  # here they are left out instead
         played = [_with_outcomes(open_matched(path)) for path in experience]
     demonstrated = [_successes(open_matched(path)) for path in demos]
     parts = [_with_state_of(policy, part) for part in (*played, *demonstrated)]

@@ -68,9 +68,8 @@ def improve(
     with lock_folder(out):
         check_report(out)
         base_checksum = checkpoint_identity(checkpoint_checksums(base))
-        JobRecord(base_checksum, data.checksum(), decisive_settings(config, ("offline.",))).claim(
-            out / OFFLINE_JOB_FILE
-        )
+        record = JobRecord(base_checksum, data.checksum(), decisive_settings(config, ("offline.",)))
+        record.claim(out / OFFLINE_JOB_FILE)
         conventions = data.dataset.write_summary(out)
         display.say(f"Learning from {data.describe()} ({conventions}). preview.png shows them as read.")
         returns = Returns(data.dataset.episodes, config.offline.failure_cost)

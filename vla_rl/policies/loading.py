@@ -191,7 +191,7 @@ class Checkpoint:
                 f"{source.options.family or family.name} should return a vla_rl.policies.base.Policy, "
                 "after calling source.fill on it."
             )
-        self._warn_of_other_choices(source.options)
+        self._warn_of_overridden_options(source.options)
         self._apply_card(policy, source.options)
         self.attach_trained(policy, with_adapter=device.type != "meta")
         return policy.requires_grad_(False).eval()
@@ -215,7 +215,7 @@ class Checkpoint:
         steering.load_state_dict(read_module_state(path, steering), assign=True)
         return steering.to(policy.device, torch.float32).requires_grad_(False)
 
-    def _warn_of_other_choices(self, options: schema.Policy) -> None:
+    def _warn_of_overridden_options(self, options: schema.Policy) -> None:
         """A recipe may hold a preset or a family that gives the weights another meaning. Numbers only tune them."""
         in_force = options.model_dump(mode="json", exclude_none=True)
         for key, recorded in self.card.policy.items():

@@ -20,7 +20,7 @@ _MAX_SCALE_RATIO = 1e3  # beyond it, float32 would lose too much of a translated
 
 @dataclass(frozen=True)
 class TaskStatistics:
-    """It is sent to other processes, so it holds no policy."""
+    """Which normalisation statistics each task uses. It is sent to other processes, so it holds no policy."""
 
     checkpoint: Checkpoint
     options: schema.Policy  # as the user gave them
@@ -43,7 +43,7 @@ class TaskStatistics:
             other = self.checkpoint.meta_model(self.options, name)
             if other.stats_key == policy.stats_key:
                 continue
-            obstacle = _find_obstacle(policy, other)
+            obstacle = _find_incompatibility(policy, other)
             if obstacle:
                 raise UserError(
                     f"The statistics '{policy.stats_key}' and '{other.stats_key}' cannot be used side by side: "
@@ -66,7 +66,7 @@ def translate_state(state: np.ndarray, source: Policy, target: Policy) -> np.nda
     return target.raw_state_normalizer.unnormalize((state - normalizer.centre) / normalizer.scale)
 
 
-def _find_obstacle(policy: Policy, other: Policy) -> str | None:
+def _find_incompatibility(policy: Policy, other: Policy) -> str | None:
     """Say why `policy` cannot stand in for `other`, if it cannot."""
     layouts = {(each.action_size, each.state_size, each.chunk, each.action_units) for each in (policy, other)}
     if len(layouts) > 1:

@@ -68,7 +68,7 @@ def make_trainable(
 def _warn_of_parts_without_adapters(
     policy: Policy, modes: dict[str, str], lora_targets: list[str], new_parts: tuple[str, ...]
 ) -> None:
-    """GPT-2, for one, has layers of its own kind."""
+    """Warn of a part that is set to LoRA, but has no layer that takes an adapter. GPT-2's are of their own kind."""
     parts = {policy.part(name) for name, _ in policy.named_parameters() if not name.startswith(new_parts)}
     for part in sorted(filter(None, parts - set(map(policy.part, lora_targets)))):
         if modes[part] == "lora":

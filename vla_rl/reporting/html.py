@@ -164,5 +164,5 @@ def metric_series(metrics: Metrics, key: str) -> Series:
 
 
 def _success_interval(line: dict[str, Any]) -> tuple[float, float]:
-    successes = round(line["success_rate"] * line["episodes"])
-    return wilson_interval(successes, line["episodes"])
+    episodes = line["episodes"] - line.get("faults", 0)  # which the rate leaves out
+    return wilson_interval(round(line["success_rate"] * episodes), episodes)

@@ -33,7 +33,7 @@ class CodeVersion(BaseModel):
 @cache
 def describe_code() -> CodeVersion:
     digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
+    for path in sorted(filter(Path.is_file, _PACKAGE.rglob("*.py"))):  # an editor's lock is a link to nowhere
         digest.update(path.relative_to(_PACKAGE).as_posix().encode())
         digest.update(path.read_bytes())
     return CodeVersion(

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vla_rl.errors import UserError, name_some
-from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, as_numbers, pack, unpack
+from vla_rl.network.messages import MALFORMED, MAX_IMAGE_SIDE, MAX_PROMPT_CHARACTERS, as_numbers, unpack
 from vla_rl.policies.base import Policy, Query
 from vla_rl.policies.observations import read_state
 from vla_rl.serving.marks import Marks, is_mark, read_marks
-
-__all__ = ["RawObservation", "Request", "pack", "read_request"]
 
 _LIBERO_CLIENT_NAMES = {"scene": "image", "wrist": "wrist_image"}
 _IMAGE_GROUPS = ("observation", "images")
@@ -88,7 +86,7 @@ def _read_state(request: dict[str, Any], parts: dict[str, int]) -> np.ndarray:
 
 
 def _read_unused_state(request: dict[str, Any]) -> np.ndarray:
-    """What does not keep the policy from acting does not keep the robot from getting its actions."""
+    """Read a state that is only recorded. The policy can act without it, so a bad one is a warning and no error."""
     keys = [key for key in _STATE_KEYS if request.get(key) is not None]
     try:
         state = _read_numbers(request, keys[0]).ravel() if keys else np.zeros(0)

@@ -19,12 +19,12 @@ from vla_rl.data.recording.writer import check_folder
 from vla_rl.display import Display
 from vla_rl.errors import UserError
 from vla_rl.network.admission import Endpoint
-from vla_rl.network.messages import MAX_PROMPT_CHARACTERS
+from vla_rl.network.messages import MAX_PROMPT_CHARACTERS, pack
 from vla_rl.serving.batcher import Batcher, milliseconds_since
 from vla_rl.serving.marks import Marks
 from vla_rl.serving.metadata import describe_policy
 from vla_rl.serving.model import ServedPolicy
-from vla_rl.serving.protocol import Request, pack, read_request
+from vla_rl.serving.protocol import Request, read_request
 from vla_rl.serving.recorder import Recorder
 
 _MAX_FPS = 10_000

@@ -13,7 +13,7 @@ from vla_rl.files import safe_name
 from vla_rl.reporting.plots import plot_style, printable
 from vla_rl.study.grouping import Study
 from vla_rl.study.runs import AXES
-from vla_rl.study.statistics import SHARE, UNBOUNDED, mean_curve
+from vla_rl.study.statistics import RATE_BOUNDS, UNBOUNDED, mean_curve
 
 _STANDARD_METRICS = {VALIDATION_SUCCESS: "Success in validation", "success_rate": "Success in training"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -53,15 +53,15 @@ def _draw_curves(study: Study, key: str, title: str, axis: str) -> Figure:
     lines = []
     labels = []
     for index, group in enumerate(study.groups):
-        curve = mean_curve(group, key, axis, SHARE if is_share else UNBOUNDED)
+        curve = mean_curve(group, key, axis, RATE_BOUNDS if is_share else UNBOUNDED)
         if curve is None:
             continue
-        places, band = curve
+        xs, band = curve
         turn, color_index = divmod(index, len(_COLORS))
         color = _COLORS[color_index]
         line_style = _LINE_STYLES[turn % len(_LINE_STYLES)]
-        axes.fill_between(places, band.low, band.high, color=color, alpha=0.15, linewidth=0)
-        lines += axes.plot(places, band.mean, color=color, linestyle=line_style, marker="." if len(places) < 4 else "")
+        axes.fill_between(xs, band.low, band.high, color=color, alpha=0.15, linewidth=0)
+        lines += axes.plot(xs, band.mean, color=color, linestyle=line_style, marker="." if len(xs) < 4 else "")
         labels.append(textwrap.fill(printable(group.label), _LEGEND_CHARACTERS, max_lines=4))
 
     axes.set(xlabel=AXES[axis], ylabel=textwrap.fill(title, 40, max_lines=2))

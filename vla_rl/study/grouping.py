@@ -100,8 +100,8 @@ def group_runs(
         if key not in all_keys:
             raise UserError(f"There is no setting '{key}' to ignore. {suggest(key, all_keys)}")
     local_keys = changeable_options()
-    telling = [key for key in all_keys if not key.startswith(_BOOKKEEPING_PREFIXES) and key not in local_keys]
-    candidates = dict.fromkeys([*(key for key in varied_keys if key != "run.seed"), *telling])
+    relevant_keys = [key for key in all_keys if not key.startswith(_BOOKKEEPING_PREFIXES) and key not in local_keys]
+    candidates = dict.fromkeys([*(key for key in varied_keys if key != "run.seed"), *relevant_keys])
     keys = [key for key in candidates if key not in ignored_keys and _differs(runs, key)]
 
     members: dict[tuple[tuple[str, ...], int], list[StudiedRun]] = defaultdict(list)

@@ -13,7 +13,7 @@ from vla_rl.study.grouping import Group
 
 _MAX_POINTS = 400  # of a curve
 UNBOUNDED = (-math.inf, math.inf)
-SHARE = (0.0, 1.0)
+RATE_BOUNDS = (0.0, 1.0)
 
 
 class Band(NamedTuple):
@@ -36,7 +36,7 @@ def mean_over_seeds(values: Sequence[float] | np.ndarray, bounds: tuple[float, f
 
 
 def mean_curve(group: Group, key: str, axis: str, bounds: tuple[float, float]) -> tuple[np.ndarray, Band] | None:
-    """Interpolate the seeds' curves to common places, as far as all of them reach. Return those places and the band.
+    """Interpolate the seeds' curves to common x values, as far as all of them reach. Return those values and the band.
 
     Unfinished runs count only in a group that has no others, since one would cut every curve short.
     """
@@ -45,12 +45,12 @@ def mean_curve(group: Group, key: str, axis: str, bounds: tuple[float, float]) -
         return None
     start = max(curve[0, 0] for curve in curves)
     end = max(start, min(curve[-1, 0] for curve in curves))
-    places = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
-    places = places[(places >= start) & (places <= end)]
-    if len(places) > _MAX_POINTS:
-        places = np.linspace(start, end, _MAX_POINTS)
-    values = np.array([np.interp(places, curve[:, 0], curve[:, 1]) for curve in curves])
-    return places, mean_over_seeds(values, bounds)
+    xs = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    xs = xs[(xs >= start) & (xs <= end)]
+    if len(xs) > _MAX_POINTS:
+        xs = np.linspace(start, end, _MAX_POINTS)
+    values = np.array([np.interp(xs, curve[:, 0], curve[:, 1]) for curve in curves])
+    return xs, mean_over_seeds(values, bounds)
 
 
 class Summary(NamedTuple):
@@ -84,14 +84,14 @@ def summarize_group(group: Group) -> Summary:
         env_steps=round(fmean(max(run.totals("steps").values()) for run in runs)),
         hours=fmean(max(run.totals("hours").values()) for run in runs),
     )
+    # Seeds that happen to agree would give an interval of no width. It is never narrower than their episodes'.
+    episodes = sum(results["episodes"] for results in evaluations)
+    pooled_low, pooled_high = wilson_interval(fmean(rates) * episodes, episodes)
     if len(runs) == 1:
         low, high = evaluations[0]["interval"]
         summary = summary._replace(success_low=low, success_high=high, interval_over="episodes")
     else:
-        _, low, high = map(float, mean_over_seeds(rates, SHARE))
-        # Seeds that happen to agree would give an interval of no width. It is never narrower than their episodes'.
-        episodes = sum(results["episodes"] for results in evaluations)
-        pooled_low, pooled_high = wilson_interval(fmean(rates) * episodes, episodes)
+        _, low, high = map(float, mean_over_seeds(rates, RATE_BOUNDS))
         low, high = min(low, pooled_low), max(high, pooled_high)
         summary = summary._replace(success_low=low, success_high=high, interval_over="seeds", success_std=stdev(rates))
 
@@ -99,5 +99,8 @@ def summarize_group(group: Group) -> Summary:
     if len(rates_before) < len(runs):
         return summary
     gain, low, high = map(float, mean_over_seeds(np.subtract(rates, rates_before), (-1, 1)))
-    summary = summary._replace(success_before=fmean(rates_before), gain=gain)
-    return summary if len(runs) == 1 else summary._replace(gain_low=low, gain_high=high)
+    rate_before = fmean(rates_before)
+    summary = summary._replace(success_before=rate_before, gain=gain)
+    if len(runs) == 1:
+        return summary
+    return summary._replace(gain_low=min(low, pooled_low - rate_before), gain_high=max(high, pooled_high - rate_before))

@@ -23,7 +23,7 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
     }
 )
-_FIGURE_TITLES = ("Seeds", "Before RL (%)", "After RL (%)", "95% interval", "Gain", "Simulator steps", "Hours")
+_RESULT_TITLES = ("Seeds", "Before RL (%)", "After RL (%)", "95% interval", "Gain", "Simulator steps", "Hours")
 ONE_SEED_NOTE = "* With one seed, the interval is over its episodes, and says nothing of other seeds."
 
 
@@ -64,17 +64,17 @@ def make_table(study: Study) -> Table:
     rows = []
     for group, summary in zip(study.groups, summaries, strict=True):
         settings = [*group.settings.values(), *([str(group.repeat)] if has_repeats else [])]
-        rows.append([*map(printable, settings), *_figures(summary)])
+        rows.append([*map(printable, settings), *_result_cells(summary)])
     has_single_seeds = any(summary.seeds == 1 for summary in summaries)
-    return Table(len(setting_titles), [*map(printable, setting_titles), *_FIGURE_TITLES], rows, has_single_seeds)
+    return Table(len(setting_titles), [*map(printable, setting_titles), *_RESULT_TITLES], rows, has_single_seeds)
 
 
-def _figures(summary: Summary) -> list[str]:
+def _result_cells(summary: Summary) -> list[str]:
     def points(share: float | None, sign: str = "") -> str:
         return "" if share is None else f"{100 * share:{sign}.1f}"
 
     if not summary.seeds:
-        return ["0", *[""] * (len(_FIGURE_TITLES) - 1)]
+        return ["0", *[""] * (len(_RESULT_TITLES) - 1)]
     interval = f"{points(summary.success_low)} to {points(summary.success_high)}{'*' if summary.seeds == 1 else ''}"
     return [
         str(summary.seeds),
@@ -91,7 +91,7 @@ def as_latex(table: Table, notes: Sequence[str]) -> str:
     def line(cells: list[str]) -> str:
         return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
 
-    alignment = "l" * table.setting_columns + "r" * len(_FIGURE_TITLES)
+    alignment = "l" * table.setting_columns + "r" * len(_RESULT_TITLES)
     lines = [
         r"% Needs \usepackage{booktabs}. Means over seeds, with Student's t interval. The gain is in points.",
         *(f"% {printable(note)}" for note in notes),

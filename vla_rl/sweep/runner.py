@@ -33,14 +33,14 @@ FORMAT = 1
 _POLL_S = 0.5
 
 
-class _Ending(Section):
+class _RunStatus(Section):
     settings: str  # their checksum
     error: str | None = None
 
 
 class _SweepState(Section):
     format: int = FORMAT
-    runs: dict[str, _Ending] = {}  # noqa: RUF012
+    runs: dict[str, _RunStatus] = {}  # noqa: RUF012
 
 
 def run_sweep(
@@ -50,17 +50,17 @@ def run_sweep(
     if parallel is not None:
         check_count("--parallel", parallel, MAX_RUNS)
     with lock_folder(out):
-        endings = _read_endings(out)
+        statuses = _read_statuses(out)
         check_report(out)
         for run in runs:
             check_folder(run.folder, run.config.changed("run", remote=None))
-        pending = [run for run in runs if not _is_finished(run, endings)]
+        pending = [run for run in runs if not _is_finished(run, statuses)]
         slots = min(len(pending), parallel or _default_parallel(pending))
         display.say(f"{len(runs)} runs in {out}, of which {len(runs) - len(pending)} have finished.")
 
-        scheduler = _Scheduler(runs, out, endings, slots, display)
+        scheduler = _Scheduler(runs, out, statuses, slots, display)
         scheduler.run(pending)
-        failures = {run.name: endings[run.name].error for run in runs if endings[run.name].error}
+        failures = {run.name: statuses[run.name].error for run in runs if statuses[run.name].error}
         notes = [f"{name} failed: {error}" for name, error in failures.items()]
         studied = [StudiedRun.read(run.folder) for run in runs if is_run(run.folder)]
         if studied:
@@ -71,7 +71,7 @@ def run_sweep(
         )
 
 
-def _read_endings(out: Path) -> dict[str, _Ending]:
+def _read_statuses(out: Path) -> dict[str, _RunStatus]:
     path = out / SWEEP_FILE
     if not path.exists():
         require_new(out)
@@ -81,8 +81,8 @@ def _read_endings(out: Path) -> dict[str, _Ending]:
     return dict(validate(_SweepState, content, str(path)).runs)
 
 
-def _is_finished(run: PlannedRun, endings: dict[str, _Ending]) -> bool:
-    ended_well = endings.get(run.name) == _Ending(settings=run.settings_checksum)
+def _is_finished(run: PlannedRun, statuses: dict[str, _RunStatus]) -> bool:
+    ended_well = statuses.get(run.name) == _RunStatus(settings=run.settings_checksum)
     return ended_well and (run.folder / "eval/after" / RESULTS_FILE).exists()
 
 
@@ -107,12 +107,12 @@ def gpus_of_slot(slot: int, slots: int) -> list[str]:
 
 class _Scheduler:
     def __init__(
-        self, runs: list[PlannedRun], out: Path, endings: dict[str, _Ending], slots: int, display: Display
+        self, runs: list[PlannedRun], out: Path, statuses: dict[str, _RunStatus], slots: int, display: Display
     ) -> None:
-        """It keeps `endings` up to date."""
+        """It keeps `statuses` up to date."""
         self._out = out
         self._held_folder = HeldFolder(out)
-        self._endings = endings
+        self._statuses = statuses
         self._slots = slots
         self._display = display
         self._stages = SharedStages(runs)
@@ -120,7 +120,7 @@ class _Scheduler:
 
     def run(self, runs: list[PlannedRun]) -> None:
         for run in runs:
-            self._endings.pop(run.name, None)
+            self._statuses.pop(run.name, None)
         self._write_state()
         waiting = list(runs)
         total = sum(run.config.run.iterations for run in runs)
@@ -128,17 +128,19 @@ class _Scheduler:
             while waiting or self._running:
                 self._collect_ended()
                 self._start_ready(waiting)
-                left = sum(run.config.run.iterations for run in waiting)
-                left += sum(
-                    max(1, job.run.config.run.iterations - job.iterations_done) for job in self._running.values()
-                )
-                self._display.progress("Sweeping", total - left, total)
+                self._display.progress("Sweeping", total - self._iterations_left(waiting), total)
                 time.sleep(_POLL_S if self._running else 0)
         finally:
             for process in self._running.values():
                 process.ask_to_stop()
             for process in self._running.values():
                 process.close()
+
+    def _iterations_left(self, waiting: list[PlannedRun]) -> int:
+        left = sum(run.config.run.iterations for run in waiting)
+        for process in self._running.values():
+            left += max(1, process.run.config.run.iterations - process.iterations_done)  # it has yet to be evaluated
+        return left
 
     def _start_ready(self, waiting: list[PlannedRun]) -> None:
         for run in list(waiting):
@@ -150,7 +152,7 @@ class _Scheduler:
                 try:
                     self._running[free_slots[0]] = self._start(run, free_slots[0])
                 except UserError as error:
-                    self._record_ending(run, str(error))
+                    self._record_status(run, str(error))
 
     def _start(self, run: PlannedRun, slot: int) -> RunProcess:
         self._held_folder.check()
@@ -173,10 +175,10 @@ class _Scheduler:
                 del self._running[slot]
                 process.close()
                 failure = process.describe_failure()
-                self._record_ending(process.run, failure and f"{failure} Its output is in {process.log}.")
+                self._record_status(process.run, failure and f"{failure} Its output is in {process.log}.")
 
-    def _record_ending(self, run: PlannedRun, error: str | None) -> None:
-        self._endings[run.name] = _Ending(settings=run.settings_checksum, error=error)
+    def _record_status(self, run: PlannedRun, error: str | None) -> None:
+        self._statuses[run.name] = _RunStatus(settings=run.settings_checksum, error=error)
         self._write_state()
         if error:
             self._display.say(f"Failed {run.name}: {error}")
@@ -185,4 +187,4 @@ class _Scheduler:
 
     def _write_state(self) -> None:
         self._held_folder.check()
-        write_json(self._out / SWEEP_FILE, _SweepState(runs=self._endings).model_dump(mode="json"))
+        write_json(self._out / SWEEP_FILE, _SweepState(runs=self._statuses).model_dump(mode="json"))

@@ -1,4 +1,4 @@
-"""The stages before RL that runs with the same settings for them make only once."""
+"""Sharing the stages before RL: if runs have the same settings for a stage, one makes it and the others copy it."""
 
 import json
 import os
@@ -26,14 +26,14 @@ class SharedStages:
     def __init__(self, runs: Sequence[PlannedRun]) -> None:
         self._runs = runs
         # What an earlier command made of the user's own scenes or code is not handed on: they may have been edited.
-        self._donors = [run for run in runs if not _rests_on_users_files(run.folder)]
+        self._source_runs = [run for run in runs if not _depends_on_user_files(run.folder)]
         self._keys = {run.name: _stage_keys(run.config) for run in runs}
 
     def must_wait(self, run: PlannedRun, running: Iterable[PlannedRun]) -> bool:
         """Whether one of the running runs is about to make a stage that this one lacks."""
         for stage in self._missing_stages(run):
             is_under_way = any(self._have_same(run, other, stage) for other in running)
-            if is_under_way and self._find_donor(run, stage) is None and not self._is_moot(run, stage):
+            if is_under_way and self._find_finished_stage(run, stage) is None and not self._is_skipped(run, stage):
                 return True
         return False
 
@@ -41,12 +41,12 @@ class SharedStages:
         """Give a run, whose lock the caller holds, what others have made. Return those stages."""
         copied = []
         for stage in self._missing_stages(run):
-            donor = self._find_donor(run, stage)
-            if donor:
+            source = self._find_finished_stage(run, stage)
+            if source:
                 with new_folder(run.folder / stage) as scratch:
                     ignore = shutil.ignore_patterns(".*")
                     shutil.copytree(
-                        donor / stage, scratch, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
+                        source / stage, scratch, ignore=ignore, copy_function=_link_or_copy, dirs_exist_ok=True
                     )
                 copied.append(stage)
         return copied
@@ -57,13 +57,13 @@ class SharedStages:
     def _have_same(self, run: PlannedRun, other: PlannedRun, stage: str) -> bool:
         return self._keys[other.name].get(stage) == self._keys[run.name][stage]
 
-    def _is_moot(self, run: PlannedRun, stage: str) -> bool:
+    def _is_skipped(self, run: PlannedRun, stage: str) -> bool:
         """A run that was evaluated without this stage shows that its `policy.path` could already act."""
         others = [other for other in self._runs if self._have_same(run, other, stage)]
         return any(_is_finished(other.folder, _EVALUATION) for other in others)
 
-    def _find_donor(self, run: PlannedRun, stage: str) -> Path | None:
-        for other in self._donors:
+    def _find_finished_stage(self, run: PlannedRun, stage: str) -> Path | None:
+        for other in self._source_runs:
             if self._have_same(run, other, stage) and _is_finished(other.folder, stage) and is_run(other.folder):
                 recorded = load_config(other.folder / "config.yaml")  # the sweep may have had other settings then
                 if _stage_keys(recorded).get(stage) == self._keys[run.name][stage]:
@@ -89,7 +89,7 @@ def _stage_keys(config: Config) -> dict[str, str]:
     return {stage: json.dumps({key: settings[key] for key in sorted(keys)}) for stage, keys in stages.items()}
 
 
-def _rests_on_users_files(run: Path) -> bool:
+def _depends_on_user_files(run: Path) -> bool:
     return not read_inputs(run).inputs.keys().isdisjoint(("env.suite", "policy.family"))
 
 

@@ -104,7 +104,7 @@ class Dsrl(Algorithm):
         metrics = self._train(steps, experience.iteration, progress)
         metrics["replay_warmup"] = is_warmup
         # Until something is earned, all noise is equally bad. That may rightly take a while, but not for ever.
-        has_signal = self.replay.has_earned() and metrics["optimizer_steps"] > 0
+        has_signal = self.replay.has_reward() and metrics["optimizer_steps"] > 0
         return UpdateResult(metrics, learned=has_signal or (is_warmup and new_transitions > 0))
 
     def trial_update(self, experience: Experience, buffer: ReplayBuffer, progress: Progress) -> UpdateResult:

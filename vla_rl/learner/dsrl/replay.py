@@ -15,7 +15,7 @@ from vla_rl.sim.protocol import Ending
 class Transitions(NamedTuple):
     observation: SteeringObservation
     noise: Tensor
-    earned: Tensor
+    reward: Tensor
     terminated: Tensor
     next_observation: SteeringObservation
 
@@ -39,7 +39,7 @@ class TransitionBuffer:
         self.rows = TensorDict.cat([*earlier, *episodes])[-self._capacity :]
         self._starts = self.rows["starts_transition"].nonzero()[:, 0]
 
-    def has_earned(self) -> bool:
+    def has_reward(self) -> bool:
         """Return whether any transition that is kept earned a reward."""
         return self.rows is not None and bool(self.rows["earned"][self._starts].any())
 
@@ -55,7 +55,7 @@ class TransitionBuffer:
         return Transitions(
             observation=SteeringObservation(rows["vector"], rows["pixels"]),
             noise=rows["noise"],
-            earned=rows["earned"],
+            reward=rows["earned"],
             terminated=rows["terminated"],
             next_observation=SteeringObservation(next_rows["vector"], next_rows["pixels"]),
         )

@@ -39,7 +39,7 @@ class SoftActorCritic:
         with torch.no_grad():
             next_noise, _ = self._sample(next_observation, generator)
             next_q = self.target_critics(next_observation, next_noise)
-            reward = sac.step_costs(batch.earned, batch.terminated, self._gamma)
+            reward = sac.step_costs(batch.reward, batch.terminated, self._gamma)
             target = sac.critic_target(reward, batch.terminated, next_q, self._gamma)
         q = self.critics(observation, batch.noise)
         critic_loss = sac.critic_loss(q, target)
