@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vla_rl.sim.gymnasium.env import make_env
     from vla_rl.sim.gymnasium.vector_env import make_vector_env
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["UserError", "load_policy", "make_env", "make_vector_env"]
 
 # By default torch's idle OpenMP threads spin. Beside other jobs, that takes the cores from the threads that have work.

@@ -48,6 +48,9 @@ def test_a_parent_is_found_through_a_link_to_its_saves_and_passes_on_its_score(c
 
     cli("publish", "run", "--out", "model")
     assert "| sft.steps | 60 |" in Path("model/README.md").read_text()
+    cli("publish", "fork", "--out", "forked model")
+    _, parent_settings = Path("forked model/README.md").read_text().split("had these settings instead")
+    assert "| sft.steps | 60 |" in parent_settings
 
 
 @pytest.mark.slow

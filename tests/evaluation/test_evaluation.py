@@ -121,7 +121,7 @@ def test_records_are_the_same_for_any_workers_and_after_an_interruption(quicksta
     for workers in (1, 2, 3):
         evaluate(str(workers), env__workers=workers)
     monkeypatch.setattr(EpisodeLog, "append", append_until_interrupted)
-    assert "continues from here" in evaluate("cut", status=130)
+    assert "The same command continues" in evaluate("cut", status=130)
     assert "other temperature" in evaluate("cut", status=2, eval__temperature=0)
     evaluate("cut")
     assert len(appended) == 31  # only the episode that was being written ran twice
@@ -174,7 +174,7 @@ def test_the_paired_test_is_mcnemars(gained, lost):
 
 def test_compare(quickstart, cli, tmp_path):
     before, after = quickstart / "eval/before", quickstart / "eval/after"
-    cli("compare", before, after, "--out", tmp_path / "out", eval__videos=2)
+    cli("compare", before, after / "results.json", "--out", tmp_path / "out", eval__videos=2)
     found = read_json(tmp_path / "out/comparison.json")
     successes_before = read_json(before / "results.json")["successes"]
     successes_after = read_json(after / "results.json")["successes"]
@@ -196,7 +196,7 @@ def test_compare(quickstart, cli, tmp_path):
     assert "differ in the step limit" in cli("compare", before, tmp_path / "short", "--out", tmp_path / "no", status=2)
     edit_json(tmp_path / "short/results.json", protocol="openpi")
     assert "differ in protocol" in cli("compare", before, tmp_path / "short", "--out", tmp_path / "no", status=2)
-    assert "no results.json" in cli("compare", before, quickstart, "--out", tmp_path / "no", status=2)
+    assert f"final one is {after}" in cli("compare", before, quickstart, "--out", tmp_path / "no", status=2)
 
 
 def test_a_users_text_stays_text(quickstart, cli, tmp_path):

@@ -53,7 +53,7 @@ def test_an_unmerged_save_gets_no_score_of_other_weights(quickstart, cli, tmp_pa
     with pytest.warns(UserWarning, match="have not been evaluated"):
         cli("publish", save, "--out", tmp_path / "model")
     assert "95% interval" not in (tmp_path / "model/README.md").read_text()
-    np.testing.assert_allclose(predictions(load_policy(tmp_path / "model")), predictions(load_policy(save / "adapter")))
+    np.testing.assert_allclose(predictions(load_policy(tmp_path / "model")), predictions(load_policy(save)))
 
 
 @pytest.mark.slow

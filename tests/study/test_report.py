@@ -69,6 +69,17 @@ def test_a_row_is_a_setting_over_its_finished_seeds(make_run, cli, tmp_path):
     assert {path.name for path in (tmp_path / "out/figures").iterdir()} == names
 
 
+def test_a_label_takes_the_place_of_a_groups_settings(make_run, cli, tmp_path):
+    runs = [make_run(f"a{seed}", 10, 50, {"run.seed": seed}) for seed in range(2)]
+    make_run("b", 10, 40, {"learner.lr": 0.5, "algo.gamma": 0.5})
+    command = ["report", tmp_path / "runs", "--out", tmp_path / "out"]
+    cli(*command, "--label", runs[1], "Ours & co")
+    assert r"Ours \& co & 2 & 10.0" in (tmp_path / "out/summary.tex").read_text()
+    assert "Ours &amp; co" in (tmp_path / "out/figures/success_rate_by_steps.svg").read_text()
+    assert "holds runs of 2" in cli(*command, "--label", tmp_path / "runs", "All", status=2)
+    assert "of the same group" in cli(*command, "--label", runs[0], "A", "--label", runs[1], "B", status=2)
+
+
 def test_seeds_that_agree_still_have_an_interval(make_run, cli, tmp_path):
     for seed in range(2):
         make_run(f"a{seed}", 10, 50, {"run.seed": seed})

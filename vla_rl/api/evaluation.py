@@ -137,11 +137,12 @@ def compare(
     config = load_config(recipe, settings, command="compare")
 
     from vla_rl.evaluation.compare import compare as compare_evaluations
+    from vla_rl.evaluation.results import evaluation_folder
     from vla_rl.evaluation.settings import EvalSettings
     from vla_rl.reporting.html import write_comparison_report
 
-    first = expand_home(first)
-    second = expand_home(second)
+    first = evaluation_folder(expand_home(first))
+    second = evaluation_folder(expand_home(second))
     with new_folder(expand_home(out)) as folder:
         comparison = compare_evaluations(first, second, folder, EvalSettings.from_config(config), display or Terminal())
         write_comparison_report(folder, comparison)
@@ -152,11 +153,14 @@ def render(
     source: str | Path, episode: int, out: str | Path, settings: Overrides = (), *, display: Display | None = None
 ) -> Path:
     """Write a video of one episode of an evaluation or a dataset, with every camera and plots. Return its path."""
-    folder = expand_home(source)
+    from vla_rl.evaluation.results import evaluation_folder
+
+    folder = evaluation_folder(expand_home(source))
     video = expand_home(out)
     settings = settings if isinstance(settings, Mapping) else list(settings)  # they are read twice
     if video.suffix.lower() != ".mp4":
-        raise UserError(f"The video is an MP4 file. Name one, as in {video / 'episode.mp4'}.")
+        example = video.with_suffix(".mp4") if video.suffix else video / "episode.mp4"
+        raise UserError(f"The video is an MP4 file. Name one, as in {example}.")
     if os.path.lexists(video):
         raise UserError(f"{video} already exists. Name a new file, or remove it.")
     if is_run(folder):

@@ -40,17 +40,20 @@ def report(
     *,
     metrics: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    labels: Mapping[str | Path, str] | None = None,
     display: Display | None = None,
 ) -> list[dict[str, Any]]:
     """Group runs by the settings that differ, write their tables and figures, and return the rows of `summary.csv`.
 
     `metrics` are further keys of `metrics.jsonl` to draw. The settings in `ignore` do not tell groups apart.
+    `labels` name groups, each by one of its runs.
     """
     from vla_rl.study.folder import claim_report_folder, write_study
     from vla_rl.study.grouping import group_runs
     from vla_rl.study.runs import find_runs
 
     study = group_runs(find_runs([expand_home(path) for path in as_paths(runs)]), ignored_keys=ignore)
+    study = study.with_names({expand_home(run): label for run, label in (labels or {}).items()})
     study.check_metrics(metrics)
     folder = expand_home(out)
     with lock_folder(folder):

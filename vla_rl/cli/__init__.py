@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, arguments = _parse(list(argv))
         _run(command, arguments)
     except KeyboardInterrupt:
-        hint = " The same command continues from here." if argv and argv[0] in _RESUMABLE_COMMANDS else ""
+        hint = (
+            " The same command continues from what was last saved." if argv and argv[0] in _RESUMABLE_COMMANDS else ""
+        )
         report(f"Stopped.{hint}")
         return _EXIT_INTERRUPTED
     except Exception as error:

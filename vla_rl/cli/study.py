@@ -13,10 +13,15 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--ignore", action="append", default=[], metavar="KEY", help="pool runs that differ in this setting"
     )
+    parser.add_argument(
+        "--label", action="append", default=[], nargs=2, metavar=("RUN", "NAME"), help="name the group of this run"
+    )
     add_out(parser)
 
 
 def run(arguments: Namespace) -> None:
     from vla_rl import api
 
-    api.report(arguments.runs, arguments.out, metrics=arguments.metric, ignore=arguments.ignore)
+    api.report(
+        arguments.runs, arguments.out, metrics=arguments.metric, ignore=arguments.ignore, labels=dict(arguments.label)
+    )

@@ -27,9 +27,16 @@ _PACKAGES = ("vla-rl", "torch", "transformers", "peft", "timm", "numpy", "mujoco
 Results = dict[str, Any]  # the content of `results.json`
 
 
+def evaluation_folder(path: Path) -> Path:
+    """Users name an evaluation by its folder or by its `results.json`."""
+    return path.parent if path.name == RESULTS_FILE else path
+
+
 def read_results(folder: Path) -> Results:
     if not (folder / RESULTS_FILE).is_file():
-        raise UserError(f"{folder} is not a finished evaluation: it has no results.json. `vla-rl eval` writes one.")
+        final = folder / "eval/after"
+        advice = f"This run's final one is {final}." if final.is_dir() else "`vla-rl eval` writes one."
+        raise UserError(f"{folder} is not a finished evaluation: it has no results.json. {advice}")
     return read_results_file(folder / RESULTS_FILE)
 
 

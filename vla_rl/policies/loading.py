@@ -12,7 +12,7 @@ from vla_rl.config.parsing import validate
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
 from vla_rl.files import read_json
-from vla_rl.model_files import hub
+from vla_rl.model_files import hub, save_info
 from vla_rl.model_files.card import FILE as CARD_FILE
 from vla_rl.model_files.card import ModelCard, read_card
 from vla_rl.model_files.shards import model_folder
@@ -82,6 +82,8 @@ class Checkpoint:
     @classmethod
     def _open(cls, path: str | Path, adapter: Adapter | None) -> "Checkpoint":
         folder = find_folder(path)
+        if adapter is None and (folder / save_info.FILE).is_file() and is_adapter(folder / "adapter"):
+            return cls._open(folder / "adapter", None)  # a run's save stands for its adapter
         if adapter is None and is_adapter(folder):
             return cls.base_of(Adapter(folder))
         if adapter is None and has_adapter_files(folder):

@@ -85,6 +85,7 @@ class ModelCardWriter:
             max_task_rows=_MAX_TASK_ROWS,
             rounding_loss=self._rounding_loss,
             fork=provenance.fork,
+            parent_settings=self._parent_settings(provenance),
             trained_on_test_starts=self.settings.get("rollout.starts") == "evaluation"
             or provenance.inherits_test_starts,
             setups=[setup for setup in provenance.setups if setup.after_iteration < (iteration or 0)],
@@ -103,7 +104,10 @@ class ModelCardWriter:
                 keys.setdefault(name, {})[entry[0]] = value
             else:
                 keys[name] = value
-        header = "# The settings that trained this model, where they are not the defaults. Files go by their names.\n"
+        header = (
+            "# The settings that trained this model, where they are not the defaults. README.md says if it is a fork.\n"
+            "# Files go by their names: point keys such as policy.path at your own copies.\n"
+        )
         return header + yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
 
     def _metadata(self) -> dict[str, Any]:
@@ -144,6 +148,14 @@ class ModelCardWriter:
             given_base = self._base if self._base and not self._base["is_own"] else None
             shown["policy.path"] = given_base["name"] if given_base else _model_name(settings["policy.path"])
         return shown
+
+    def _parent_settings(self, provenance: Provenance) -> dict[str, Any]:
+        """Return the values that a fork's parent had, where they differ."""
+        changes = provenance.fork.changed_settings if provenance.fork else {}
+        settings = {key: self._scrub_setting(key, before) for key, (before, _) in changes.items()}
+        if "policy.path" in settings:
+            settings["policy.path"] = _file_names(settings["policy.path"])
+        return settings
 
     def _scrub_setting(self, key: str, value: Any) -> Any:
         return _file_names(value) if key in _FILE_KEYS else self._scrubber.scrub(value, key)

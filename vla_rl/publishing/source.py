@@ -11,7 +11,7 @@ from vla_rl.config import schema
 from vla_rl.config.options import Trait
 from vla_rl.config.recipes import is_run
 from vla_rl.errors import UserError
-from vla_rl.evaluation.results import RESULTS_FILE, Results, read_results
+from vla_rl.evaluation.results import RESULTS_FILE, Results, evaluation_folder, read_results
 from vla_rl.files import expand_home
 from vla_rl.model_files import save_info
 from vla_rl.model_files.card import read_card
@@ -39,7 +39,7 @@ class PublishedSource:
         folder = checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder
         job_folder = folder.parent if folder.name in ("adapter", "merged") else folder
         run = run_of(job_folder, expand_home(name)) if (job_folder / save_info.FILE).is_file() else None
-        folders = [path.parent if path.name == RESULTS_FILE else path for path in evaluations]
+        folders = [evaluation_folder(path) for path in evaluations]
         named_evaluations = {folder: read_results(folder) for folder in folders}
         return cls(checkpoint, options, meta_model(checkpoint, options), job_folder, run, named_evaluations)
 

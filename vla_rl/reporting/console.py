@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoint.saves import kept_saves
 from vla_rl.evaluation.failures import sort_failures
 from vla_rl.evaluation.statistics import describe, summarize_counts
 from vla_rl.evaluation.variants import describe_coverage, describe_perturbations
+from vla_rl.model_files.save_info import best_save, read_save_info
 from vla_rl.sim.protocol import Suite
 
 
@@ -28,6 +30,11 @@ def describe_outcome(before: dict[str, Any], after: dict[str, Any], run: Path) -
         lines.append(f"Videos:    {run / 'eval/before' / videos} and {run / 'eval/after' / videos}")
     lines.append(f"Report:    {run / 'report.html'}")
     lines.append(f"Model:     {run / 'latest/merged'}")
+    best = best_save(kept_saves(run)) if (run / "best").exists() else None
+    info = read_save_info(best) if best else None
+    if info and info.validation is not None:
+        score = f"{info.validation:.1%} in validation"
+        lines.append(f"Best:      {run / 'best'}, of iteration {info.iteration}, with {score}")
     return "\n".join(lines)
 
 

@@ -123,7 +123,7 @@ class SftJob:
                 logger = stack.enter_context(closing(SftLogger(self.out, config, self.held_folder, display)))
             dataset = demonstrations.training_set
             result = fit(agent, task, dataset, settings, ranks, display, checkpoints, validation, logger)
-        display.say(f"Imitated them to a final loss of {result.final_loss:.3f}")
+        display.say(f"Imitated them to a final loss of {result.final_loss:.3f}, as a mean over the last steps")
         return {name.removeprefix("policy."): tensor for name, tensor in result.weights.items()}
 
 

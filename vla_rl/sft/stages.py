@@ -167,4 +167,4 @@ def _report_dataset(demonstrations: Demonstrations, folder: Path, display: Displ
         f"Imitating {len(training_set.episodes)} demonstrations ({conventions}). preview.png shows them as read."
     )
     if demonstrations.held_out:
-        display.say(f"{len(demonstrations.held_out)} more are held out, for the validation loss.")
+        display.say(f"Holding out {len(demonstrations.held_out)} more, for the validation loss.")

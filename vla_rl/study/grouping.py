@@ -2,9 +2,10 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 from vla_rl.checkpoint.config_changes import changeable_options
 from vla_rl.errors import UserError, name_some, suggest
@@ -27,9 +28,12 @@ class Group:
     settings: dict[str, str]  # the values of the keys that differ between groups
     repeat: int  # from 1; a further run of the same settings and seed is no new sample, so it gets another group
     runs: list[StudiedRun]
+    name: str | None = None  # the user's, in place of the settings
 
     @property
     def label(self) -> str:
+        if self.name is not None:
+            return self.name
         label = ", ".join(f"{key}={value}" for key, value in self.settings.items()) or "All runs"
         return label if self.repeat == 1 else f"{label} (repeat {self.repeat})"
 
@@ -41,6 +45,9 @@ class Group:
     @property
     def finished(self) -> list[StudiedRun]:
         return [run for run in self.runs if run.after]
+
+    def has_run_in(self, folder: Path) -> bool:
+        return any(run.folder.resolve().is_relative_to(folder.resolve()) for run in self.runs)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,19 @@ class Study:
     @property
     def metric_keys(self) -> set[str]:
         return {key for run in self.runs for line in run.metrics for key in line}
+
+    def with_names(self, names: Mapping[Path, str]) -> Self:
+        """Give each name to the group of the runs that are in that folder."""
+        groups = list(self.groups)
+        for folder, name in names.items():
+            holders = [index for index, group in enumerate(groups) if group.has_run_in(folder)]
+            if len(holders) != 1:
+                raise UserError(f"A label names one group, and {folder} holds runs of {len(holders)}. Name one run.")
+            (index,) = holders
+            if groups[index].name not in (None, name):
+                raise UserError(f"'{groups[index].name}' and '{name}' are labels of the same group. Keep one.")
+            groups[index] = replace(groups[index], name=name)
+        return replace(self, groups=groups)
 
     def check_metrics(self, keys: Sequence[str]) -> None:
         for key in keys:

@@ -58,15 +58,23 @@ def _csv_cell(value: Any) -> Any:
 
 
 def make_table(study: Study) -> Table:
-    has_repeats = any(group.repeat > 1 for group in study.groups)
-    setting_titles = [*study.keys, *(["Repeat"] if has_repeats else [])]
+    setting_titles, setting_rows = _setting_columns(study)
     summaries = [summarize_group(group) for group in study.groups]
     rows = []
-    for group, summary in zip(study.groups, summaries, strict=True):
-        settings = [*group.settings.values(), *([str(group.repeat)] if has_repeats else [])]
+    for settings, summary in zip(setting_rows, summaries, strict=True):
         rows.append([*map(printable, settings), *_result_cells(summary)])
     has_single_seeds = any(summary.seeds == 1 for summary in summaries)
     return Table(len(setting_titles), [*map(printable, setting_titles), *_RESULT_TITLES], rows, has_single_seeds)
+
+
+def _setting_columns(study: Study) -> tuple[list[str], list[list[str]]]:
+    """Return the titles of the columns that tell the groups apart, and each group's cells."""
+    groups = study.groups
+    if any(group.name is not None for group in groups):
+        return ["Setting"], [[group.label] for group in groups]
+    if any(group.repeat > 1 for group in groups):
+        return [*study.keys, "Repeat"], [[*group.settings.values(), str(group.repeat)] for group in groups]
+    return study.keys, [list(group.settings.values()) for group in groups]
 
 
 def _result_cells(summary: Summary) -> list[str]:
