@@ -74,4 +74,4 @@ def test_the_commands_run(page, quickstart, cli, tmp_path, monkeypatch):
     runnable = [command for command in commands(ROOT / page) if "libero" not in " ".join(command).lower()]
     assert runnable
     for command in runnable:
-        cli(*command, *([] if command[0] in ("merge", "list", "render", "publish") else short))
+        cli(*command, *([] if command[0] in ("merge", "list", "render", "report", "publish") else short))

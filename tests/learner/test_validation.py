@@ -22,7 +22,9 @@ from vla_rl.checkpoint.metrics_file import read_metrics, validation_curve
 from vla_rl.config.recipes import load_config
 from vla_rl.display import Silent
 from vla_rl.evaluation.protocols import evaluation_episodes
+from vla_rl.evaluation.statistics import summarize
 from vla_rl.evaluation.validation import validation_episodes
+from vla_rl.reporting.console import describe_outcome
 from vla_rl.reporting.html import write_run_report
 from vla_rl.rollout.schedule import EpisodeSchedule
 from vla_rl.sim.protocol import Episode
@@ -71,6 +73,8 @@ def test_a_validated_save_beats_one_that_did_better_in_training(checkpoints, tmp
     run_quiz(config, tmp_path, graded_reward)
     assert (tmp_path / "best").readlink().name == "000004"
     assert sorted(save.name for save in (tmp_path / "saves").iterdir()) == ["000004", "000006"]
+    results = summarize([True]) | {"suites": [], "videos": []}
+    assert "best, of iteration 4, with 50.0% in validation" in describe_outcome(results, results, tmp_path)
 
 
 @pytest.mark.parametrize(
