@@ -163,6 +163,13 @@ def test_a_path_that_cannot_be_used_is_bad_input_to_every_command(checkpoints, c
         ["label", path],
         ["serve", path],
         ["list", path],
+        ["sweep", path, "--over", "run.seed=0,1", "--out", "out"],
+        ["sweep", "quickstart", "--over", "run.seed=0,1", "--out", path],
+        ["report", path, "--out", "out"],
+        ["render", path, "--episode", "0", "--out", "out.mp4"],
+        ["publish", path, "--out", "out"],
+        ["publish", model, "--out", path],
+        ["train", "quickstart", f"run.fork={path}"],
     ]
     for arguments in command_lines:
         assert cli(*arguments, status=2).startswith("error: "), arguments

@@ -1,8 +1,9 @@
 """Arguments that several commands share."""
 
 import os
-from argparse import ArgumentParser
+from argparse import Action, ArgumentParser, Namespace
 from itertools import takewhile
+from typing import Any
 
 from vla_rl.files import expand_home
 
@@ -17,8 +18,15 @@ def add_settings(parser: ArgumentParser, recipe_help: str = _RECIPE_HELP) -> Non
     )
 
 
+class _StorePath(Action):
+    """Stores a path with `~` expanded. As a `type`, `expand_home` would have its message replaced by argparse's."""
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, path: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, expand_home(path))
+
+
 def add_out(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="DIR", type=expand_home, help="a new folder")
+    parser.add_argument("--out", required=True, metavar="DIR", action=_StorePath, help="a new folder")
 
 
 def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
