@@ -114,7 +114,13 @@ class Watched(Pointer):
 
 
 class Blind(TwoArms):
-    """It has no camera."""
+    """It has no camera. It cannot succeed while a file named `jammed` lies beside its log."""
+
+    def step(self, action):
+        *transition, info = super().step(action)
+        if self.log and Path(self.log).with_name("jammed").exists():
+            info["is_success"] = False
+        return *transition, info
 
     def observe(self):
         return {"agent_pos": self.joints}

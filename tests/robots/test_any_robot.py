@@ -83,7 +83,12 @@ def test_a_language_model_drives_a_robot_without_cameras(checkpoints, cli, tmp_p
     pop_actions(log)
     cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "eval", eval__episodes=2, eval__videos=1, **env)
     assert_demonstrated(pop_actions(log), "Blind")
-    assert "has no cameras" in cli("compare", tmp_path / "eval", tmp_path / "eval", "--out", tmp_path / "same", **env)
+
+    # A comparison films only the episodes whose outcome changed.
+    log.with_name("jammed").touch()
+    cli("eval", tmp_path / "run/latest/merged", "--out", tmp_path / "failed", eval__episodes=2, **env)
+    printed = cli("compare", tmp_path / "eval", tmp_path / "failed", "--out", tmp_path / "compared", **env)
+    assert "has no cameras" in printed
 
 
 @pytest.mark.parametrize("layout", ["hdf5", "lerobot"])
