@@ -178,10 +178,16 @@ def test_openvlas_gripper_is_stored_as_the_robots_and_its_unread_state_is_kept(
 
 @pytest.mark.slow
 def test_a_crash_loses_at_most_the_open_episode_and_the_next_server_goes_on(checkpoints, client, tmp_path):
+    def press_ctrl_c_twice(server):
+        for _ in range(2):
+            os.killpg(server.pid, signal.SIGINT)
+            time.sleep(0.02)
+
     stops = [
         (lambda server: os.killpg(server.pid, signal.SIGKILL), [True]),
         (lambda server: server.kill(), [True, None]),  # the recording process outlives it
         (lambda server: os.killpg(server.pid, signal.SIGTERM), [True, None]),
+        (press_ctrl_c_twice, [True, None]),
     ]
     expected = []
     for stop, kept in stops:

@@ -78,10 +78,11 @@ class Server:
     async def run_until_stopped(self) -> None:
         """Serve until Ctrl-C, SIGTERM or SIGHUP, and then raise `KeyboardInterrupt`.
 
-        Those cancel the server, as Ctrl-C does. An interrupt raised on the spot could land in some client's task.
+        Each only cancels the server. An interrupt raised on the spot could land in some client's task or, if it is
+        a second one, in the storing of the open episodes.
         """
         server_task = asyncio.create_task(self.run())
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
                 asyncio.get_running_loop().add_signal_handler(number, server_task.cancel)
         with suppress(asyncio.CancelledError):
