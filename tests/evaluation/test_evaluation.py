@@ -122,7 +122,7 @@ def test_records_are_the_same_for_any_workers_and_after_an_interruption(quicksta
         evaluate(str(workers), env__workers=workers)
     monkeypatch.setattr(EpisodeLog, "append", append_until_interrupted)
     assert "The same command continues" in evaluate("cut", status=130)
-    assert "other temperature" in evaluate("cut", status=2, eval__temperature=0)
+    assert "other temperature (1.0 before, 0.0 now)" in evaluate("cut", status=2, eval__temperature=0)
     evaluate("cut")
     assert len(appended) == 31  # only the episode that was being written ran twice
     first, *others = (read_json(tmp_path / name / "results.json")["records"] for name in ("1", "2", "3", "cut"))

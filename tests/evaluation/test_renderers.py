@@ -35,7 +35,8 @@ def test_results_record_the_renderer_and_a_comparison_names_it(cli, quickstart, 
 
     with pytest.warns(UserWarning, match=r"The sides differ in env\.renderer: cpu and opengl"):
         cli("compare", tmp_path / "cpu", tmp_path / "opengl", "--out", tmp_path / "comparison")
-    assert "other env" in cli("eval", model, "--out", tmp_path / "cpu", status=2, **SHORT)
+    refusal = cli("eval", model, "--out", tmp_path / "cpu", status=2, **SHORT)
+    assert "other env.renderer (cpu before, unset now)" in refusal
 
 
 @pytest.mark.slow

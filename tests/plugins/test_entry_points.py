@@ -111,7 +111,7 @@ def test_an_evaluation_is_not_reused_under_other_options_of_the_simulator(instal
     before = tmp_path / "run/eval/before"
     assert read_json(before / "results.json")["suites"][0]["settings"]["env"] == {"tolerance": 0.3}
     cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.01)
-    assert "with other env" in cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.02, status=2)
+    assert "with other env.tolerance (" in cli(*evaluate, "--out", tmp_path / "strict", env__tolerance=0.02, status=2)
     assert "differ in the env" in cli("compare", before, tmp_path / "strict", "--out", tmp_path / "out", status=2)
 
 

@@ -10,6 +10,8 @@ from vla_rl.model_files.checksums import Checksums, changed_names
 
 Settings = dict[str, Any]  # all that decides how the episodes go, as it reads back from JSON
 
+_LONG_SETTINGS = ("weights", "tasks", "step_limits")  # whose values would not help in a message
+
 
 def knows_files(settings: Settings) -> bool:
     """Formats 1 and 2 recorded no checksums, and left null the `policy.*` keys that the checkpoint decided."""
@@ -43,13 +45,14 @@ def describe_changes(stored: Settings, current: Settings) -> list[str]:
     changes = []
     for key in current | stored:
         if key == "policy":
-            changes += [f"policy.{name}" for name in changed_policy_keys(stored, current)]
-        elif key == "suite":
-            changes += [] if is_same_suite(stored, current) else [key]
+            for name in changed_policy_keys(stored, current):
+                changes.append(_with_values(f"policy.{name}", stored[key].get(name), current[key].get(name)))
+        elif key == "env":
+            changes += _describe_changed_env(stored.get(key, {}), current.get(key, {}))
         elif key == "files":
             changes += _describe_changed_files(stored, current)
-        elif stored.get(key) != current.get(key) and (key != "tasks" or key in stored):
-            changes.append(key)
+        elif _has_changed(key, stored, current):
+            changes.append(key if key in _LONG_SETTINGS else _with_values(key, stored.get(key), current.get(key)))
     return changes
 
 
@@ -64,6 +67,24 @@ def changed_policy_keys(first: Settings, second: Settings) -> list[str]:
     return [
         key for key in first_keys | second_keys if key not in ignored and first_keys.get(key) != second_keys.get(key)
     ]
+
+
+def _has_changed(key: str, stored: Settings, current: Settings) -> bool:
+    if key == "suite":
+        return not is_same_suite(stored, current)
+    if key == "tasks" and key not in stored:  # older formats did not record them
+        return False
+    return stored.get(key) != current.get(key)
+
+
+def _with_values(name: str, stored: object, current: object) -> str:
+    before, now = ("unset" if value is None else value for value in (stored, current))
+    return f"{name} ({before} before, {now} now)"
+
+
+def _describe_changed_env(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    changed = [name for name in stored | current if stored.get(name, ...) != current.get(name, ...)]
+    return [_with_values(f"env.{name}", stored.get(name), current.get(name)) for name in changed]
 
 
 def _describe_changed_files(stored: Settings, current: Settings) -> list[str]:
