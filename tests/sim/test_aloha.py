@@ -12,7 +12,6 @@ from tests.support import read_json
 from tests.support.joint_robots import with_assets
 from vla_rl import load_policy, make_env
 from vla_rl.checkpoint.metrics_file import read_metrics
-from vla_rl.config.options import Options
 from vla_rl.config.schema import Compact
 from vla_rl.policies.compact.family import Compact as CompactFamily
 from vla_rl.sim.aloha.suite import ALOHA_ROBOT
@@ -164,7 +163,7 @@ def test_every_breakdown_of_the_physics_is_a_fault_and_harms_no_other_episode(si
 @pytest.mark.slow
 def test_a_policy_passes_the_doctor_and_is_evaluated_with_a_video(cli, tmp_path):
     family = CompactFamily()
-    policy = family.create(Compact(cameras=["top"]), Options(), ALOHA_ROBOT, ["Transfer cube"], None)
+    policy = family.create(Compact(cameras=["top"]), family.options(), ALOHA_ROBOT, ["Transfer cube"], None)
     checkpoint = tmp_path / "policy"
     checkpoint.mkdir()
     family.save(policy, checkpoint)
