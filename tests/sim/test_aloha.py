@@ -14,6 +14,7 @@ from vla_rl import load_policy, make_env
 from vla_rl.checkpoint.metrics_file import read_metrics
 from vla_rl.config.schema import Compact
 from vla_rl.policies.compact.family import Compact as CompactFamily
+from vla_rl.policies.family import TrainingData
 from vla_rl.sim.aloha.suite import ALOHA_ROBOT
 from vla_rl.sim.episode_runner import EpisodeRunner
 from vla_rl.sim.protocol import Ending, Episode
@@ -163,7 +164,9 @@ def test_every_breakdown_of_the_physics_is_a_fault_and_harms_no_other_episode(si
 @pytest.mark.slow
 def test_a_policy_passes_the_doctor_and_is_evaluated_with_a_video(cli, tmp_path):
     family = CompactFamily()
-    policy = family.create(Compact(cameras=["top"]), family.options(), ALOHA_ROBOT, ["Transfer cube"], None)
+    poses = wander(10)  # they bound its actions: leaps over the joints' whole range break the physics, stock's too
+    data = TrainingData(ALOHA_ROBOT, states=[poses], actions=[poses])
+    policy = family.create(Compact(cameras=["top"]), family.options(), ALOHA_ROBOT, ["Transfer cube"], data)
     checkpoint = tmp_path / "policy"
     checkpoint.mkdir()
     family.save(policy, checkpoint)
